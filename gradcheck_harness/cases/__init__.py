@@ -1,0 +1,1 @@
+"""What to check: the case, its axes, grids, config files and schedules. Imports no torch."""

@@ -1,0 +1,149 @@
+"""Config files and flags, read into grids."""
+
+import codecs
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError, suggest
+from .case import AXES, flag_name
+from .grid import DEFAULT_GRID, Expectation, Grid, Planned, plan
+from .limits import MAX_CONFIG_BYTES
+from .values import choice
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_GRID_KEYS = ("expect", "reason", "raises", "coverage", "exclude")
+_EXPECT = choice("pass", "fail")
+_COVERAGE = choice(
+    "full",
+    "pairwise",
+    "three_way",
+    aliases={"2": "pairwise", "3": "three_way", "3_way": "three_way"},
+)
+_STRENGTHS = {"full": None, "pairwise": 2, "three_way": 3}
+
+
+def load_plan(config: Path | None, overrides: Mapping[str, list[Any]]) -> list[Planned]:
+    """Return the cases of a config, or of the default grid, with the overrides in every grid."""
+    grids = read_config(config) if config else [DEFAULT_GRID]
+    return plan([grid.overridden(overrides) for grid in grids])
+
+
+def read_flags(flags: Mapping[str, object]) -> dict[str, list[Any]]:
+    values = {}
+    for name, raw in flags.items():
+        try:
+            values[name] = AXES[name].kind.read_all(raw, Path.cwd())
+        except UsageError as error:
+            raise UsageError(f"{flag_name(name)}: {error}") from None
+    return values
+
+
+def read_axes(table: Mapping[str, object], folder: Path) -> dict[str, list[Any]]:
+    values = {}
+    for name, raw in _known_keys(table, tuple(AXES)).items():
+        try:
+            values[name] = AXES[name].kind.read_all(raw, folder)
+        except UsageError as error:
+            raise UsageError(f"{name}: {error}") from None
+    return values
+
+
+def read_config(path: Path) -> list[Grid]:
+    try:
+        # Floats stay text, or the release 2.10 would be read as 2.1.
+        document = tomllib.loads(_read_text(path), parse_float=str)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes and lists need "
+            'brackets, as in dtype = "bf16" and layers = [1, 2].'
+        ) from None
+    for key in document:
+        if key.lower() != "grid":
+            fix = "Put it under a [[grid]] line." if _plain(key) in AXES else suggest(key, ["grid"])
+            raise UsageError(f"{path}: unknown top-level key {key!r}. {fix}")
+    tables = [t for v in document.values() for t in (v if isinstance(v, list) else [v])]
+    if not tables or not all(isinstance(table, dict) for table in tables):
+        raise UsageError(f"{path} has no grid, so it is empty. Add a [[grid]] table.")
+    return [
+        read_grid(table, path.parent, f"{path}, grid {number}")
+        for number, table in enumerate(tables, 1)
+    ]
+
+
+def read_grid(table: Mapping[str, object], folder: Path, origin: str) -> Grid:
+    try:
+        keys = _known_keys(table, (*AXES, *_GRID_KEYS))
+        expected = _expectation(keys, folder)
+        coverage = _one_of(_COVERAGE, "coverage", keys.pop("coverage", "full"), folder)
+        patterns = keys.pop("exclude", [])
+        patterns = patterns if isinstance(patterns, list) else [patterns]
+        if not all(isinstance(pattern, dict) and pattern for pattern in patterns):
+            raise UsageError("exclude: give tables such as [{ dropout = 0.1, recompute = true }].")
+        exclude = [read_axes(pattern, folder) for pattern in patterns]
+        return Grid(read_axes(keys, folder), origin, expected, _STRENGTHS[coverage], exclude)
+    except UsageError as error:
+        raise UsageError(f"{origin}: {error}") from None
+
+
+def _expectation(keys: dict[str, Any], folder: Path) -> Expectation | None:
+    expect = _one_of(_EXPECT, "expect", keys.pop("expect", "pass"), folder)
+    reason, raises = str(keys.pop("reason", "")).strip(), str(keys.pop("raises", "")).strip()
+    if expect == "fail" and not reason:
+        raise UsageError(
+            'expect = "fail" needs a reason. Add reason = "what is known to be wrong".'
+        )
+    if raises and expect != "fail":
+        raise UsageError('raises needs expect = "fail". Add that, or remove raises.')
+    return Expectation(reason, raises) if expect == "fail" else None
+
+
+def _one_of(kind: Any, key: str, raw: object, folder: Path) -> str:
+    try:
+        return str(kind.read(str(raw).strip(), folder))
+    except UsageError as error:
+        raise UsageError(f"{key}: {error}") from None
+
+
+def _plain(key: str) -> str:
+    return re.sub(r"[- ]", "_", key.strip().lstrip("-").lower())
+
+
+def _known_keys(table: Mapping[str, object], valid: tuple[str, ...]) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for key, raw in table.items():
+        name = _plain(key)
+        if name not in valid:
+            raise UsageError(f"unknown key {key!r}. {suggest(name, valid)}")
+        if name in keys:
+            raise UsageError(f"{name} is given twice, in two spellings. Remove one.")
+        keys[name] = raw
+    return keys
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise UsageError(
+            f"cannot read the config {path}: {error.strerror}. Check the path."
+        ) from None
+    if len(data) > MAX_CONFIG_BYTES:
+        raise UsageError(
+            f"{path} is over the limit of {MAX_CONFIG_BYTES:,} bytes for a config. "
+            "Use lists and ranges in place of many grids."
+        )
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+    return re.sub(r"\r\n?", "\n", text)

@@ -1,0 +1,82 @@
+"""Few cases in which every pair, or every triple, of axis values meets."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import combinations, product
+from typing import Any
+
+from .case import AXES, Case
+
+Values = Mapping[str, Sequence[Any]]
+Build = Callable[[dict[str, Any]], Case | None]
+"""Returns the case for a value on each axis, or None where those values cannot run together."""
+_Setting = tuple[str, Any]
+
+_CANDIDATES = 12  # tried for each new case; more gives fewer cases, more slowly
+_ATTEMPTS = 400  # random completions tried before a combination counts as impossible
+
+
+def complete(
+    fixed: Mapping[str, Any], values: Values, build: Build, draw: random.Random
+) -> dict[str, Any] | None:
+    """Choose the other axes so that the case can run and each fixed axis has an effect."""
+    for attempt in range(_ATTEMPTS):
+        # Defaults conflict with little, so later attempts lean on them more and more.
+        boldness = 0.9 ** (attempt % 40)
+        row = {
+            name: AXES[name].default
+            if AXES[name].default in options and draw.random() > boldness
+            else draw.choice(options)
+            for name, options in values.items()
+        } | dict(fixed)
+        if (case := build(row)) and all(_has_effect(name, case) for name in fixed):
+            return row
+    return None
+
+
+def covering_cases(values: Values, strength: int, build: Build) -> Iterator[Case]:
+    """Yield cases until each possible combination of `strength` values has been in one."""
+    varied = [name for name, options in values.items() if len(options) > 1]
+    strength = min(strength, len(varied))
+    draw = random.Random(0)
+    impossible: set[tuple[_Setting, ...]] = set()
+    uncovered = dict.fromkeys(
+        tuple(zip(names, chosen, strict=True))
+        for names in combinations(varied, strength)
+        for chosen in product(*(values[name] for name in names))
+    )
+
+    def gain(row: dict[str, Any]) -> list[tuple[_Setting, ...]]:
+        case = build(row)
+        settings = [(name, row[name]) for name in varied if case and _has_effect(name, case)]
+        return [c for c in combinations(settings, strength) if c in uncovered] if case else []
+
+    while uncovered:
+        target = next(iter(uncovered))
+        hopeless = any(pair in impossible for pair in combinations(target, 2))
+        row = None if hopeless else complete(dict(target), values, build, draw)
+        if row is None:
+            if not hopeless:
+                impossible.update(
+                    pair
+                    for pair in combinations(target, 2)
+                    if pair == target or not complete(dict(pair), values, build, draw)
+                )
+            del uncovered[target]
+            continue
+        best = gain(row)
+        free = [name for name in varied if name not in dict(target)]
+        for name in draw.sample(free, len(free)):
+            for value in draw.sample(list(values[name]), min(len(values[name]), _CANDIDATES)):
+                covered = gain(row | {name: value}) if value != row[name] else []
+                if len(covered) > len(best) and target in covered:
+                    row, best = row | {name: value}, covered
+        for combination in best:
+            del uncovered[combination]
+        if case := build(row):
+            yield case
+
+
+def _has_effect(name: str, case: Case) -> bool:
+    applies = AXES[name].applies
+    return applies is None or applies(case)

@@ -1,0 +1,64 @@
+"""Case ids such as `c2-m4-l3-graph_source:1.13.0`: the counts, then each axis off its default.
+
+An id uses only characters that `pytest -k` accepts and that a shell leaves alone.
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError, suggest
+from .case import AXES, COUNTS, Case
+from .rules import make_case
+from .values import LAYERS
+
+_NEXT_PART = r"-(?=\w+:)"
+_NEEDS_ESCAPE = re.compile(rf"[^A-Za-z0-9_.:/-]|{_NEXT_PART}|:(?=:)")
+
+
+def case_id(case: Case) -> str:
+    parts = [f"c{case.chunks}-m{case.microbatches}-l{LAYERS.write(case.layers)}"]
+    for name, axis in AXES.items():
+        value = getattr(case, name)
+        if name in COUNTS or value == axis.default or value == "literal":
+            continue
+        parts.append(f"{name}:{_NEEDS_ESCAPE.sub(_escape, axis.kind.write(value))}")
+    if case.graph_source == "torch" and case.schedule == "interleaved":
+        parts.append("schedule:interleaved")  # with torch, a schedule left out means `shared`
+    return "-".join(parts)
+
+
+def parse_id(text: str) -> Case:
+    return make_case(id_values(text))
+
+
+def id_values(text: str) -> dict[str, Any]:
+    """Return the values that the id spells out."""
+    head, *parts = re.split(_NEXT_PART, text.strip())
+    counts = re.fullmatch(r"c(\d+)-m(\d+)-l([\d+]+)", head)
+    if not counts:
+        raise UsageError(
+            f"{text!r} is not a case id. An id starts like c2-m4-l3; `gradcheck list` prints them."
+        )
+    texts = dict(zip(COUNTS, counts.groups(), strict=True))
+    for name, _, value in (part.partition(":") for part in parts):
+        if name not in AXES:
+            raise UsageError(f"case {text}: unknown axis {name!r}. {suggest(name, AXES)}")
+        texts[name] = re.sub(r"(\+[0-9A-F]{2})+", _unescape, value)
+    try:
+        values = {name: AXES[name].kind.read(value, Path.cwd()) for name, value in texts.items()}
+        if values.get("pp_rank") == "all":
+            raise UsageError("a case has one pp_rank. Give its number.")
+        make_case(values)
+        return values
+    except UsageError as error:
+        raise UsageError(f"case {text}: {error}") from None
+
+
+def _escape(match: re.Match[str]) -> str:
+    return "".join(f"+{byte:02X}" for byte in os.fsencode(match[0]))
+
+
+def _unescape(match: re.Match[str]) -> str:
+    return os.fsdecode(bytes.fromhex(match[0].replace("+", "")))

@@ -1,0 +1,9 @@
+"""Sizes beyond which input is taken for a mistake and refused before any work is done."""
+
+MAX_CONFIG_BYTES = 1_000_000
+MAX_CASES = 200_000
+MAX_COMBINATIONS = 100_000  # the pairs or triples that one `coverage` grid must cover
+MAX_GRAPHS = 20_000  # layers in the stack × microbatches
+MAX_RECORDED_ELEMENTS = 20_000_000_000  # gradients and activations that one run keeps
+MAX_JOBS = 1024
+DEFAULT_TIMEOUT = 300.0  # seconds for one case
