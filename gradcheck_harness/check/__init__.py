@@ -1,0 +1,1 @@
+"""One case: train it eagerly and graphed, and compare."""

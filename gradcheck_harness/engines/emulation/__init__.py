@@ -1,0 +1,1 @@
+"""CUDA graphs emulated on the CPU, closely enough to run a real graph.py."""
