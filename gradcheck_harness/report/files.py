@@ -1,0 +1,65 @@
+"""Writing every report file in one pass over the results. Each file appears whole or not at all."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO
+
+from ..results import CaseResult, RunInfo
+from . import junit, markdown
+from .summary import Summary
+
+REPORT_FILES = ("cases.csv", "gradients.csv", "summary.md", "junit.xml", "report.html", "run.json")
+
+
+def write_reports(folder: Path, info: RunInfo, results: Iterable[CaseResult]) -> Summary:
+    from . import html, tables  # pandas takes half a second, which a run need not wait for
+
+    summary, page = Summary(info), html.PageData()
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(replacing(folder / name)) for name in REPORT_FILES[:-1]}
+        test_cases, page_lines = (
+            stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8")) for _ in range(2)
+        )
+        cases = tables.CsvWriter(files["cases.csv"], tables.CASE_COLUMNS)
+        gradients = tables.CsvWriter(files["gradients.csv"], tables.GRADIENT_COLUMNS)
+        for result in results:
+            summary.add(result)
+            cases.extend([tables.case_row(result)])
+            gradients.extend(tables.gradient_rows(result))
+            test_cases.write(junit.case_element(result, info.engine))
+            page_lines.write(page.line(result))
+        cases.flush()
+        gradients.flush()
+        test_cases.seek(0)
+        page_lines.seek(0)
+        files["summary.md"].write(markdown.render(summary))
+        junit.write(files["junit.xml"], summary, test_cases)
+        page.write(files["report.html"], summary, page_lines)
+    write_run_json(folder, summary)  # last, so that `complete` vouches for the other files
+    return summary
+
+
+def write_run_json(folder: Path, summary: Summary) -> None:
+    outcome = {
+        "complete": summary.complete,
+        "exit_code": summary.exit_code,
+        "counts": summary.counts,
+    }
+    with replacing(folder / "run.json") as file:
+        json.dump(asdict(summary.info) | outcome, file, indent=2)
+        file.write("\n")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[str]]:
+    partial = path.with_name(f".{path.name}.gradcheck-partial")
+    try:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

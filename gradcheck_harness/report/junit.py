@@ -1,0 +1,60 @@
+"""junit.xml, with a test case per case."""
+
+import shutil
+from typing import IO
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+from ..results import TROUBLE, CaseResult, ExitCode
+from .summary import Summary
+from .text import failure_message, printable
+
+_TAGS = {
+    "fail": "failure",
+    "xpass": "failure",
+    "error": "error",
+    "unstable": "error",
+    "skipped": "skipped",
+    "xfail": "skipped",
+}
+
+
+def case_element(result: CaseResult, engine: str) -> str:
+    element = _test_case(result.case, engine, result.seconds)
+    if tag := _TAGS.get(result.status):
+        detail = SubElement(element, tag, type=result.status, message=printable(result.reason))
+        if result.status in TROUBLE:
+            detail.text = (
+                f"{printable(result.traceback)}\n{failure_message(result, engine)}".lstrip()
+            )
+    return tostring(element, encoding="unicode") + "\n"
+
+
+def write(file: IO[str], summary: Summary, case_elements: IO[str]) -> None:
+    totals = dict.fromkeys(_TAGS.values(), 0)
+    for status, count in summary.counts.items():
+        if status in _TAGS:
+            totals[_TAGS[status]] += count
+    # A CI page that reads only this file must not show green for a run that proved nothing.
+    hollow = summary.exit_code == ExitCode.INCONCLUSIVE and not totals["error"]
+    problem = summary.incompleteness or (summary.verdict if hollow else None)
+    file.write(
+        '<?xml version="1.0" encoding="utf-8"?>\n<testsuites>\n'
+        f'<testsuite name="gradcheck" tests="{summary.total + bool(problem)}" '
+        f'failures="{totals["failure"]}" errors="{totals["error"] + bool(problem)}" '
+        f'skipped="{totals["skipped"]}">\n'
+    )
+    properties = Element("properties")
+    SubElement(properties, "property", name="engine", value=printable(summary.info.engine_note))
+    file.write(tostring(properties, encoding="unicode") + "\n")
+    shutil.copyfileobj(case_elements, file)
+    if problem:
+        element = _test_case("the run as a whole", summary.info.engine, 0)
+        SubElement(element, "error", message=problem)
+        file.write(tostring(element, encoding="unicode") + "\n")
+    file.write("</testsuite>\n</testsuites>\n")
+
+
+def _test_case(name: str, engine: str, seconds: float) -> Element:
+    return Element(
+        "testcase", classname=f"gradcheck.{engine}", name=printable(name), time=f"{seconds:.3f}"
+    )

@@ -1,0 +1,35 @@
+"""summary.md, for a CI job's summary page."""
+
+from .summary import SHOWN_TENSORS, Summary
+from .text import fenced, markdown, rerun_command, tensor_lines
+
+_SHOWN_NOTES = 30
+
+
+def render(summary: Summary) -> str:
+    info = summary.info
+    header, *rows = summary.table()
+    blocks = [f"# {summary.verdict}", markdown(info.engine_note)]
+    blocks += [
+        f"**{markdown(text)}**" for text in (summary.incompleteness, summary.condition) if text
+    ]
+    if rows:
+        blocks.append("\n".join(_row(row) for row in (header, ["---"] * len(header), *rows)))
+    for result in summary.troubles:
+        blocks += [f"## {result.status.upper()} {markdown(result.case)}", markdown(result.reason)]
+        if lines := tensor_lines(result, SHOWN_TENSORS):
+            blocks.append("\n".join(f"- {markdown(line)}" for line in lines))
+        blocks.append(fenced(rerun_command(result.case, info.engine), "sh"))
+    if summary.unshown_troubles:
+        blocks.append(f"{summary.unshown_troubles} more are in cases.csv and report.html.")
+    if summary.notes:
+        notes = summary.notes.most_common(_SHOWN_NOTES)
+        blocks += ["## Notes", "\n".join(f"- {n} {s}: {markdown(why)}" for (s, why), n in notes)]
+    facts = [f"{name} {version}" for name, version in info.versions.items()]
+    facts += [f"graph.py of {name}: SHA-256 {sha[:16]}" for name, sha in info.graph_sources.items()]
+    blocks += ["## Environment", "\n".join(f"- {markdown(fact)}" for fact in facts)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _row(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"

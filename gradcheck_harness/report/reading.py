@@ -1,0 +1,151 @@
+"""Reading the CSV files back, also after a spreadsheet has saved them again."""
+
+import codecs
+import csv
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, get_args
+
+from ..cases.ids import parse_id
+from ..errors import UsageError
+from ..results import CaseResult, Status, TensorKind, TensorRow, TensorStatus
+from .text import FORMULA_STARTS
+
+_HEADER_SEARCH_LINES = 20
+_RESTORE = "Restore the file, or the journal.jsonl that was beside it."
+
+
+def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
+    """Return the results. `counts`, from run.json, shows whether rows were lost or changed."""
+    cases_path, gradients_path = folder / "cases.csv", folder / "gradients.csv"
+    tensors: defaultdict[str, Counter[tuple[str, TensorKind]]] = defaultdict(Counter)
+    differences: defaultdict[str, list[TensorRow]] = defaultdict(list)
+    names: dict[tuple[str, TensorKind], tuple[str, TensorKind]] = {}
+    for cells in _rows(gradients_path, ("case", *TensorRow._fields)):
+        row = TensorRow(
+            cells.whole("step"),
+            cells.text("tensor"),
+            cells.word("kind", TensorKind),
+            cells.word("status", TensorStatus),
+            cells.number("max_abs_error"),
+            cells.number("rel_error"),
+            cells.text("diagnosis"),
+            *map(cells.whole, TensorRow._fields[-4:]),
+        )
+        case, key = cells.text("case"), (row.tensor, row.kind)
+        tensors[case][names.setdefault(key, key)] += 1
+        if row != TensorRow(*row[:3]):
+            differences[case].append(row)
+
+    results = []
+    for cells in _rows(cases_path, ("case", "status", "reason", "tensors", "dtype")):
+        case = cells.text("case")
+        try:
+            # From the id, since a spreadsheet turns 1.13.0 into a date and 2+1 into 3.
+            settings = parse_id(case).settings() | {"dtype": cells.text("dtype").lower()}
+        except UsageError as error:
+            raise UsageError(f"{cells.place}: {error}") from None
+        if (found := tensors[case].total()) != cells.whole("tensors"):
+            raise UsageError(
+                f"{gradients_path} has {found} rows for {case}, not {cells.whole('tensors')}. "
+                f"Spreadsheets drop all after row 1,048,576. {_RESTORE}"
+            )
+        result = CaseResult(case, cells.word("status", Status), cells.text("reason"), settings)
+        results.append(
+            replace(
+                result,
+                cause=cells.text("cause"),
+                tensors=[(name, kind, steps) for (name, kind), steps in tensors[case].items()],
+                differences=sorted(differences[case], key=lambda row: row.step),
+                seconds=cells.number("seconds") or 0.0,
+                position=len(results),
+                expected=cells.text("expected"),
+            )
+        )
+    if (tally := Counter[str](result.status for result in results)) != Counter(counts):
+        raise UsageError(
+            f"{cases_path} holds {dict(tally)}, but run.json says {counts}. {_RESTORE}"
+        )
+    return results
+
+
+class _Cells:
+    def __init__(self, cells: dict[str, str], place: str) -> None:
+        self._cells, self.place = cells, place
+
+    def text(self, column: str) -> str:
+        text = self._cells.get(column, "").strip().replace("\r\n", "\n")
+        return text[1:] if text.startswith("'") and text[1:].startswith(FORMULA_STARTS) else text
+
+    def word(self, column: str, literal: object) -> Any:
+        if (word := self.text(column).lower()) not in get_args(literal):
+            raise self._bad(column, f"one of {', '.join(get_args(literal))}")
+        return word
+
+    def number(self, column: str) -> float | None:
+        text = self.text(column)
+        try:
+            return float(text if "." in text else text.replace(",", ".")) if text else None
+        except ValueError:
+            raise self._bad(column, "a number") from None
+
+    def whole(self, column: str) -> int:
+        text = re.sub(r"(?<=\d)[,.' \u00a0\u202f](?=\d{3}(?!\d))", "", self.text(column))
+        if not (match := re.fullmatch(r"(\d{1,18})([.,]0*)?", text)):
+            raise self._bad(column, "a whole number")
+        return int(match[1])
+
+    def _bad(self, column: str, wanted: str) -> UsageError:
+        return UsageError(
+            f"{self.place}: {column} is {self.text(column)!r}, not {wanted}. {_RESTORE}"
+        )
+
+
+def _rows(path: Path, required: Sequence[str]) -> Iterator[_Cells]:
+    try:
+        with path.open(encoding=_encoding(path), errors="replace", newline="") as file:
+            start, delimiter, header = _header(path, list(islice(file, _HEADER_SEARCH_LINES)))
+            if absent := [name for name in required if name not in header]:
+                raise UsageError(f"{path} lacks the column {absent[0]!r}. {_RESTORE}")
+            file.seek(0)
+            reader = csv.reader(
+                islice(file, start, None), delimiter=delimiter, skipinitialspace=True
+            )
+            for cells in reader:
+                if any(cell.strip() for cell in cells):
+                    place = f"{path}, line {start + reader.line_num}"
+                    yield _Cells(dict(zip(header, cells, strict=False)), place)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. {_RESTORE}") from None
+    except csv.Error as error:
+        raise UsageError(f"{path} is not valid CSV: {error}. {_RESTORE}") from None
+
+
+def _header(path: Path, lines: Sequence[str]) -> tuple[int, str, list[str]]:
+    """Return the header's line number, delimiter and names. Titles may stand above it."""
+    for number, line in enumerate(lines, 1):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [re.sub(r"[- ]", "_", cell.strip().lower()) for cell in cells]
+            if {"case", "status"} <= set(names):
+                return number, delimiter, names
+    raise UsageError(
+        f"{path} has no header with `case` and `status`. Save it as CSV, with its header."
+    )
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            return "utf-16"
+        file.seek(0)
+        try:
+            for line in file:
+                line.decode()
+        except UnicodeDecodeError:
+            return "cp1252"
+    return "utf-8-sig"

@@ -1,0 +1,1 @@
+"""Many cases: worker processes, the journal, shards."""

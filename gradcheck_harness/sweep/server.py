@@ -1,0 +1,111 @@
+"""The fork server and its workers.
+
+Importing TE takes 10 s or more, so this process does it once, leaves CUDA untouched, and forks a
+worker whenever the controller asks. It ends, with all its workers, when the controller's end of
+the socket closes, even by `kill -9`.
+"""
+
+import ctypes
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import TYPE_CHECKING, NoReturn
+
+from ..engines.startup import load_engine
+from ..errors import UsageError
+from .messages import IN_WORKER, CheckCase, Fork, Kill, Reply
+
+if TYPE_CHECKING:
+    from ..engines.engine import Engine
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    control = Connection(int(sys.argv[1]))
+    faulthandler.enable()
+    gc.disable()
+    try:
+        make_engine, gpus = load_engine(sys.argv[2])
+    except UsageError as error:
+        control.send(error)
+        return
+    from ..check import checker  # noqa: F401 - so that no worker has to import it
+
+    gc.freeze()  # collections in workers then skip the millions of objects made by the imports
+    children: set[int] = set()
+    with suppress(EOFError, OSError):
+        control.send(gpus)
+        while True:
+            request = control.recv()
+            if isinstance(request, Fork):
+                channel, log = recv_handle(control), recv_handle(control)
+                if not (pid := os.fork()):
+                    control.close()
+                    _become_worker(request, Connection(channel), log, make_engine)
+                os.close(channel)
+                os.close(log)
+                children.add(pid)
+                control.send(pid)
+            else:
+                control.send(_kill(request, children))
+    _kill(Kill(tuple(children), wait=True), children)
+
+
+def _kill(request: Kill, children: set[int]) -> list[int]:
+    for pid in children.intersection(request.pids):
+        for kill in (os.killpg, os.kill):  # its group, unless it has not yet made one
+            with suppress(ProcessLookupError, PermissionError):
+                kill(pid, signal.SIGKILL)
+    codes = []
+    for pid in request.pids if request.wait else ():
+        codes.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        children.discard(pid)
+    return codes
+
+
+def _become_worker(
+    request: Fork, channel: Connection, log: int, make_engine: Callable[[], "Engine"]
+) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        faulthandler.register(signal.SIGUSR1)  # lets the controller ask where a case hangs
+        os.chdir(request.folder)
+        sys.path[:0] = [request.folder, *request.import_path]
+        os.environ.update(request.environment, **{IN_WORKER: "1"})
+        _serve(channel, make_engine())
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _serve(channel: Connection, engine: "Engine") -> None:
+    from ..check.checker import Checker
+    from ..stacks.own import fingerprint
+
+    checker = Checker(engine)
+    while True:
+        job = channel.recv()
+        if isinstance(job, CheckCase):
+            result = checker.check(job.case, job.source)
+            channel.send(Reply(result, checker.poisoned))
+            checker.tidy()
+            continue
+        try:
+            channel.send(Reply(fingerprint(job.model)))
+        except UsageError as error:
+            channel.send(Reply(error))
