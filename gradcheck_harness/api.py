@@ -1,0 +1,141 @@
+"""The library: run cases from Python, and get tables or an assertion back."""
+
+import inspect
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .cases.config import load_plan, read_axes
+from .cases.grid import Grid, Planned, case_grid, plan
+from .cases.limits import DEFAULT_TIMEOUT
+from .errors import UsageError
+from .report.summary import Summary
+from .report.text import failure_message
+from .results import CaseResult, ExitCode
+from .sweep.journal import JOURNAL, Journal
+from .sweep.pool import Pool
+from .sweep.run import run_plan
+
+if TYPE_CHECKING:
+    import pandas
+
+_SHOWN_FAILURES = 5
+
+
+class Results:
+    """What `verify` and `verify_case` return. It is true only if the run is verified."""
+
+    def __init__(self, summary: Summary, results: Sequence[CaseResult]) -> None:
+        self._summary, self._results = summary, results
+
+    @cached_property
+    def cases(self) -> "pandas.DataFrame":
+        """A row per case, with the columns of cases.csv."""
+        from .report import tables
+
+        return tables.frame(map(tables.case_row, self._results), tables.CASE_COLUMNS)
+
+    @cached_property
+    def gradients(self) -> "pandas.DataFrame":
+        """A row per case, step and tensor, with the columns of gradients.csv."""
+        from .report import tables
+
+        rows = (row for result in self._results for row in tables.gradient_rows(result))
+        return tables.frame(rows, tables.GRADIENT_COLUMNS)
+
+    @property
+    def engine(self) -> str:
+        """`cuda` or `cpu`."""
+        return self._summary.info.engine
+
+    @property
+    def exit_code(self) -> int:
+        """What `gradcheck verify` would exit with."""
+        return int(self._summary.exit_code)
+
+    def __bool__(self) -> bool:
+        return self.exit_code == ExitCode.VERIFIED
+
+    def __repr__(self) -> str:
+        return f"<Results on {self.engine}: {self._summary.verdict}>"
+
+    def assert_verified(self) -> None:
+        """Raise `AssertionError` unless some case was compared and none went wrong."""
+        __tracebackhide__ = True
+        if self:
+            return
+        summary = self._summary
+        lines = [summary.verdict, summary.info.engine_note, summary.condition]
+        lines += [f"{count} {status}: {why}" for (status, why), count in summary.notes.items()]
+        lines += [failure_message(r, self.engine) for r in summary.troubles[:_SHOWN_FAILURES]]
+        raise AssertionError("\n".join(filter(None, lines)))
+
+
+def verify(
+    config: str | os.PathLike[str] | None = None,
+    *,
+    device: str = "auto",
+    jobs: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    out: str | os.PathLike[str] | None = None,
+    **axes: object,
+) -> Results:
+    """Run a config, or the 27-case grid. Each keyword is an axis with a value or a list.
+
+    Reports are written only if `out` is given. Bad input raises `UsageError`.
+    """
+    planned = load_plan(None if config is None else Path(config), read_keywords(axes, Path.cwd()))
+    return _run(planned, Pool(device, jobs, timeout), out)
+
+
+def verify_case(
+    case_id: str | None = None,
+    *,
+    device: str = "auto",
+    timeout: float = DEFAULT_TIMEOUT,
+    out: str | os.PathLike[str] | None = None,
+    **axes: object,
+) -> Results:
+    """Run one case, given by its id, by a value per axis, or by both."""
+    grid = Grid({}) if case_id is None else case_grid(case_id)
+    planned = plan([grid.overridden(read_keywords(axes, Path.cwd()))])
+    if len(planned) > 1:
+        raise UsageError(
+            f"these values make {len(planned)} cases, not one. Use verify() for a grid."
+        )
+    return _run(planned, Pool(device, 1, timeout), out)
+
+
+def read_keywords(axes: Mapping[str, object], folder: Path) -> dict[str, list[object]]:
+    """Read axes as from a config, where `model` may also be the factory itself."""
+    if "model" not in axes:
+        return read_axes(axes, folder)
+    models = axes["model"] if isinstance(axes["model"], list | tuple) else [axes["model"]]
+    return read_axes({**axes, "model": [_model_name(model) for model in models]}, folder)
+
+
+def _model_name(model: object) -> object:
+    if not callable(model):
+        return model
+    module, name = inspect.getmodule(model), getattr(model, "__name__", "")
+    if (
+        module is None
+        or getattr(module, name, None) is not model
+        or not getattr(module, "__file__", None)
+    ):
+        raise UsageError(
+            f"a worker process cannot import {model!r}. Define the factory at the top level of a file."
+        )
+    return f"{module.__name__ if module.__package__ else module.__file__}:{name}"
+
+
+def _run(planned: Sequence[Planned], pool: Pool, out: str | os.PathLike[str] | None) -> Results:
+    with pool, tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch if out is None else out)
+        summary = run_plan(planned, pool, folder)
+        if not summary.complete:
+            raise KeyboardInterrupt  # only an interrupt ends this run early; the reports are saved
+        return Results(summary, list(Journal(folder / JOURNAL).results()))

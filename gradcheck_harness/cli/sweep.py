@@ -1,0 +1,98 @@
+"""`gradcheck verify`, `list` and `report`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..cases.config import load_plan
+from ..cases.grid import Planned, case_grid, plan
+from ..cases.ids import case_id
+from ..cases.limits import DEFAULT_TIMEOUT
+from ..sweep import balance
+from .options import LATEST, Config, Device, Jobs, Out, Shard, Timeout, axis_values, with_axis_flags
+
+CaseIds = Annotated[
+    list[str] | None, typer.Option("--case", metavar="ID", help="Only this case; may be repeated.")
+]
+
+
+@with_axis_flags
+def verify(
+    config: Config = None,
+    device: Device = "auto",
+    out: Out = LATEST,
+    jobs: Jobs = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    fail_fast: Annotated[
+        bool, typer.Option("--fail-fast", help="Stop at the first bad case.")
+    ] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Run only what --out lacks.")] = False,
+    shard: Shard = None,
+    case: CaseIds = None,
+    **axes: Any,
+) -> None:
+    """Train each case eagerly and graphed, compare every gradient, and write reports."""
+    from ..sweep.pool import Pool
+    from ..sweep.run import run_plan
+    from .output import ProgressBar, conclude
+
+    planned = _select(config, case, axes)
+    flags = {name: texts for name, texts in axes.items() if texts}
+    with Pool(device, jobs, timeout) as pool, ProgressBar() as progress:
+        summary = run_plan(
+            planned,
+            pool,
+            out,
+            shard=balance.parse_shard(shard) if shard is not None else None,
+            resume=resume,
+            fail_fast=fail_fast,
+            progress=progress,
+            settings={"config": config and str(config), "flags": flags, "timeout": timeout},
+        )
+    conclude(summary, out)
+
+
+@with_axis_flags
+def list_cases(
+    config: Config = None,
+    as_json: Annotated[bool, typer.Option("--json", help="With each axis and the order.")] = False,
+    shard: Shard = None,
+    case: CaseIds = None,
+    **axes: Any,
+) -> None:
+    """Print the ids of the cases, without running them."""
+    planned = _select(config, case, axes)
+    if shard is not None:
+        planned = balance.shard(planned, *balance.parse_shard(shard))
+    cases = (item.case for item in planned)
+    if not as_json:
+        print("\n".join(map(case_id, cases)))
+        return
+    rows = ({"case": case_id(c), **c.settings(), "order": c.full_order()} for c in cases)
+    print("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]")
+
+
+def report(
+    folders: Annotated[list[Path], typer.Argument(help="The output folders of runs or shards.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where the reports go; else the one input.")
+    ] = None,
+) -> None:
+    """Merge runs or shards, or render one run again."""
+    from ..sweep.merge import merge
+    from .output import conclude
+
+    out = out or (folders[0] if len(folders) == 1 else Path("reports/merged"))
+    conclude(merge(folders, out), out)
+
+
+def _select(config: Path | None, ids: list[str] | None, axes: dict[str, Any]) -> list[Planned]:
+    overrides = axis_values(axes)
+    if not ids:
+        return load_plan(config, overrides)
+    expected = {item.case: item.expected for item in load_plan(config, {})} if config else {}
+    chosen = plan([case_grid(text).overridden(overrides) for text in ids])
+    return [replace(item, expected=expected.get(item.case)) for item in chosen]

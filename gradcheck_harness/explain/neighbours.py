@@ -1,0 +1,86 @@
+"""The cases one step from a case: simpler ones for shrinking, and others for workarounds."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..cases import schedules
+from ..cases.case import AXES, Case
+from ..cases.rules import changed
+
+Change = dict[str, Any]
+
+_MODELS_SIMPLEST_FIRST = ("linear", "mlp", "grouped", "ops", "transformer")
+_SMALL_SIZES = {"hidden_size": (32, 128), "seq_len": (8, 32), "batch_size": (1, 2), "heads": (2,)}
+_BY_DEFAULT = ("pp_rank", "pp_size", "group_size", "warmups", "dropout", "seed")
+
+
+def simplest(name: str) -> Any:
+    return {"model": "linear", "bias": False}.get(name, AXES[name].default)
+
+
+def apply(case: Case, change: Change) -> Case | None:
+    """Return the changed case, cutting a literal order or uneven layers to fit the new counts."""
+    change = dict(change)
+    chunks = change.get("chunks", case.chunks)
+    if chunks < case.chunks and len(case.layers) > 1:
+        change.setdefault("layers", case.layers[:chunks])
+    if change.get("schedule") == "literal":
+        change["order"] = schedules.without_weight_gradients(case.full_order())
+    elif "schedule" in change:
+        change["order"] = ()
+        if case.delay_wgrad == "literal":
+            change.setdefault("delay_wgrad", "late")
+    order = change.get("order", case.order)
+    if order and change.get("delay_wgrad", "literal") != "literal":
+        order = schedules.without_weight_gradients(order)
+    microbatches = change.get("microbatches", case.microbatches)
+    change["order"] = tuple(
+        entry
+        for entry, step in zip(order, schedules.passes(order), strict=True)
+        if step.chunk < chunks and step.microbatch < microbatches
+    )
+    result = changed(case, **change)
+    return None if result == case else result
+
+
+def reductions(case: Case) -> Iterator[Change]:
+    """Yield changes that each make the case simpler, so that repeating them must end."""
+    for name in ("chunks", "microbatches", "steps"):
+        yield from ({name: count} for count in _fewer(getattr(case, name)))
+    yield from ({"layers": (count,)} for count in _fewer(max(case.layers)))
+    if len(case.layers) > 1:
+        yield {"layers": (max(case.layers),)}
+        for index, count in enumerate(case.layers):
+            if count > 1:
+                yield {"layers": (*case.layers[:index], count - 1, *case.layers[index + 1 :])}
+    if case.schedule != "interleaved":
+        yield {"schedule": "interleaved"}
+    if case.schedule == "random":
+        yield {"schedule": "literal"}  # which keeps its shape as the counts shrink
+    for name, sizes in _SMALL_SIZES.items():
+        yield from ({name: size} for size in sizes if size < getattr(case, name))
+    yield from ({name: simplest(name)} for name in _BY_DEFAULT)
+    for name in AXES:
+        options, value = _choices(name), getattr(case, name)
+        if name != "schedule" and value in options:
+            yield from ({name: option} for option in options[: options.index(value)])
+
+
+def alternatives(case: Case) -> Iterator[Change]:
+    """Yield the single settings that a user could change. Fewer steps only hide a defect."""
+    yield from ({name: 1} for name in ("chunks", "microbatches"))
+    yield {"layers": (1,)}
+    yield from ({name: AXES[name].default} for name in ("graph_source", "warmups", "dropout"))
+    for name, axis in AXES.items():
+        if name not in ("model", "dtype"):
+            yield from ({name: v} for v in axis.kind.choices if v not in ("literal", "random"))
+
+
+def _choices(name: str) -> Sequence[Any]:
+    if name == "model":
+        return _MODELS_SIMPLEST_FIRST
+    return sorted(AXES[name].kind.choices, key=lambda option: option != simplest(name))
+
+
+def _fewer(count: int) -> list[int]:
+    return sorted({n for n in (1, 2, count // 2, count - 1) if 0 < n < count})

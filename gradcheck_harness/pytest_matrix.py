@@ -1,0 +1,180 @@
+"""A grid as pytest tests. Each test's case runs in a worker; the pytest controller writes reports."""
+
+import json
+import re
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .api import read_keywords
+from .cases.config import load_plan, read_axes
+from .cases.grid import Planned
+from .cases.ids import case_id
+from .cases.limits import DEFAULT_TIMEOUT
+from .errors import UsageError
+from .pytest_plugin import FIXTURE
+from .report.summary import Summary
+from .report.text import failure_message
+from .results import TROUBLE, CaseResult, ExitCode, RunInfo, Status
+from .sweep.folder import OutputFolder
+from .sweep.pool import Pool
+from .sweep.run import describe_run
+
+
+def parametrize(metafunc: pytest.Metafunc) -> None:
+    try:
+        planned = _plan(metafunc)
+    except UsageError as error:
+        problem = str(error)
+    else:
+        metafunc.parametrize(
+            FIXTURE, planned, indirect=True, ids=[case_id(p.case) for p in planned]
+        )
+        return
+    pytest.fail(f"gradcheck: {problem}", pytrace=False)
+
+
+def _plan(metafunc: pytest.Metafunc) -> list[Planned]:
+    if FIXTURE not in metafunc.fixturenames:
+        raise UsageError(f"a test with this mark must take `{FIXTURE}` and call its verify().")
+    mark = metafunc.definition.get_closest_marker("gradcheck") or pytest.mark.gradcheck.mark
+    folder, started_in = metafunc.definition.path.parent, metafunc.config.invocation_params.dir
+    axes = dict(mark.kwargs)
+    config = axes.pop("config", mark.args[0] if mark.args else None)
+    config = folder / config if config else None
+    if chosen := metafunc.config.getoption("gradcheck_config"):
+        config = started_in / chosen
+    settings = [text.partition("=") for text in metafunc.config.getoption("gradcheck_set")]
+    if not all(equals for _, equals, _ in settings):
+        raise UsageError("--gradcheck-set takes AXIS=V1,V2, as in --gradcheck-set layers=1,2.")
+    overrides = read_axes({name: values for name, _, values in settings}, started_in)
+    return load_plan(config, read_keywords(axes, folder) | overrides)
+
+
+class _Session:
+    """One per pytest process: its worker, and where each case stands among those selected."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        config = session.config
+        chosen = (getattr(item, "callspec", None) for item in session.items)
+        planned = [spec.params[FIXTURE] for spec in chosen if spec and FIXTURE in spec.params]
+        self.positions = {case: i for i, case in enumerate(dict.fromkeys(p.case for p in planned))}
+        timeout = config.getoption("gradcheck_timeout")
+        self.pool = Pool(
+            config.getoption("gradcheck_device"),
+            1,
+            DEFAULT_TIMEOUT if timeout is None else timeout,
+            folder=config.invocation_params.dir,
+        )
+        worker = getattr(config, "workerinput", {}).get("workerid", "")
+        self.pool.first_gpu = int(re.sub(r"\D", "", worker) or 0)
+        config.add_cleanup(self.pool.close)
+
+
+_SESSION = pytest.StashKey[_Session]()
+
+
+class CaseUnderTest:
+    """The value of the `gradcheck_case` fixture."""
+
+    def __init__(self, request: pytest.FixtureRequest) -> None:
+        self._planned: Planned = request.param
+        self._session = request.session
+        self._payload = ""
+        self.id = case_id(self._planned.case)
+
+    def __repr__(self) -> str:
+        return f"<case {self.id}>"
+
+    def verify(self) -> None:
+        """Run the case, and pass, fail, skip or xfail the test with it."""
+        __tracebackhide__ = True
+        problem = None
+        try:
+            info, result = self._run()
+        except UsageError as error:
+            problem = str(error)
+        if problem:
+            pytest.fail(f"gradcheck: {problem}", pytrace=False)
+        self._payload = json.dumps([asdict(info), result.to_json()])
+        if result.status in TROUBLE:
+            message = (
+                f"{info.engine_note}\n{result.traceback}{failure_message(result, info.engine)}"
+            )
+            pytest.fail(message, pytrace=False)
+        if result.status == "skipped":
+            pytest.skip(result.reason)
+        if result.status == "xfail":
+            pytest.xfail(result.expected)
+
+    def _run(self) -> tuple[RunInfo, CaseResult]:
+        if _SESSION not in self._session.stash:
+            self._session.stash[_SESSION] = _Session(self._session)
+        session, case = self._session.stash[_SESSION], self._planned.case
+        info = replace(describe_run(session.pool, [self._planned]), planned=len(session.positions))
+        result = session.pool.results([case])[case]
+        return info, result.placed(replace(self._planned, position=session.positions[case]))
+
+    def annotate(self, report: pytest.TestReport) -> None:
+        """Attach the result, which xdist then carries to the controller with the report."""
+        vars(report)["gradcheck"], verified = self._payload, bool(self._payload)
+        self._payload = ""
+        if report.passed and not verified:
+            report.outcome = "failed"
+            report.longrepr = (
+                f"gradcheck: nothing was checked. Call {FIXTURE}.verify() in the test."
+            )
+
+
+class Reporter:
+    def __init__(self, config: pytest.Config) -> None:
+        chosen, default = config.getoption("gradcheck_out"), config.getini("gradcheck_out")
+        self._out: Path | None = config.rootpath / default if default else None
+        if chosen:
+            self._out = config.invocation_params.dir / chosen
+        self._folder: OutputFolder | None = None
+        self._summary: Summary | None = None
+        self._seen: set[tuple[str, Status]] = set()
+
+    def add(self, payload: str) -> None:
+        try:
+            self._add(*json.loads(payload))
+        except UsageError as error:
+            pytest.exit(f"gradcheck: {error}", ExitCode.USAGE)
+
+    def _add(self, about: dict[str, Any], data: dict[str, Any]) -> None:
+        info, result = RunInfo(**about), CaseResult.from_json(data)
+        if self._summary is None:
+            if self._out:
+                self._folder = OutputFolder(self._out)
+                self._folder.start(info)
+            self._summary = Summary(info)
+        before = self._summary.info
+        if changed := replace(before, device=info.device).differences(info):
+            raise UsageError(f"the xdist workers differ in {', '.join(changed)}. Make them alike.")
+        self._summary.info = before.joined(info)
+        if self._folder and self._summary.info != before:
+            self._folder.journal.resume(self._summary.info)
+        if (result.case, result.status) not in self._seen:  # two tests may share a case
+            self._seen.add((result.case, result.status))
+            self._summary.add(result)
+            if self._folder:
+                self._folder.journal.append(result)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._folder:
+            with self._folder:
+                self._folder.finish()
+        if session.exitstatus == 0 and {status for _, status in self._seen} == {"skipped"}:
+            session.exitstatus = int(ExitCode.INCONCLUSIVE)  # comparing nothing is never a success
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if summary := self._summary:
+            terminalreporter.section("gradcheck")
+            where = f"Reports: {self._out}" if self._out else None
+            lines = summary.condition, summary.incompleteness, summary.info.engine_note, where
+            for line in filter(None, (*lines, summary.verdict)):
+                terminalreporter.line(line)
