@@ -145,8 +145,8 @@ class _Reader:
             return _OVERWRITTEN  # right at first, so it is the later look that differed
 
         found = self._fit(row, wide(actual), wide(expected)) if row.status != "nan" else None
-        # A gradient that aliases a graph's buffer can look like one counted twice.
-        doubtful = found is None or found.label == "miscounted"
+        # A gradient that aliases a graph's buffer can look like anything that came after it.
+        doubtful = found is None or found.label != "lost"
         suspect = row.kind == "param_grad" and doubtful
         if suspect and (row.step, row.tensor) in self._watch_graphed(row.step):
             return _OVERWRITTEN._replace(

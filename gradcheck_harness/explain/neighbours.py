@@ -43,6 +43,16 @@ def apply(case: Case, change: Change) -> Case | None:
     return None if result == case else result
 
 
+def leaps(case: Case, first_wrong_step: int) -> Iterator[Change]:
+    """Yield bold changes, boldest first. Most failures survive one, and later trials get cheap."""
+    for rows in ({"seq_len": 8, "batch_size": 1}, {"seq_len": 32, "batch_size": 1}):
+        small = {"hidden_size": 32, "steps": first_wrong_step, **rows}
+        change = {name: min(size, getattr(case, name)) for name, size in small.items()}
+        if not case.own_model:
+            yield change | {"model": simplest("model")}
+        yield change
+
+
 def reductions(case: Case) -> Iterator[Change]:
     """Yield changes that each make the case simpler, so that repeating them must end."""
     for name in ("chunks", "microbatches", "steps"):

@@ -8,7 +8,7 @@ from ..errors import UsageError
 from ..results import CaseResult
 from ..sweep.confirm import Outcome
 from ..sweep.pool import Pool
-from .neighbours import Change, alternatives, apply, reductions
+from .neighbours import Change, alternatives, apply, leaps, reductions
 
 _Search = Generator[list[Case], None, None]
 
@@ -38,6 +38,12 @@ def shrink(pool: Pool, failures: Sequence[Outcome]) -> list[Outcome]:
 def _search(trail: list[Case], known: dict[Case, CaseResult]) -> _Search:
     """Extend the trail with ever simpler cases. Yields the cases whose results it needs."""
     original = known[trail[0]]
+    for change in leaps(trail[0], min((row.step for row in original.wrong), default=1)):
+        if new := apply(trail[0], change):
+            yield [new]
+            if same_failure(known[new], original):
+                trail.append(new)
+                break
     while True:
         case = trail[-1]
         steps = [(change, new) for change in reductions(case) if (new := apply(case, change))]

@@ -1,0 +1,126 @@
+"""Own layers for the tests: healthy ones, and one for each usual mistake."""
+
+import os
+import random
+
+import torch
+from torch import nn
+
+
+class Healthy(nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+        self.options = {"device": spec.device, "dtype": spec.dtype}
+        self.linear = nn.Linear(spec.hidden_size, spec.hidden_size, **self.options)
+
+    def forward(self, hidden):
+        return self.linear(hidden).tanh()
+
+
+class HostRead(Healthy):
+    def forward(self, hidden):
+        return self.linear(hidden) / hidden.abs().max().item()
+
+
+class HostBranch(Healthy):
+    def forward(self, hidden):
+        return self.linear(hidden if hidden.sum() > 0 else -hidden)
+
+
+class HostList(Healthy):
+    def forward(self, hidden):
+        return self.linear(hidden) * hidden[0, 0].tolist()[0]
+
+
+class PythonCounter(Healthy):
+    calls = 0
+
+    def forward(self, hidden):
+        self.calls += 1
+        return self.linear(hidden) * (1 + self.calls / 100)
+
+
+class PythonBranch(Healthy):
+    def forward(self, hidden):
+        if random.random() < 0.5:
+            hidden = hidden.tanh()
+        return self.linear(hidden)
+
+
+class AdvancedBuffer(Healthy):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.norm = nn.BatchNorm1d(spec.batch_size, **self.options)
+
+    def forward(self, hidden):
+        return self.norm(self.linear(hidden))
+
+
+class Unrepeatable(Healthy):
+    def forward(self, hidden):
+        generator = torch.Generator(hidden.device).manual_seed(int.from_bytes(os.urandom(4), "big"))
+        if not hasattr(self, "jitter"):
+            self.jitter = 1 + 1e-5 * torch.randn(hidden.shape, device=hidden.device, generator=generator)
+        return (self.linear(hidden) * self.jitter).to(hidden.dtype)
+
+
+class NoGradient(Healthy):
+    def forward(self, hidden):
+        return self.linear(hidden) * 0
+
+
+class Overflows(Healthy):
+    def forward(self, hidden):
+        return self.linear(hidden) / 0
+
+
+class Awkward(Healthy):
+    """Healthy, with all that has raised false alarms: odd layouts, an unused weight, a -inf."""
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.unused = nn.Parameter(torch.ones(3, **self.options))
+        self.register_buffer("mask", torch.tensor([0, float("-inf")], **self.options))
+
+    def forward(self, hidden):
+        return self.linear(hidden.transpose(0, 1).contiguous()).transpose(0, 1)
+
+
+class Streams(Healthy):
+    """Two inputs, a keyword argument, a side output and a None."""
+
+    @staticmethod
+    def make_inputs(spec, generator):
+        options = {"generator": generator, "device": spec.device}
+        hidden = torch.randn(5, spec.hidden_size, dtype=spec.dtype, **options)
+        return hidden, torch.randint(5, (5,), **options)
+
+    @staticmethod
+    def make_kwargs(spec, generator):
+        return {"gain": torch.rand(5, 1, generator=generator, device=spec.device, dtype=spec.dtype)}
+
+    def forward(self, hidden, index, gain):
+        output = self.linear(hidden) * gain + index[:, None]
+        return output.tanh(), index.flip(0), output.square().mean(), None
+
+
+class Transposed(Healthy):
+    def forward(self, hidden):
+        return self.linear(hidden.transpose(0, 1).contiguous()).transpose(0, 1)
+
+
+class ReturnsText(Healthy):
+    def forward(self, hidden):
+        return self.linear(hidden), "done"
+
+
+_CACHED = []
+
+
+def cached(spec):
+    _CACHED.append(_CACHED[0] if _CACHED else Healthy(spec))
+    return _CACHED[0]
+
+
+def not_a_module(spec):
+    return 3
