@@ -40,7 +40,11 @@ def library(device: str) -> tuple[Callable[[Case], nn.Module], Callable[..., Any
     options = {"hidden_dropout": 0, "attention_dropout": 0, "fuse_qkv_params": True}
     return (
         lambda case: te.TransformerLayer(
-            case.hidden_size, 4 * case.hidden_size, case.heads, params_dtype=torch.bfloat16, **options
+            case.hidden_size,
+            4 * case.hidden_size,
+            case.heads,
+            params_dtype=torch.bfloat16,
+            **options,
         ),
         te.make_graphed_callables,
     )
@@ -69,7 +73,9 @@ def train(case: Case, stack: nn.Module, calls: Sequence[Callable[..., Tensor]]) 
                 outputs[chunk, microbatch] = x
             else:
                 last = chunk + 1 == case.chunks
-                gradient = noise(case, parameters[0]) if last else inputs[chunk + 1, microbatch].grad
+                gradient = (
+                    noise(case, parameters[0]) if last else inputs[chunk + 1, microbatch].grad
+                )
                 outputs[chunk, microbatch].backward(gradient)
                 seen.append(inputs[chunk, microbatch].grad.clone())
         seen += [parameter.grad.clone() for parameter in parameters if parameter.grad is not None]
@@ -91,8 +97,13 @@ def check(case: Case, build: Callable[[Case], nn.Module], graph: Callable[..., A
     ]
     samples = tuple((noise(case, next(eager.parameters())).requires_grad_(),) for _ in slots)
     order = list(case.full_order())
-    graphs = graph(tuple(graphed), samples, num_warmup_iters=3, allow_unused_input=True, _order=order)
-    expected, actual = train(case, eager, [eager[slot] for slot in slots]), train(case, graphed, graphs)
+    graphs = graph(
+        tuple(graphed), samples, num_warmup_iters=3, allow_unused_input=True, _order=order
+    )
+    expected, actual = (
+        train(case, eager, [eager[slot] for slot in slots]),
+        train(case, graphed, graphs),
+    )
     return all(torch.equal(a, b) for a, b in zip(expected, actual, strict=True))
 
 

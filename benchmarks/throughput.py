@@ -47,7 +47,10 @@ def time_harness(device: str, seeds: int, jobs: int | None) -> tuple[Timing, Run
     with Pool(device, jobs) as pool, tempfile.TemporaryDirectory() as out:
         planned = load_plan(None, {"seed": list(range(seeds))})
         summary = run_plan(planned, pool, Path(out), progress=timing)
-        timing.name, timing.ended = f"harness, {pool.jobs} worker{'s' * (pool.jobs > 1)}", time.time()
+        timing.name, timing.ended = (
+            f"harness, {pool.jobs} worker{'s' * (pool.jobs > 1)}",
+            time.time(),
+        )
     if summary.counts["pass"] != len(planned):
         raise SystemExit(f"A time counts only if every case passes. {summary.verdict}")
     return timing, summary.info

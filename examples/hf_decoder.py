@@ -32,7 +32,9 @@ def make_kwargs(spec, generator):
     positions = torch.arange(spec.seq_len, device=spec.device)[None]
     return {
         "attention_mask": scores.fill_(torch.finfo(spec.dtype).min).triu(1),
-        "position_embeddings": LlamaRotaryEmbedding(config(spec)).to(spec.device)(scores, positions),
+        "position_embeddings": LlamaRotaryEmbedding(config(spec)).to(spec.device)(
+            scores, positions
+        ),
     }
 
 

@@ -17,7 +17,9 @@ class Block(nn.Module):
         }
         self.up = te.LayerNormLinear(spec.hidden_size, 2 * spec.hidden_size, **options)
         self.down = te.Linear(2 * spec.hidden_size, spec.hidden_size, **options)
-        self.scale = nn.Parameter(torch.ones(spec.hidden_size, device=spec.device, dtype=spec.dtype))
+        self.scale = nn.Parameter(
+            torch.ones(spec.hidden_size, device=spec.device, dtype=spec.dtype)
+        )
 
     def forward(self, hidden, is_first_microbatch=None):
         wide = self.up(hidden, is_first_microbatch=is_first_microbatch).relu()

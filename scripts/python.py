@@ -26,7 +26,13 @@ _RUN = {
     "typer": "typer",
     **({"tomli": "tomli"} if sys.version_info < (3, 11) else {}),
 }
-_TEST = {**_RUN, "hypothesis": "hypothesis", "psutil": "psutil", "transformers": "transformers"}
+_TEST = {
+    **_RUN,
+    "hypothesis": "hypothesis",
+    "psutil": "psutil",
+    "playwright": "playwright",
+    "transformers": "transformers",
+}
 PACKAGES = {  # by the name under which each is imported
     "run": _RUN,
     "test": _TEST,
@@ -71,7 +77,9 @@ def main(job: str, *arguments: str) -> None:
                 make_venv()
             command = [str(VENV / "bin/python"), __file__, job, *arguments]
     except subprocess.CalledProcessError:
-        sys.exit(f"Set-up failed. Mend the error above, or install {', '.join(missing(job))} yourself.")
+        sys.exit(
+            f"Set-up failed. Mend the error above, or install {', '.join(missing(job))} yourself."
+        )
     os.execv(command[0], command)
 
 

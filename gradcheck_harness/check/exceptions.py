@@ -7,7 +7,7 @@ from pathlib import Path
 from ..engines.sources import GraphSource
 from ..errors import Unsupported, UsageError
 
-_HOST_READ = ("not permitted when stream is capturing", "during CUDA graph capture")
+_HOST_READ = ("not permitted when stream is capturing", "Cannot copy between CPU and CUDA")
 _NO_ATTENTION = "No dot product attention backend is available"
 _PACKAGE = str(Path(__file__).parents[1])
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")

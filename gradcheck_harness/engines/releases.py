@@ -5,11 +5,14 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..cases.values import RELEASE
 from ..errors import UsageError, suggest
 
+_PARALLEL_FETCHES = 4
 # Earlier releases have no wheel. `all_releases` asks pip for later ones.
 KNOWN_RELEASES = (
     *("1.9.0.post1", "1.10.0", "1.11.0", "1.12.0", "1.13.0"),
@@ -42,6 +45,14 @@ def fetch_wheel(release: str) -> Path:
         f"cannot fetch Transformer Engine {release} ({detail or 'pip found no wheel'}).{hint} "
         f"Without a network, put its wheel in {folder} or in the folder that GRADCHECK_CACHE names."
     )
+
+
+def prefetch(releases: Sequence[str]) -> dict[str, UsageError]:
+    """Fetch several wheels at once, and return what went wrong with any of them."""
+    with ThreadPoolExecutor(_PARALLEL_FETCHES) as threads:
+        fetches = {release: threads.submit(fetch_wheel, release) for release in releases}
+    found = {release: future.exception() for release, future in fetches.items()}
+    return {release: error for release, error in found.items() if isinstance(error, UsageError)}
 
 
 def all_releases() -> list[str]:

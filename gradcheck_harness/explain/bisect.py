@@ -1,19 +1,19 @@
 """Running one case over releases or commits. All are run, since a defect can come back."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..cases.case import Case
+from ..cases.values import RELEASE
+from ..engines.releases import prefetch
 from ..engines.sources import GRAPH_PY, git
 from ..errors import UsageError
 from ..sweep.pool import Pool
 
 Verdict = Literal["fails", "passes", "cannot run"]
-_PARALLEL_FETCHES = 4
 
 
 class Span(NamedTuple):
@@ -46,8 +46,8 @@ def bisect(pool: Pool, case: Case, versions: dict[str, str]) -> list[Span]:
         except UsageError as error:
             return error
 
-    with ThreadPoolExecutor(_PARALLEL_FETCHES) as threads:
-        digests = dict(zip(versions, threads.map(fetch, versions.values()), strict=True))
+    unreachable = prefetch([name for name in versions.values() if RELEASE.fullmatch(name)])
+    digests = {label: unreachable.get(name) or fetch(name) for label, name in versions.items()}
     cases = {
         digest: replace(case, graph_source=versions[label])
         for label, digest in digests.items()

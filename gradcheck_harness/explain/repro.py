@@ -4,6 +4,7 @@ import ast
 import inspect
 import textwrap
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -38,15 +39,11 @@ def needs_swapped_file(source: GraphSource) -> bool:
 
 def script(case: Case, source: GraphSource, failure: CaseResult | None = None) -> str:
     """Return the script. With a failure, it also compares what only that kind of failure needs."""
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__), trim_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    templates.filters.update(py=repr, keywords=_keywords)
     first = failure.wrong[0] if failure and failure.wrong else None
     home, _, name = case.model.rpartition(":")
     starts = [sum(case.layers_per_chunk[:chunk]) for chunk in range(case.chunks + 1)]
     return (
-        templates.get_template("repro.py.j2").render(
+        _template().render(
             case=case,
             environment=_environment(case),
             order=list(case.full_order()),
@@ -71,6 +68,15 @@ def script(case: Case, source: GraphSource, failure: CaseResult | None = None) -
         )
         + "\n"
     )
+
+
+@cache
+def _template() -> jinja2.Template:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__), trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    templates.filters.update(py=repr, keywords=_keywords)
+    return templates.get_template("repro.py.j2")
 
 
 def _keywords(values: dict[str, Any]) -> str:
@@ -108,6 +114,7 @@ def _argument_lines(case: Case, source: GraphSource) -> list[str]:
     ]
 
 
+@cache
 def _signature(source: GraphSource) -> inspect.Signature:
     """Read the signature without running the file, which would need torch."""
     kind = inspect.Parameter

@@ -57,11 +57,13 @@ class AdvancedBuffer(Healthy):
 
 
 class Unrepeatable(Healthy):
+    def __init__(self, spec):
+        super().__init__(spec)
+        unseeded = torch.Generator().manual_seed(int.from_bytes(os.urandom(4), "big"))
+        self.jitter = 1 + 1e-6 * torch.randn(spec.hidden_size, generator=unseeded).to(spec.device)
+
     def forward(self, hidden):
-        generator = torch.Generator(hidden.device).manual_seed(int.from_bytes(os.urandom(4), "big"))
-        if not hasattr(self, "jitter"):
-            self.jitter = 1 + 1e-5 * torch.randn(hidden.shape, device=hidden.device, generator=generator)
-        return (self.linear(hidden) * self.jitter).to(hidden.dtype)
+        return self.linear(hidden) * self.jitter
 
 
 class NoGradient(Healthy):

@@ -75,7 +75,7 @@ class _TransformerEngine:
     )
     autocast = fp8_autocast = staticmethod(_autocast)
     make_weak_ref = staticmethod(_make_weak_ref)
-    get_default_fp8_recipe = staticmethod(lambda: None)
+    get_default_fp8_recipe = staticmethod(lambda: SimpleNamespace(amax_history_len=0))
     get_all_rng_states = staticmethod(dict)
     graph_safe_rng_available = staticmethod(lambda: True)
 

@@ -1,0 +1,100 @@
+import csv
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+from gradcheck_harness.engines.sources import resolve
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ROOT / "tests/data/layers.py"
+SMALL = {"model": "linear", "hidden_size": 32, "seq_len": 8}
+SMALL_FLAGS = ("--device", "cpu", "--model", "linear", "--hidden-size", "32", "--seq-len", "8")
+ONE_CASE = ("--chunks", "1", "--microbatches", "2", "--layers", "2")
+COMMAND = (sys.executable, "-m", "gradcheck_harness")
+
+
+class Finished(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+def environment(**extra):
+    """Return variables with which a new Python finds this checkout."""
+    path = [extra.pop("PYTHONPATH", ""), str(ROOT), os.environ.get("PYTHONPATH", "")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, path))), **extra}
+
+
+def run(*command, cwd=ROOT, env=None):
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=env or environment(), capture_output=True, text=True
+    )
+    return Finished(done.returncode, done.stdout, done.stderr)
+
+
+def read_csv(path):
+    with Path(path).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def verdicts(folder):
+    return {row["case"]: row["status"] for row in read_csv(Path(folder, "cases.csv"))}
+
+
+def pattern(results):
+    """Return the 27-case grid as three blocks of `.` for pass and `X` for fail."""
+    marks = "".join({"pass": ".", "fail": "X"}.get(status, "?") for status in results.cases.status)
+    return " ".join(marks[start : start + 9] for start in range(0, len(marks), 9))
+
+
+def edited(folder, old, new, source="2.21.0"):
+    """Return a copy of a release's graph.py with every `old` replaced."""
+    text = resolve(source).content.decode()
+    assert old in text
+    path = Path(folder, "graph.py")
+    path.write_text(text.replace(old, new))
+    return path
+
+
+def wrapped(folder, before="pass", after="pass", name="graph.py"):
+    """Return a healthy graph.py that runs extra code around each capture."""
+    wrapper = f"""
+import ctypes, functools, itertools, os, time
+_real = make_graphed_callables
+
+@functools.wraps(_real)
+def make_graphed_callables(modules, samples, **options):
+    order = options["_order"]
+    chunks = max(order)
+    microbatches, layers = order.count(1), len(modules) // chunks
+{textwrap.indent(textwrap.dedent(before), "    ")}
+    graphs = _real(modules, samples, **options)
+{textwrap.indent(textwrap.dedent(after), "    ")}
+    return graphs
+"""
+    path = Path(folder, name)
+    path.write_bytes(resolve("installed").content + wrapper.encode())
+    return path
+
+
+def planted(folder, fault):
+    """Return a graph.py that runs `fault` each time the first layer's weight has accumulated.
+
+    The code sees `p`, `step` and `microbatch` (from 1), `last`, `fresh` (this microbatch's share),
+    `other` (the second layer's weight) and a `memory` dictionary.
+    """
+    hook = f"""
+p, other, calls, memory = modules[0].weight, modules[-1].weight, itertools.count(), {{}}
+p.register_hook(lambda gradient: memory.update(fresh=gradient.clone()))
+
+def hook(p):
+    step, microbatch = (number + 1 for number in divmod(next(calls), microbatches))
+    last, fresh = microbatch == microbatches, memory["fresh"]
+{textwrap.indent(textwrap.dedent(fault), "    ")}
+
+p.register_post_accumulate_grad_hook(hook)
+"""
+    return wrapped(folder, after=hook)

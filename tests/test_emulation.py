@@ -1,0 +1,86 @@
+"""The emulated graphs behave as CUDA graphs do, where it matters to graph.py."""
+
+import gc
+import sys
+import weakref
+
+import pytest
+import torch
+
+from gradcheck_harness.engines.emulation import loader
+from gradcheck_harness.engines.emulation.graph import Graph, HostRead, capture
+from gradcheck_harness.engines.emulation.pool import Pool, address
+from gradcheck_harness.engines.sources import resolve
+
+
+def test_replay_reads_fixed_memory_and_runs_no_python():
+    static, graph, calls = torch.ones(4), Graph(), []
+    with capture(graph):
+        calls.append(1)
+        output = (static * len(calls)).view(2, 2) + 1
+    static.fill_(5)
+    graph.replay()
+    assert (output.tolist(), calls) == ([[6, 6], [6, 6]], [1])
+
+
+def test_in_place_operations_wait_for_replay():
+    counter, graph = torch.zeros(1), Graph()
+    with capture(graph):
+        counter.add_(1)
+    assert counter == 0
+    graph.replay()
+    graph.replay()
+    assert counter == 2
+
+
+def test_capture_draws_no_random_numbers_and_replay_draws_as_eager():
+    torch.manual_seed(0)
+    expected = torch.rand(3)
+    torch.manual_seed(0)
+    with capture(graph := Graph()):
+        output = torch.rand(3)
+    graph.replay()
+    assert torch.equal(output, expected)
+
+
+def test_a_freed_block_is_reused_and_poisoned():
+    static, pool, first, second = torch.ones(4), Pool(), Graph(), Graph()
+    with capture(first, pool):
+        kept, dropped = static + 1, static + 2
+    pointer = address(dropped)
+    del dropped
+    with capture(second, pool):
+        reused = (static + 3).data_ptr()
+    first.replay()
+    assert pointer.tolist() == [3] * 4
+    second.replay()
+    assert reused == pointer.data_ptr()
+    assert pointer.isnan().all()
+    assert kept.tolist() == [2] * 4
+
+
+def test_memory_is_given_back():
+    pool, graph = Pool(), Graph()
+    with capture(graph, pool):
+        output = torch.ones(4) * 2
+    blocks = [weakref.ref(block) for block in pool._blocks]
+    del pool, graph, output
+    gc.collect()
+    assert [block() for block in blocks] == [None, None]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [float, bool, torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.numpy, lambda t: t[t > 0]],
+)
+def test_a_host_read_raises(read):
+    static = torch.ones(1)
+    with pytest.raises(HostRead), capture(Graph()):
+        read(static)
+
+
+def test_loading_leaves_the_real_modules_alone():
+    before = torch.cuda.graph
+    loader.te_function(resolve("installed"))
+    assert torch.cuda.graph is before
+    assert not [name for name in sys.modules if name.startswith("transformer_engine")]
