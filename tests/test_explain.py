@@ -16,7 +16,7 @@ from gradcheck_harness.explain import neighbours
 from gradcheck_harness.explain.condition import failure_condition
 from gradcheck_harness.explain.draw import random_cases
 
-from .helpers import SMALL_FLAGS, read_csv, verdicts
+from .helpers import SMALL_FLAGS, edited, read_csv, verdicts
 
 NAMES = ["chunks", "layers", "grads", "reuse"]
 ROWS = list(product([1, 2, 3], [1, 2, 3], ["a", "b", "c"], [False, True]))
@@ -65,8 +65,10 @@ def test_shrink_finds_the_smallest_case_and_the_workarounds(cli, tmp_path, devic
 
 
 def test_shrink_keeps_to_one_failure_and_drops_all_else(cli):
-    noise = "c3-m4-l1-schedule:gpipe-model:mlp-hidden_size:32-seq_len:8-dtype:bf16-outputs:pair"
-    case = f"{noise}-grads:main_grad-delay_wgrad:late-reuse_buffers:true-dropout:0.1-seed:3"
+    noise = (
+        "c3-m4-l1-schedule:gpipe-model:mlp-hidden_size:32-seq_len:8-dtype:bf16-outputs:with_none"
+    )
+    case = f"{noise}-grads:main_grad-delay_wgrad:late-reuse_buffers:true-warmups:1-seed:3"
     cli("shrink", "--case", case, "--bias", "false", "--device", "cpu", "--out", "s")
     [smallest] = verdicts("s")
     # Without main_grad it would still fail, but as another defect.
@@ -145,17 +147,31 @@ def test_draws_are_seeded_legal_and_cover_every_value():
         assert set(axis.kind.choices) - {"literal"} <= {getattr(case, name) for case in cases}, name
 
 
+def hunt_flags(**fixed):
+    """Narrow the draws to reuse, so that one second is enough."""
+    fixed |= {"reuse_buffers": "true", "recipe": "none", "weight_cache": "false", "layers": "1"}
+    fixed |= {"earlier_capture": "none", "warmups": "1", "delay_wgrad": "none", "steps": "1"}
+    fixed |= {"clone_grads": "true", "recompute": "false"}
+    return [*SMALL_FLAGS, *(part for name, value in fixed.items() for part in (f"--{name}", value))]
+
+
 @pytest.mark.parametrize(
     ("known", "code", "standing"), [((), 0, "known: A: reuse"), (("--known", "none"), 1, "NEW")]
 )
 def test_hunt_groups_failures_and_sets_known_ones_apart(cli, tmp_path, known, code, standing):
-    fixed = {"order": "1,2,-2,-1,1,2,-2,-1", "reuse-buffers": "true", "input-grad": "false"}
-    fixed |= {"recipe": "none", "weight-cache": "false", "earlier-capture": "none", "warmups": "1"}
-    fixed |= {"delay-wgrad": "none", "clone-grads": "true", "layers": "1", "steps": "1"}
-    flags = [part for name, value in fixed.items() for part in (f"--{name}", value)]
-    finished = cli("hunt", "--seconds", "1", *SMALL_FLAGS, *flags, *known, "--out", "h")
+    flags = hunt_flags(order="1,2,-2,-1,1,2,-2,-1", input_grad="false")
+    finished = cli("hunt", "--seconds", "1", *flags, *known, "--out", "h")
     assert finished.code == code
     [title] = re.findall(r"^Group .*", finished.out, re.MULTILINE)
     assert standing in title
     assert "Needs: reuse_buffers = true, input_grad = false" in (tmp_path / "h/hunt.md").read_text()
     assert (tmp_path / "h/group-1/repro.py").exists() == (standing == "NEW")
+
+
+def test_a_new_defect_does_not_pass_for_a_known_one(cli, tmp_path):
+    # It needs only reuse, and so also breaks the cases listed for A, B, C and D.
+    counted = "len(fwd_sample_qs[m_chunk]), "
+    source = edited(tmp_path, f"{counted}_num_layers_per_chunk[m_chunk]", f"{counted}99")
+    flags = hunt_flags(order="1,1,-1,1,1,-1,-1,-1", input_grad="true", graph_source=source)
+    finished = cli("hunt", "--seconds", "1", *flags, "--out", "h")
+    assert (finished.code, "1 new, 0 known" in finished.out) == (1, True), finished.out

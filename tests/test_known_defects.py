@@ -11,7 +11,7 @@ from gradcheck_harness.cases.ids import case_id
 from gradcheck_harness.engines.releases import KNOWN_RELEASES, fetch_wheel, prefetch
 from gradcheck_harness.engines.sources import GRAPH_PY, resolve
 
-from .helpers import ROOT, SMALL, edited, pattern, verdicts
+from .helpers import ROOT, SMALL, edited, pattern, read_csv
 
 HEALTHY = "......... ......... ........."
 FOUNDING_DEFECT = "....XX.XX ....XX.XX ....XX.XX"
@@ -67,7 +67,7 @@ def test_2_18_aliases_gradients_with_reuse(device):
 def test_each_defect_reproduces_and_each_control_passes(device, config):
     cases = verify(ROOT / f"configs/{config}.toml", device=device).cases
     for row in cases.itertuples():
-        needs_gpu = row.recipe != "none" or row.model.endswith("Wrapper")
+        needs_gpu = row.recipe != "none" or "Wrapper" in row.model or row.expected[:2] == "K:"
         wanted = "skipped" if needs_gpu and device == "cpu" else "xfail" if row.expected else "pass"
         assert row.status == wanted, (row.case, row.reason)
 
@@ -83,12 +83,21 @@ def test_healthy_configs_raise_no_false_alarm(config):
 
 
 def test_the_cpu_engine_agrees_with_a_gpu():
-    on_gpu = verdicts(ROOT / "reports/gpu")
+    on_gpu = {row["case"]: row for row in read_csv(ROOT / "reports/gpu/cases.csv")}
     config = ROOT / "configs/parity.toml"
     assert list(on_gpu) == [case_id(item.case) for item in load_plan(config, {})]
-    assert sum(status == "fail" for status in on_gpu.values()) > 50
+    assert sum(row["status"] == "fail" for row in on_gpu.values()) > 50
     cases = verify(config, device="cpu").cases
-    assert dict(zip(cases.case, cases.status, strict=True)) == on_gpu
+    for row in cases.itertuples():
+        gpu = on_gpu[row.case]
+        if "in another stream" in gpu["reason"]:
+            assert gpu["status"] == "error"  # the emulation has no streams; see docs/engines.md
+        elif (gpu["status"], row.status) == ("pass", "fail"):
+            # A real read of freed memory, which on the GPU happened to be intact.
+            assert (row.graph_source, row.reuse_buffers) == ("2.18.0", True), row.case
+            assert (row.grads, row.cause) == ("set_to_none", "param_grad overwritten"), row.case
+        else:
+            assert row.status == gpu["status"], row.case
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import typer
 from .. import __version__
 from ..errors import UsageError
 from ..results import ExitCode
-from . import doctor, explain, sweep
+from . import doctor, explain, hunt, sweep
 from .options import normalised
 
 app = typer.Typer(
@@ -28,7 +28,7 @@ app.command("list")(sweep.list_cases)
 app.command("report")(sweep.report)
 app.command("shrink")(explain.shrink)
 app.command("bisect")(explain.bisect)
-app.command("hunt")(explain.hunt)
+app.command("hunt")(hunt.hunt)
 app.command("doctor")(doctor.doctor)
 
 

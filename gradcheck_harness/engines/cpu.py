@@ -25,6 +25,8 @@ class CpuEngine(Engine):
             raise Unsupported(f"the {case.recipe} recipe needs TE's kernels, and so a GPU")
         if case.weight_cache or case.earlier_capture == "weight_cache":
             raise Unsupported("the weight cache needs TE's kernels, and so a GPU")
+        if case.model == "mlp" and case.bias and case.delay_wgrad != "none":
+            raise Unsupported("TE's kernels decide which bias of an MLP is delayed; it needs a GPU")
         if case.attention != "auto":
             raise Unsupported("choosing an attention back end needs TE's kernels, and so a GPU")
 

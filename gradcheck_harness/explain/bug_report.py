@@ -1,39 +1,36 @@
 """The files that make a shrunk case a report that upstream can act on."""
 
+from collections.abc import Sequence
+
 from ..cases.case import Case
 from ..report.text import fenced, markdown, rerun_command, tensor_lines
 from ..results import CaseResult, RunInfo
 from ..sweep.pool import Pool
 from . import repro
+from .neighbours import Setting, apply, as_flag
 from .repro import SWAPPED_FILE
-from .shrink import workarounds
 
 FILES = ("repro.py", "control.py", "issue.md", SWAPPED_FILE)
 _SHOWN_TENSORS = 8
 
 
-def files(pool: Pool, info: RunInfo, case: Case, failure: CaseResult) -> dict[str, bytes]:
-    """Return the files by name. `control.py` is the same script with one setting that passes."""
+def files(
+    pool: Pool, info: RunInfo, case: Case, failure: CaseResult, workarounds: Sequence[Setting]
+) -> dict[str, bytes]:
+    """Return the files by name. `control.py` is the same script with one of the workarounds."""
     source = pool.source(case.graph_source)
-    passing = workarounds(pool, case)
     texts = {"repro.py": repro.script(case, source, failure)}
-    # A feature turned off says more than a pipeline made smaller, and those are listed first.
-    controls = [flag for flag, other in passing.items() if other.graph_source == source.name]
-    if controls:
-        texts["control.py"] = repro.script(passing[controls[-1]], source, failure)
-    texts["issue.md"] = _issue(info, case, failure, list(passing), controls[-1:], texts["repro.py"])
+    # The last, because a feature turned off says more than a smaller pipeline.
+    control = [setting for setting in workarounds if setting[0] != "graph_source"][-1:]
+    if control and (passing := apply(case, dict(control))):
+        texts["control.py"] = repro.script(passing, source, failure)
+    flags = [f"`{as_flag(s)}`" + " (control.py)" * (s in control) for s in workarounds]
+    texts["issue.md"] = _issue(info, case, failure, flags, texts["repro.py"])
     written = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
     return written | ({SWAPPED_FILE: source.content} if repro.needs_swapped_file(source) else {})
 
 
-def _issue(
-    info: RunInfo,
-    case: Case,
-    failure: CaseResult,
-    passing: list[str],
-    control: list[str],
-    script: str,
-) -> str:
+def _issue(info: RunInfo, case: Case, failure: CaseResult, passing: list[str], script: str) -> str:
     symptom = "raises" if failure.status == "error" else "differs from eager training"
     blocks = [
         f"# `make_graphed_callables` {symptom} in {markdown(failure.case)}",
@@ -60,8 +57,7 @@ def _issue(
     blocks += ["## Expected", "Graphed and eager training agree bit for bit."]
     if passing:
         blocks[-1] += " They do with any one of these changes:"
-        marked = [f"- `{flag}`" + (" (control.py)" if flag in control else "") for flag in passing]
-        blocks.append("\n".join(marked))
+        blocks.append("\n".join(f"- {flag}" for flag in passing))
     facts = [info.engine_note, *(f"{name} {version}" for name, version in info.versions.items())]
     facts.append(f"graph.py: {case.graph_source}, SHA-256 {info.graph_sources[case.graph_source]}")
     facts += [f"{name}={value}" for name, value in info.environment.items()]

@@ -13,7 +13,7 @@ from ..results import AT_START, HOOK_CALLS, TensorRow, severity
 from .evidence import EagerEvidence
 from .fit import constant_factor, whole_mix
 
-_ROUNDING_UNITS = 4  # relative error, in units of the type's epsilon, that counts as rounding
+_LONG_SUM_ERROR = 1e-6  # in fp32, the order of a sum matters more than the last bit
 _MOST_PARTS = 256
 
 
@@ -156,7 +156,7 @@ class _Reader:
             return found
         if upstream:
             return Finding("knock-on", f"knock-on: {_name(upstream)} was already wrong")
-        if row.rel_error is not None and row.rel_error <= _ROUNDING_UNITS * self._eps:
+        if row.rel_error is not None and row.rel_error <= max(self._eps, _LONG_SUM_ERROR):
             return _UNEXPLAINED._replace(text="a rounding-sized difference")
         return _UNEXPLAINED
 

@@ -2,170 +2,140 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice
-from typing import Any
 
-from ..cases.case import AXES, Case
+from ..cases.case import Case
 from ..cases.grid import Planned
 from ..results import CaseResult
 from ..sweep.balance import batches
 from ..sweep.confirm import BAD, Outcome
 from ..sweep.pool import Pool
-from .neighbours import simplest
-from .shrink import same_failure, shrink
+from .groups import Group, features, trigger
+from .shrink import shrink, workarounds
 
-_FIRST_ROUND, _LARGEST_ROUND = 32, 256
+_FIRST_ROUND, _LARGEST_ROUND = 32, 512
 _MOST_DRAWS_PER_CASE = 50
-
-
-def trigger(case: Case) -> dict[str, Any]:
-    """Return the settings that a shrunk case could not do without, beyond counts and sizes."""
-    settings = {
-        name: value
-        for name, axis in AXES.items()
-        if axis.role in ("feature", "graphing")
-        and (value := _setting(case, name)) != simplest(name)
-    }
-    return settings | ({"schedule": "shared"} if case.schedule == "shared" else {})
-
-
-def _setting(case: Case, name: str) -> Any:
-    value = getattr(case, name)
-    return "late" if (name, value) == ("delay_wgrad", "literal") else value
-
-
-def _contains(large: Case, small: Case) -> bool:
-    """Return whether one pipeline is at least as big as the other in every direction."""
-    return (
-        large.chunks >= small.chunks
-        and large.microbatches >= small.microbatches
-        and max(large.layers) >= max(small.layers)
-    )
-
-
-@dataclass
-class Group:
-    """Failures that shrink to one trigger."""
-
-    case: Case
-    result: CaseResult
-    shrunk: bool = True
-    known: str = ""
-    """The reason of the known defect that it matches."""
-    members: int = 0
-    variants: list[dict[str, Any]] = field(default_factory=list)
-    """Values on the trigger's axes that were seen to shrink to it."""
-
-    def suspects(self, case: Case) -> bool:
-        return _contains(case, self.case) and any(
-            all(_setting(case, name) == value for name, value in variant.items())
-            for variant in self.variants
-        )
-
-    def is_form_of(self, case: Case, result: CaseResult) -> bool:
-        return same_failure(self.result, result) and trigger(self.case) == trigger(case)
 
 
 class Hunt:
     def __init__(self, pool: Pool, draws: Iterator[Case], known: Sequence[Planned]) -> None:
         self.groups: list[Group] = []
-        self._pool, self._draws = pool, draws
-        self._known = {item.case: item.expected.reason for item in known if item.expected}
-        self._known_failures: dict[Case, CaseResult] | None = None
-        self._known_shrunk: list[tuple[str, Outcome]] = []
+        self._pool, self._draws, self._known = pool, draws, known
         self._tried: set[Case] = set()
+        self._unsorted: list[Outcome] = []
 
     def run(self, seconds: float) -> Iterator[CaseResult]:
-        """Yield each result; a failure that matches a known defect is `xfail`."""
+        """Yield the passes as they come. `failures` has the rest afterwards."""
         deadline, size = time.monotonic() + seconds, _FIRST_ROUND
-        while cases := self._draw(size):
-            failures = []
+        while time.monotonic() < deadline and (cases := self._draw(size)):
             for case, result in self._pool.run(batches(cases)):
                 if result.status in BAD:
-                    failures.append((case, result))
+                    self._unsorted.append((case, result))
                 elif result.status != "skipped":
                     yield result
                 if time.monotonic() > deadline:
                     break
-            failures.sort(key=lambda failure: cases.index(failure[0]))
-            for result, group in self._classify(failures, deadline):
+            # In the order of the draws, so that the groups do not depend on the workers' pace.
+            self._unsorted.sort(key=lambda failure: cases.index(failure[0]))
+            self._sort_failures(deadline)
+            size = min(2 * size, _LARGEST_ROUND)
+        self._match_known()
+
+    def failures(self) -> Iterator[CaseResult]:
+        """Yield each failure; one that matches a known defect is `xfail`."""
+        self._keep_unshrunk()
+        for group in self.groups:
+            for result in group.members:
                 yield (
                     replace(result, status="xfail", expected=group.known) if group.known else result
                 )
-            if time.monotonic() > deadline:
-                return
-            size = min(2 * size, _LARGEST_ROUND)
 
     def _draw(self, count: int) -> list[Case]:
-        """Return new cases without the trigger of any group: those would only fail again."""
+        """Return new cases that no group suspects: those would only fail again."""
+        telling = [group for group in self.groups if features(group.case)]
         cases: list[Case] = []
         for case in islice(self._draws, count * _MOST_DRAWS_PER_CASE):
-            if case not in self._tried and not any(
-                g.suspects(case) for g in self.groups if g.variants[0]
-            ):
+            if case not in self._tried and not any(group.suspects(case) for group in telling):
                 self._tried.add(case)
                 cases.append(case)
                 if len(cases) == count:
                     break
         return cases
 
-    def _classify(
-        self, failures: list[Outcome], deadline: float
-    ) -> Iterator[tuple[CaseResult, Group]]:
-        while failures:
-            strangers = []
-            for case, result in failures:
-                matches = (
-                    g for g in self.groups if same_failure(g.result, result) and g.suspects(case)
-                )
-                if group := next(matches, None):
-                    group.members += 1
-                    yield result, group
-                else:
-                    strangers.append((case, result))
-            # One of each cause at a time, since its group may explain the others. Past the
-            # deadline that still holds for a new cause, and the rest are listed as they are.
-            wave = list({result.cause: (case, result) for case, result in strangers[::-1]}.values())
-            if time.monotonic() > deadline:
-                wave = [
-                    o for o in wave if not any(same_failure(g.result, o[1]) for g in self.groups)
+    def _sort_failures(self, deadline: float) -> None:
+        last_wave = False
+        while True:
+            self._unsorted = [outcome for outcome in self._unsorted if not self._join(*outcome)]
+            if not self._unsorted or last_wave:
+                return self._keep_unshrunk()
+            # One of each symptom at a time, since its group may explain the others. Past the
+            # deadline, one last wave takes as many as the workers can shrink side by side.
+            wave = list({result.cause: (c, result) for c, result in self._unsorted[::-1]}.values())
+            if last_wave := time.monotonic() > deadline:
+                wave += [outcome for outcome in self._unsorted if outcome not in wave][
+                    : self._pool.jobs
                 ]
-            if not wave:
-                for case, result in strangers:
-                    self.groups.append(Group(case, result, shrunk=False, members=1, variants=[{}]))
-                    yield result, self.groups[-1]
-                return
-            for (case, result), smallest in zip(wave, shrink(self._pool, wave), strict=True):
-                group = self._group_of(*smallest)
-                group.variants.append({name: _setting(case, name) for name in trigger(group.case)})
-                group.members += 1
-                yield result, group
-            failures = [outcome for outcome in strangers if outcome not in wave]
+            smallest = shrink(self._pool, wave)
+            passing = workarounds(self._pool, [case for case, _ in smallest])
+            for outcome, (case, result), escapes in zip(wave, smallest, passing, strict=True):
+                self._add(Group(case, result, escapes, [outcome[1]]))
+                self._unsorted.remove(outcome)
 
-    def _group_of(self, case: Case, result: CaseResult) -> Group:
+    def _join(self, case: Case, result: CaseResult) -> bool:
+        group = next((group for group in self.groups if group.explains(case, result)), None)
+        if group:
+            group.members.append(result)
+        return group is not None
+
+    def _add(self, new: Group) -> None:
         for group in self.groups:
-            if group.is_form_of(case, result) and _contains(case, group.case):
-                return group
-            if group.is_form_of(case, result) and _contains(group.case, case):
-                group.case, group.result = case, result
-                return group
-        group = Group(case, result, variants=[trigger(case)])
-        group.known = self._known_reason(group)
-        self.groups.append(group)
-        return group
+            # The same trigger in a pipeline of another shape is the same defect.
+            twin = features(new.case) and trigger(group.case) == trigger(new.case)
+            if group.explains(new.case, new.result) or (
+                twin and group.result.status == new.result.status
+            ):
+                group.members += new.members
+                return
+        for group in [group for group in self.groups if new.explains(group.case, group.result)]:
+            new.members += group.members
+            self.groups.remove(group)
+        self.groups.append(new)
 
-    def _known_reason(self, group: Group) -> str:
-        """Shrink the known defects that fail in the same way, and compare what is left of each."""
-        if self._known_failures is None:
-            self._known_failures = self._pool.results(self._known, confirm=False)
-        alike = [o for o in self._known_failures.items() if same_failure(o[1], group.result)]
-        for (case, _), smallest in zip(alike, shrink(self._pool, alike), strict=True):
-            del self._known_failures[case]
-            self._known_shrunk.append((self._known[case], smallest))
-        matches = [
-            (not _contains(group.case, smallest[0]), reason)
-            for reason, smallest in self._known_shrunk
-            if group.is_form_of(*smallest)
+    def _keep_unshrunk(self) -> None:
+        self.groups += [
+            Group(c, result, [], [result], shrunk=False) for c, result in self._unsorted
         ]
-        return min(matches, key=lambda match: match[0])[1] if matches else ""
+        self._unsorted = []
+
+    def _match_known(self) -> None:
+        """A group is known if a listed defect has its features and shrinks to its trigger.
+
+        A listed case runs on its own source. Run on the source under test, a new defect could
+        make it fail, and so pass itself off as known.
+        """
+        pairs = [
+            (group, item)
+            for group in self.groups
+            for item in self._known
+            if group.shrunk
+            and features(item.case) == features(group.case)
+            and item.case.graph_source in ("installed", group.case.graph_source)
+        ]
+        self._pool.prepare([item.case for _, item in pairs])
+        results = self._pool.results((item.case for _, item in pairs), confirm=False)
+        as_listed = {i.case for _, i in pairs if results[i.case].placed(i).status == "xfail"}
+        failing = [(case, result) for case, result in results.items() if case in as_listed]
+        shrunk = dict(zip(dict(failing), shrink(self._pool, failing), strict=True))
+        for group, item in pairs:
+            if item.case not in shrunk or item.expected is None:
+                continue
+            case, result = shrunk[item.case]
+            case = replace(case, graph_source=group.case.graph_source)
+            same_axes = trigger(case).keys() == trigger(group.case).keys()
+            if (
+                same_axes
+                and group.is_like(case, result)
+                and item.expected.reason not in group.known
+            ):
+                group.known = "; ".join(filter(None, (group.known, item.expected.reason)))

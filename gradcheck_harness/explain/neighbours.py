@@ -1,17 +1,17 @@
 """The cases one step from a case: simpler ones for shrinking, and others for workarounds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from ..cases import schedules
-from ..cases.case import AXES, Case
+from ..cases.case import AXES, Case, flag_name
 from ..cases.rules import changed
 
 Change = dict[str, Any]
+Setting = tuple[str, Any]
 
 _MODELS_SIMPLEST_FIRST = ("linear", "mlp", "grouped", "ops", "transformer")
 _SMALL_SIZES = {"hidden_size": (32, 128), "seq_len": (8, 32), "batch_size": (1, 2), "heads": (2,)}
-_BY_DEFAULT = ("pp_rank", "pp_size", "group_size", "warmups", "dropout", "seed")
 
 
 def simplest(name: str) -> Any:
@@ -69,27 +69,28 @@ def reductions(case: Case) -> Iterator[Change]:
         yield {"schedule": "literal"}  # which keeps its shape as the counts shrink
     for name, sizes in _SMALL_SIZES.items():
         yield from ({name: size} for size in sizes if size < getattr(case, name))
-    yield from ({name: simplest(name)} for name in _BY_DEFAULT)
-    for name in AXES:
-        options, value = _choices(name), getattr(case, name)
-        if name != "schedule" and value in options:
-            yield from ({name: option} for option in options[: options.index(value)])
+    if not case.own_model:
+        simpler = _MODELS_SIMPLEST_FIRST[: _MODELS_SIMPLEST_FIRST.index(case.model)]
+        yield from ({"model": model} for model in simpler)
+    # Straight to the simplest value: one in between could slip into another defect.
+    options = [name for name, axis in AXES.items() if axis.role in ("feature", "graphing")]
+    for name in ("pp_rank", "pp_size", "group_size", "seed", *options):
+        if name not in ("model", "graph_source"):
+            yield {name: simplest(name)}
 
 
-def alternatives(case: Case) -> Iterator[Change]:
+def alternatives(case: Case) -> Iterator[Setting]:
     """Yield the single settings that a user could change. Fewer steps only hide a defect."""
-    yield from ({name: 1} for name in ("chunks", "microbatches"))
-    yield {"layers": (1,)}
-    yield from ({name: AXES[name].default} for name in ("graph_source", "warmups", "dropout"))
+    yield from (("chunks", 1), ("microbatches", 1), ("layers", (1,)))
+    yield from ((name, AXES[name].default) for name in ("graph_source", "warmups", "dropout"))
     for name, axis in AXES.items():
         if name not in ("model", "dtype"):
-            yield from ({name: v} for v in axis.kind.choices if v not in ("literal", "random"))
+            yield from ((name, v) for v in axis.kind.choices if v not in ("literal", "random"))
 
 
-def _choices(name: str) -> Sequence[Any]:
-    if name == "model":
-        return _MODELS_SIMPLEST_FIRST
-    return sorted(AXES[name].kind.choices, key=lambda option: option != simplest(name))
+def as_flag(setting: Setting) -> str:
+    name, value = setting
+    return f"{flag_name(name)} {AXES[name].kind.write(value)}"
 
 
 def _fewer(count: int) -> list[int]:

@@ -3,12 +3,12 @@
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 
-from ..cases.case import AXES, Case, flag_name
+from ..cases.case import Case
 from ..errors import UsageError
 from ..results import CaseResult
 from ..sweep.confirm import Outcome
 from ..sweep.pool import Pool
-from .neighbours import Change, alternatives, apply, leaps, reductions
+from .neighbours import Change, Setting, alternatives, apply, leaps, reductions
 
 _Search = Generator[list[Case], None, None]
 
@@ -64,14 +64,17 @@ def _search(trail: list[Case], known: dict[Case, CaseResult]) -> _Search:
         trail.append(next(new for new in combined if same_failure(known[new], original)))
 
 
-def workarounds(pool: Pool, case: Case) -> dict[str, Case]:
-    """Return, by flag, each single change with which the case passes."""
-    candidates = {}
-    for change in alternatives(case):
-        [(name, value)] = change.items()
-        if new := apply(case, change):
-            with suppress(UsageError):  # TE need not be installed for a release to be checked
-                pool.source(new.graph_source)
-                candidates[f"{flag_name(name)} {AXES[name].kind.write(value)}"] = new
-    results = pool.results(candidates.values(), confirm=False)
-    return {flag: new for flag, new in candidates.items() if results[new].status == "pass"}
+def workarounds(pool: Pool, cases: Sequence[Case]) -> list[list[Setting]]:
+    """Return, for each case, every single setting with which it passes."""
+    candidates: list[dict[Setting, Case]] = [{} for _ in cases]
+    for case, found in zip(cases, candidates, strict=True):
+        for name, value in alternatives(case):
+            if new := apply(case, {name: value}):
+                with suppress(UsageError):  # TE need not be installed for a release to be checked
+                    pool.source(new.graph_source)
+                    found[name, value] = new
+    results = pool.results((new for found in candidates for new in found.values()), confirm=False)
+    return [
+        [setting for setting, new in found.items() if results[new].status == "pass"]
+        for found in candidates
+    ]

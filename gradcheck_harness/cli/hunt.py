@@ -1,0 +1,112 @@
+"""`gradcheck hunt`."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..cases.case import AXES
+from ..cases.config import read_config
+from ..cases.grid import Planned, plan
+from ..cases.limits import DEFAULT_TIMEOUT
+from ..errors import UsageError
+from ..explain.draw import random_cases
+from ..explain.groups import Group, trigger
+from ..report.text import failure_message, fenced
+from .options import Device, Jobs, Out, Timeout, axis_values, with_axis_flags
+
+_PACKAGE = Path(__file__).parents[1]
+_SHIPPED = (_PACKAGE / "known-defects.toml", _PACKAGE.parent / "configs/known-defects.toml")
+
+
+@with_axis_flags
+def hunt(
+    seconds: Annotated[float, typer.Option(metavar="N", help="How long to draw cases.")] = 60,
+    seed: Annotated[int, typer.Option(metavar="N", help="Seed of the draws.")] = 0,
+    known: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|none", help="A config of known defects; else the shipped one."),
+    ] = None,
+    out: Out = Path("reports/hunt"),
+    device: Device = "auto",
+    jobs: Jobs = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    **axes: Any,
+) -> None:
+    """Draw random legal cases for a time, shrink what fails, and group it by cause."""
+    from ..explain import bug_report
+    from ..explain.hunt import Hunt
+    from ..sweep.folder import OutputFolder
+    from ..sweep.pool import Pool
+    from ..sweep.run import describe_run, uninterrupted
+    from .output import ProgressBar, say
+
+    if not 0 < seconds < float("inf"):
+        raise UsageError(f"--seconds is {seconds:g}. Give a time above 0.")
+    fixed, listed = axis_values(axes), _known_defects(known)
+    with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
+        folder.check_room(["hunt.md"])
+        search = Hunt(pool, random_cases(seed, fixed), listed)
+        info = describe_run(pool, _one_of_each_file(fixed), seconds=seconds, seed=seed)
+        folder.remove_added_files()
+        folder.start(replace(info, planned=10**9))  # incomplete, should the hunt be killed
+        count, interrupted = 0, True
+        with ProgressBar() as progress, suppress(KeyboardInterrupt):
+            progress.started(replace(info, planned=0), 0)
+            for count, result in enumerate(search.run(seconds), 1):
+                folder.journal.append(replace(result, position=count))
+                progress.finished(result)
+            interrupted = False
+        with uninterrupted(discard=True):
+            for result in search.failures():
+                count += 1
+                folder.journal.append(replace(result, position=count))
+            folder.journal.resume(replace(info, planned=count + interrupted))
+            summary = folder.finish()
+            groups = sorted(search.groups, key=lambda group: (bool(group.known), not group.shrunk))
+            text = _describe(groups, count, info.engine)
+            folder.add_files(
+                {"hunt.md": f"# Hunt\n\n{info.engine_note}\n\n{fenced(text)}\n".encode()}
+            )
+        say(f"{text}\n{info.engine_note}\nReports: {out}")
+        for number, group in enumerate(groups, 1):
+            if group.shrunk and not group.known and not interrupted:
+                files = bug_report.files(pool, info, group.case, group.result, group.escapes)
+                folder.add_files({f"group-{number}/{name}": data for name, data in files.items()})
+    raise typer.Exit(summary.exit_code)
+
+
+def _one_of_each_file(fixed: dict[str, list[Any]]) -> list[Planned]:
+    """Return cases that name every graph.py and model of the hunt, to load them beforehand."""
+    case = next(random_cases(0, fixed))
+    return [
+        Planned(replace(case, graph_source=source, model=model))
+        for source in fixed.get("graph_source", [case.graph_source])
+        for model in fixed.get("model", [case.model])
+    ]
+
+
+def _known_defects(known: str | None) -> list[Planned]:
+    if known is not None and known.lower() == "none":
+        return []
+    path = Path(known) if known else next(filter(Path.exists, _SHIPPED), _SHIPPED[0])
+    return [item for item in plan(read_config(path)) if item.expected]
+
+
+def _describe(groups: list[Group], cases: int, engine: str) -> str:
+    lines = []
+    for number, group in enumerate(groups, 1):
+        standing = "NEW" if group.shrunk else "not shrunk in time"
+        lines.append(
+            f"Group {number}, {len(group.members)} drawn: "
+            + (f"known: {group.known}" if group.known else standing)
+        )
+        if group.shrunk:
+            needs = [f"{k} = {AXES[k].kind.write(v)}" for k, v in trigger(group.case).items()]
+            lines.append(f"Needs: {', '.join(needs) or 'no special setting'}")
+        lines += [failure_message(group.result, engine, most=2), ""]
+    known = sum(bool(group.known) for group in groups)
+    tally = f"{cases} cases ran. Groups of failures: {len(groups) - known} new, {known} known."
+    return "\n".join([*lines, tally])
