@@ -51,9 +51,8 @@ def main() -> None:
     print("  cases  seconds  ms/case  controller MB  worker MB")
     for cases in options.cases:
         seconds, controller, worker = measure(cases, options.device)
-        print(
-            f"{cases:>7}{seconds:>9.1f}{1000 * seconds / cases:>9.1f}{controller:>15.0f}{worker:>11.0f}"
-        )
+        each = 1000 * seconds / cases
+        print(f"{cases:>7}{seconds:>9.1f}{each:>9.1f}{controller:>15.0f}{worker:>11.0f}")
 
 
 if __name__ == "__main__":

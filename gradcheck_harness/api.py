@@ -127,7 +127,7 @@ def _model_name(model: object) -> object:
         or not getattr(module, "__file__", None)
     ):
         raise UsageError(
-            f"a worker process cannot import {model!r}. Define the factory at the top level of a file."
+            f"a worker process cannot import {model!r}. Define it at the top level of a file."
         )
     return f"{module.__name__ if module.__package__ else module.__file__}:{name}"
 

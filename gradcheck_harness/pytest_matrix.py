@@ -1,4 +1,4 @@
-"""A grid as pytest tests. Each test's case runs in a worker; the pytest controller writes reports."""
+"""A grid as pytest tests. Each case runs in a worker, and pytest's controller writes reports."""
 
 import json
 import re

@@ -115,7 +115,7 @@ class CaseResult:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "CaseResult":
         rows = [TensorRow(*row) for row in data["differences"]]
-        return cls(**data | {"differences": rows})
+        return replace(cls(**data), differences=rows)
 
 
 def severity(row: TensorRow) -> float:

@@ -5,6 +5,7 @@ at the versions in constraints.txt. If this Python has torch, `.venv` borrows th
 """
 
 import os
+import shutil
 import site
 import subprocess
 import sys
@@ -30,8 +31,8 @@ _TEST = {
     **_RUN,
     "hypothesis": "hypothesis",
     "psutil": "psutil",
-    "playwright": "playwright",
     "transformers": "transformers",
+    **({"playwright": "playwright"} if shutil.which("chromium") else {}),
 }
 PACKAGES = {  # by the name under which each is imported
     "run": _RUN,

@@ -90,7 +90,8 @@ def test_reductions_end_at_the_simplest_case():
         while simpler := [
             c for r in neighbours.reductions(case) if (c := neighbours.apply(case, r))
         ]:
-            assert (case := simpler[-1]) not in seen
+            case = simpler[-1]
+            assert case not in seen
             seen.add(case)
         assert (case.total_layers, case.microbatches, case.steps, case.model) == (1, 1, 1, "linear")
 

@@ -18,11 +18,7 @@ from .test_reports import HOSTILE
 
 @pytest.fixture(scope="module")
 def browser():
-    path = (
-        shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    )
+    path = shutil.which("chromium")
     if not path:
         assert not os.environ.get("CI"), ".ci/run should have installed Chromium"
         pytest.skip("needs Chromium on the PATH")

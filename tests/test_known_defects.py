@@ -17,10 +17,9 @@ HEALTHY = "......... ......... ........."
 FOUNDING_DEFECT = "....XX.XX ....XX.XX ....XX.XX"
 
 
-def test_the_default_config_passes_bit_for_bit(device):
-    results = verify(ROOT / "configs/default.toml", device=device)
-    assert pattern(results).startswith(HEALTHY)
-    assert set(results.cases.status) == {"pass"}
+def test_the_installed_release_passes_bit_for_bit(device):
+    results = verify(device=device)
+    assert pattern(results) == HEALTHY
     assert (results.gradients.max_abs_error == 0).all()
     assert set(results.gradients.kind) == {"param_grad", "input_grad", "output", "state"}
 
@@ -73,13 +72,14 @@ def test_each_defect_reproduces_and_each_control_passes(device, config):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", ["megatron", "full"])
+@pytest.mark.parametrize("config", ["default", "megatron", "full"])
 def test_healthy_configs_raise_no_false_alarm(config):
     results = verify(ROOT / f"configs/{config}.toml", device="cuda")
     results.assert_verified()
     skipped = results.cases.query("status == 'skipped'")
     assert (skipped.recipe.isin(["mxfp8", "nvfp4"]) | (skipped.attention != "auto")).all()
-    assert results.gradients.tensor.str.endswith("scaling_bwd.amax_history").any()
+    histories = results.gradients.tensor.str.endswith("scaling_bwd.amax_history")
+    assert histories.any() == (results.cases.recipe == "delayed").any()
 
 
 def test_the_cpu_engine_agrees_with_a_gpu():

@@ -96,10 +96,8 @@ def counts(order: Order) -> tuple[int, int]:
     delayed = order != without_weight_gradients(order)
     done: Counter[float] = Counter()
     for position, entry in enumerate(order, 1):
-        if entry != int(entry):
-            needed = entry + 0.5
-        else:
-            needed = chunks if entry == -chunks else entry - 1
+        earlier_pass = chunks if entry == -chunks else entry - 1
+        needed = earlier_pass if entry == int(entry) else entry + 0.5
         if needed and done[needed] <= done[entry]:
             raise UsageError(
                 f"impossible order: entry {position} ({entry}) needs an earlier {int(needed)}. "

@@ -14,7 +14,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def is_framework(filename: str) -> bool:
-    """Return whether a file belongs to Python, torch, TE or the harness, not to the user's layer."""
+    """Return whether a file belongs to Python, torch, TE or the harness, and not to the user."""
     parts = Path(filename).parts
     return (
         filename.startswith((_PACKAGE, "<"))

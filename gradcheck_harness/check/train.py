@@ -222,6 +222,6 @@ def _checked_outputs(layer: Layer, returned: object, carried: int) -> list[Any]:
     if tensors[:carried] != [True] * carried or not graphable:
         raise UsageError(
             f"{layer.name} returned {', '.join(type(o).__name__ for o in outputs) or 'nothing'}. "
-            f"A layer returns the next layer's {carried} input tensor(s), then only tensors or None."
+            f"It must return the next layer's {carried} input(s), then only tensors or None."
         )
     return outputs

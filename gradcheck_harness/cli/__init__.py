@@ -60,9 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         place = (
             f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes) else ""
         )
-        _fail(
-            f"{error.strerror or error}{place}. Finished cases are kept: mend that and pass --resume."
-        )
+        _fail(f"{error.strerror or error}{place}. Mend that; --resume keeps finished cases.")
     finally:
         signal.signal(signal.SIGTERM, previous)
     raise SystemExit(ExitCode.VERIFIED)

@@ -16,7 +16,7 @@ _Line = tuple[bool, str, str]  # whether it works, what, and the detail or the f
 _IMPORT_SECONDS = 300
 _HOW_TO_GET = {
     "attention flash": "Run `pip install flash-attn`.",
-    "attention fused": "It needs one whole cuDNN: where there are two, set CUDNN_HOME to the one that torch uses.",
+    "attention fused": "It needs cuDNN. If two are installed, set CUDNN_HOME to torch's.",
 }
 
 

@@ -1,4 +1,4 @@
-"""The arguments of `make_graphed_callables`, as Megatron passes them and as each release names them.
+"""The arguments of `make_graphed_callables`, as Megatron passes them and a release names them.
 
 What a release offers is read from its function, never from its number.
 """

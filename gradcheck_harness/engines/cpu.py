@@ -35,9 +35,7 @@ class CpuEngine(Engine):
 
     def checkpoint(self, module: nn.Module, *args: Tensor, **kwargs: Any) -> Any:
         # The public `checkpoint` does the same, after seconds spent importing the compiler.
-        return CheckpointFunction.apply(  # type: ignore[no-untyped-call]
-            lambda *inputs: module(*inputs, **kwargs), True, *args
-        )
+        return CheckpointFunction.apply(lambda *inputs: module(*inputs, **kwargs), True, *args)
 
     def graph_function(self, source: GraphSource) -> Callable[..., Any]:
         return loader.torch_function() if source.name == "torch" else loader.te_function(source)

@@ -127,8 +127,9 @@ def installation_fault(parts: dict[str, str], error: str = "") -> str | None:
         return f"Transformer Engine's PyTorch extension is missing. Run `{install}`."
     if "undefined symbol" in error:
         return (
-            "Transformer Engine was built against another torch. Run `pip install --force-reinstall "
-            f"--no-deps --no-cache-dir --no-build-isolation transformer-engine-torch=={version}`."
+            "Transformer Engine was built against another torch. Run `pip install "
+            "--force-reinstall --no-deps --no-cache-dir --no-build-isolation "
+            f"transformer-engine-torch=={version}`."
         )
     return None
 

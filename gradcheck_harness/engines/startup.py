@@ -27,6 +27,7 @@ def load_engine(device: str) -> tuple[Callable[[], "Engine"], list[machine.Gpu]]
     except Exception as error:
         raise UsageError(f"torch does not load: {error}. Run `pip install torch`.") from None
 
+    torch.set_num_threads(1)
     if device != "cpu" and not gpus and torch.cuda.is_available():
         gpus = [machine.Gpu(os.environ.get("CUDA_VISIBLE_DEVICES", "0"), "a CUDA device", None)]
     if not gpus:
@@ -41,8 +42,8 @@ def load_engine(device: str) -> tuple[Callable[[], "Engine"], list[machine.Gpu]]
     present = f"a GPU is present ({gpus[0].name})"
     if not torch.cuda.is_available():
         raise UsageError(
-            f"{present}, but torch {torch.__version__} cannot use it. Install a CUDA build of torch "
-            f"that suits the driver, and Transformer Engine with it. {_CPU_INSTEAD}"
+            f"{present}, but torch {torch.__version__} cannot use it. Install a CUDA build of "
+            f"torch that suits the driver, and Transformer Engine with it. {_CPU_INSTEAD}"
         )
     try:
         from .cuda import CudaEngine

@@ -44,7 +44,8 @@ def _term(atoms: Sequence[_Atom], inside: int, outside: int, wanted: int) -> lis
     term = [atom for atom in atoms if atom[1] & inside == inside]
     if not term or _all(term) & outside:
         return None
-    for atom in sorted(reversed(term), key=lambda atom: (atom[1] & wanted).bit_count()):
+    # The narrowest go first, and of equals the later axis.
+    for atom in sorted(term, key=lambda atom: -(atom[1] & wanted).bit_count())[::-1]:
         rest = [other for other in term if other is not atom]
         if rest and not _all(rest) & outside:
             term = rest

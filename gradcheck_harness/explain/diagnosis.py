@@ -15,6 +15,7 @@ from .fit import constant_factor, whole_mix
 
 _LONG_SUM_ERROR = 1e-6  # in fp32, the order of a sum matters more than the last bit
 _MOST_PARTS = 256
+_PREVIOUS = "previous step"
 
 
 class Finding(NamedTuple):
@@ -170,7 +171,7 @@ class _Reader:
             return Finding("lost", "all zeros")
         if (factor := constant_factor(actual, expected, self._eps)) is not None:
             return Finding("scaled", f"scaled by a constant factor of {factor:.4g}")
-        for others in (self._previous(row), self._peers(row, len(actual))):
+        for others in (self._previous(row, len(actual)), self._peers(row, len(actual))):
             counts = (
                 whole_mix(actual, expected, [*own, *others.values()], self._eps) if others else None
             )
@@ -179,10 +180,10 @@ class _Reader:
                 return _mixed_in(row, used, any(counts[: len(own)]))
         return None
 
-    def _previous(self, row: TensorRow) -> dict[str, Tensor]:
-        steps = self._eager.steps[max(0, row.step - 2) : row.step - 1]
-        values = [record.values.get(Key(row.tensor, row.kind)) for record in steps]
-        return {"": wide(value) for value in values if value is not None}
+    def _previous(self, row: TensorRow, length: int) -> dict[str, Tensor]:
+        key = Key(row.tensor, row.kind)
+        value = self._eager.steps[row.step - 2].values.get(key) if row.step > 1 else None
+        return {} if value is None or value.numel() != length else {_PREVIOUS: wide(value)}
 
     def _peers(self, row: TensorRow, length: int) -> dict[str, Tensor]:
         """Return this step's other tensors of the same kind and size; gradients by microbatch."""
@@ -197,7 +198,7 @@ class _Reader:
 
 
 def _mixed_in(row: TensorRow, used: Sequence[str], with_own: bool) -> Finding:
-    if used == [""]:
+    if used == [_PREVIOUS]:
         how = "added to" if with_own else "in place of"
         return Finding("stale", f"stale: the value of step {row.step - 1} {how} this step's")
     names = " and ".join(dict.fromkeys(name.rpartition("#")[0] for name in used))

@@ -17,6 +17,7 @@ from ..engines.sources import GraphSource
 from ..results import HOOK_CALLS, CaseResult
 from ..stacks.shapes import expert_splits
 
+MOST_LINES = 100
 SWAPPED_FILE = "graph_under_test.py"
 _DTYPES = {
     "auto": "bfloat16",
@@ -42,7 +43,7 @@ def script(case: Case, source: GraphSource, failure: CaseResult | None = None) -
     first = failure.wrong[0] if failure and failure.wrong else None
     home, _, name = case.model.rpartition(":")
     starts = [sum(case.layers_per_chunk[:chunk]) for chunk in range(case.chunks + 1)]
-    return (
+    return _fitted(
         _template().render(
             case=case,
             environment=_environment(case),
@@ -66,8 +67,16 @@ def script(case: Case, source: GraphSource, failure: CaseResult | None = None) -
             state=bool(first and first.kind == "state" and not first.tensor.endswith(HOOK_CALLS)),
             hook_calls=bool(first and first.tensor.endswith(HOOK_CALLS)),
         )
-        + "\n"
     )
+
+
+def _fitted(text: str) -> str:
+    """Drop blank lines, from the last, where the script would otherwise be too long."""
+    lines = text.splitlines()
+    blanks = [number for number, line in enumerate(lines) if not line]
+    while len(lines) > MOST_LINES and blanks:
+        del lines[blanks.pop()]
+    return "\n".join(lines) + "\n"
 
 
 @cache
@@ -156,25 +165,24 @@ def _constructor(case: Case) -> str:
     if case.own_model:
         return "factory(spec(i))"
     if case.model == "ops":
-        options = (
-            f"bias={case.bias}, dtype=DTYPE, accumulate_into_main_grad={case.fused_accumulation}"
-        )
+        options = f"bias={case.bias}, dtype=DTYPE"
+        options += ", accumulate_into_main_grad=True" * case.fused_accumulation
         return (
-            f"te.ops.Sequential(te.ops.LayerNorm(HIDDEN, dtype=DTYPE), te.ops.Linear(HIDDEN, 4 * HIDDEN, {options}),\n"
-            f"    te.ops.GELU(), te.ops.Linear(4 * HIDDEN, HIDDEN, {options}))"
+            "te.ops.Sequential(\n        te.ops.LayerNorm(HIDDEN, dtype=DTYPE), "
+            f"te.ops.Linear(HIDDEN, 4 * HIDDEN, {options}),\n"
+            f"        te.ops.GELU(), te.ops.Linear(4 * HIDDEN, HIDDEN, {options}))"
         )
     options = f"bias={case.bias}, params_dtype=DTYPE"
     options += ", fuse_wgrad_accumulation=True" * case.fused_accumulation
     options += ", delay_wgrad_compute=True" * (case.delay_wgrad != "none")
     if case.model == "transformer":
-        mask = ', self_attn_mask_type="arbitrary"' * (case.mask != "none")
-        return (
-            f"te.TransformerLayer(HIDDEN, 4 * HIDDEN, {case.heads}, {options},\n    fuse_qkv_params=True, "
-            f"hidden_dropout={case.dropout}, attention_dropout={case.dropout}{mask})"
-        )
+        options += ",\n        fuse_qkv_params=True"
+        options += f", hidden_dropout={case.dropout}, attention_dropout={case.dropout}"
+        options += ', self_attn_mask_type="arbitrary"' * (case.mask != "none")
     start = {
         "linear": "Linear(HIDDEN, HIDDEN",
         "mlp": "LayerNormMLP(HIDDEN, 4 * HIDDEN",
         "grouped": "GroupedLinear(2, HIDDEN, HIDDEN",
+        "transformer": f"TransformerLayer(HIDDEN, 4 * HIDDEN, {case.heads}",
     }[case.model]
     return f"te.{start}, {options})"

@@ -41,7 +41,7 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
         if row != TensorRow(*row[:3]):
             differences[case].append(row)
 
-    results = []
+    results: list[CaseResult] = []
     for cells in _rows(cases_path, ("case", "status", "reason", "tensors", "dtype")):
         case = cells.text("case")
         try:

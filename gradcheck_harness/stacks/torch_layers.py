@@ -142,8 +142,11 @@ class Transformer(nn.Module):
         query, key, value = qkv.unbind(2)
         if rotary_pos_emb is not None:
             query, key = _rotate(query, rotary_pos_emb), _rotate(key, rotary_pos_emb)
+        query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
         context = functional.scaled_dot_product_attention(
-            *(part.permute(1, 2, 0, 3) for part in (query, key, value)),
+            query,
+            key,
+            value,
             attn_mask=None if attention_mask is None else ~attention_mask,
             dropout_p=self.dropout,
             is_causal=attention_mask is None,

@@ -55,7 +55,7 @@ class OutputFolder:
         self._lock.close()
 
     def start(self, info: RunInfo, resume: bool = False) -> None:
-        """Begin a run. Earlier reports go first, or a killed run would leave their verdict standing."""
+        """Begin a run. Earlier reports go, or a killed run would leave their verdict."""
         write_run_json(self.path, Summary(info))
         for name in REPORT_FILES:
             if name != "run.json":
@@ -106,5 +106,5 @@ def _refuse_to_replace(paths: Iterable[Path]) -> None:
     for path in paths:
         if path.exists() and (path.is_dir() or path.stat().st_size):
             raise UsageError(
-                f"{path} is not from gradcheck and would be replaced. Move it, or choose another folder."
+                f"{path} is not from gradcheck and would be lost. Move it, or use another --out."
             )

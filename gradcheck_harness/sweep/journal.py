@@ -88,7 +88,7 @@ class Journal:
 
     def _damaged(self, detail: str) -> UsageError:
         return UsageError(
-            f"{self.path} is damaged ({detail}). Remove the bad line and pass --resume, or run again."
+            f"{self.path} is damaged ({detail}). Remove the bad line and --resume, or run again."
         )
 
 

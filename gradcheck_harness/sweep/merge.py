@@ -77,7 +77,7 @@ def _check_alike(infos: dict[Path, RunInfo]) -> None:
                 changed.append("their grid or number of shards")
             if changed:
                 raise UsageError(
-                    f"{other_folder} and {folder} differ in {', '.join(changed)}. Report them apart."
+                    f"{other_folder} and {folder} differ in {', '.join(changed)}. Keep them apart."
                 )
         seen.append((folder, info))
 

@@ -17,7 +17,7 @@ from ..results import CaseResult, RunInfo
 from .balance import batches
 from .confirm import Confirmer, Outcome
 from .messages import CheckCase, LoadModel, Reply
-from .processes import Worker, fork_server
+from .processes import ForkServer, Worker, fork_server
 
 DEVICES = ("auto", "cuda", "cpu")
 _CUDA_START_SECONDS = 30  # on top of the time-out, for a worker's first case
@@ -58,6 +58,7 @@ class Pool:
         self._models: dict[str, str] = {}
         self._slots: list[_Slot] = []
         self._stopped: list[int] = []
+        self._server: ForkServer  # from the first `prepare`
 
     def __enter__(self) -> "Pool":
         return self
@@ -75,7 +76,7 @@ class Pool:
         return len(self._slots)
 
     def prepare(self, cases: Sequence[Case]) -> RunInfo:
-        """Fetch and load all that the cases name, so that bad input stops a run before it starts."""
+        """Fetch and load all that the cases name, so that bad input stops a run at its start."""
         for name in dict.fromkeys(case.graph_source for case in cases):
             self.source(name)
         if not self._slots or not self._server.alive:

@@ -76,7 +76,7 @@ class _TransformerEngine:
     autocast = fp8_autocast = staticmethod(_autocast)
     make_weak_ref = staticmethod(_make_weak_ref)
     get_default_fp8_recipe = staticmethod(lambda: SimpleNamespace(amax_history_len=0))
-    get_all_rng_states = staticmethod(dict)
+    get_all_rng_states = staticmethod(dict[str, torch.Generator])
     graph_safe_rng_available = staticmethod(lambda: True)
 
     def __getattr__(self, name: str) -> type:
