@@ -78,7 +78,7 @@ def _sentence(
     wrong: Sequence[TensorRow], findings: dict[TensorRow, Finding], culprit: TensorRow
 ) -> str:
     first = wrong[0]
-    error = f", relative error {first.rel_error:.2g}" if first.rel_error is not None else ""
+    error = f"; relative error {first.rel_error:.2g}" if first.rel_error is not None else ""
     text = f"First wrong at step {first.step}: {_name(first)} ({findings[first].text}{error})"
     if culprit is not first:
         text += f", while {_name(culprit)} was {_OVERWRITTEN.text}"

@@ -17,7 +17,7 @@ from .text import printable, rerun_command
 
 _DATA_MARK = "__CASES__"
 _MOST_PASSES = 2000  # a longer timeline is cut
-_DIAGNOSES = 40  # tensors per case whose diagnosis is kept; gradients.csv has all
+_DIAGNOSES = 128  # tensors per case whose diagnosis is kept; gradients.csv has all
 
 
 class PageData:

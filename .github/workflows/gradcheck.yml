@@ -1,0 +1,58 @@
+name: gradcheck
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+    inputs:
+      gpu:
+        description: Also run on the GPU runner
+        type: boolean
+        default: false
+
+permissions:
+  contents: read
+
+jobs:
+  cpu:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - run: make verify ARGS="--device cpu"
+      - name: Fill the step summary
+        if: always() && hashFiles('reports/latest/summary.md') != ''
+        run: cat reports/latest/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: reports-cpu
+          path: reports/latest
+
+  # Opt in by hand, or for every push with the repository variable GRADCHECK_GPU=true. The runner's
+  # python3 needs torch and Transformer Engine. Pull requests never reach it.
+  gpu:
+    if: inputs.gpu || (vars.GRADCHECK_GPU == 'true' && github.event_name == 'push')
+    runs-on: ${{ vars.GRADCHECK_GPU_RUNNER || 'gpu' }}
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        config: [default, megatron, full, known-defects]
+    steps:
+      - uses: actions/checkout@v4
+      - run: make verify CONFIG=configs/${{ matrix.config }}.toml ARGS="--device cuda"
+      - name: Fill the step summary
+        if: always() && hashFiles('reports/latest/summary.md') != ''
+        run: cat reports/latest/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: reports-gpu-${{ matrix.config }}
+          path: reports/latest

@@ -1,0 +1,70 @@
+"""The README's commands run, and the docs name all that exists and nothing that does not."""
+
+import re
+import shlex
+
+import pytest
+
+from gradcheck_harness.cases.case import AXES
+from gradcheck_harness.cases.config import load_plan
+from gradcheck_harness.cases.ids import parse_id
+from gradcheck_harness.report.tables import CASE_COLUMNS, GRADIENT_COLUMNS
+
+from .helpers import ROOT, run
+
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md")}
+COMMANDS = [
+    line.partition("#")[0].strip()
+    for block in re.findall(r"```sh\n(.*?)```", README, re.DOTALL)
+    for line in block.splitlines()
+]
+RUN_ELSEWHERE = {"make verify": ".ci/run", "make test": ".ci/run", "pip install .": "tests/test_install.py"}
+
+
+def test_the_readme_shows_what_its_first_example_prints(tmp_path):
+    command, *shown = re.search(r"```console\n\$ (.*?)```", README, re.DOTALL)[1].splitlines()
+    *words, flags = shlex.split(command)
+    printed = run(*words, f"{flags} --device cpu --out {tmp_path}").out
+    for line in filter(lambda line: line != "...", shown):
+        # The last digit of an error depends on the processor.
+        pattern = re.sub(r"0\\\.\d+", r"[\\d.]+", re.escape(line.rstrip()))
+        assert re.search(pattern, printed), line
+
+
+@pytest.mark.parametrize("command", [c for c in COMMANDS if c not in RUN_ELSEWHERE])
+def test_readme_command(cli, tmp_path, command):
+    program, *arguments = shlex.split(command)
+    assert program == "gradcheck"
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    # Smaller tensors keep the suite quick, and change no verdict.
+    finished = cli(*arguments, *(() if "doctor" in command else ("--hidden-size", 16, "--seq-len", 4)))
+    assert finished.code == (1 if arguments[0] in ("shrink", "bisect") else 0), finished
+
+
+def test_ci_runs_the_make_commands():
+    assert {"make verify", "make test"} <= set((ROOT / ".ci/run").read_text().splitlines())
+
+
+def test_the_references_are_complete():
+    axes, reports = PAGES[ROOT / "docs/axes.md"], PAGES[ROOT / "docs/reports.md"]
+    for name, axis in AXES.items():
+        [row] = [line for line in axes.splitlines() if line.startswith(f"| `{name}` |")]
+        assert all(f"`{axis.kind.write(value)}`" in row for value in axis.kind.choices), name
+    for column in {*CASE_COLUMNS, *GRADIENT_COLUMNS} - set(AXES):
+        assert f"`{column}`" in reports
+
+
+def test_each_finding_has_a_command_that_a_config_holds_to_account():
+    configs = [ROOT / f"configs/{name}.toml" for name in ("known-defects", "upstream-reports")]
+    listed = [item for config in configs for item in load_plan(config, {}) if item.expected]
+    documented = {parse_id(id_) for id_ in re.findall(r"--case (c\d\S+)", PAGES[ROOT / "docs/findings.md"])}
+    assert {case for case in documented if not case.own_model} <= {item.case for item in listed}
+    reasons = {item.expected.reason for item in listed}
+    assert {item.expected.reason for item in listed if item.case in documented} == reasons
+
+
+def test_links_lead_somewhere():
+    for path, text in {ROOT / "README.md": README, **PAGES}.items():
+        for target in re.findall(r"\]\(([^)#]+)", text):
+            assert (path.parent / target).exists(), (path.name, target)
