@@ -19,7 +19,11 @@ COMMANDS = [
     for block in re.findall(r"```sh\n(.*?)```", README, re.DOTALL)
     for line in block.splitlines()
 ]
-RUN_ELSEWHERE = {"make verify": ".ci/run", "make test": ".ci/run", "pip install .": "tests/test_install.py"}
+RUN_ELSEWHERE = {
+    "make verify": ".ci/run",
+    "make test": ".ci/run",
+    "pip install .": "tests/test_install.py",
+}
 
 
 def test_the_readme_shows_what_its_first_example_prints(tmp_path):
@@ -38,7 +42,9 @@ def test_readme_command(cli, tmp_path, command):
     assert program == "gradcheck"
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     # Smaller tensors keep the suite quick, and change no verdict.
-    finished = cli(*arguments, *(() if "doctor" in command else ("--hidden-size", 16, "--seq-len", 4)))
+    finished = cli(
+        *arguments, *(() if "doctor" in command else ("--hidden-size", 16, "--seq-len", 4))
+    )
     assert finished.code == (1 if arguments[0] in ("shrink", "bisect") else 0), finished
 
 
@@ -58,7 +64,9 @@ def test_the_references_are_complete():
 def test_each_finding_has_a_command_that_a_config_holds_to_account():
     configs = [ROOT / f"configs/{name}.toml" for name in ("known-defects", "upstream-reports")]
     listed = [item for config in configs for item in load_plan(config, {}) if item.expected]
-    documented = {parse_id(id_) for id_ in re.findall(r"--case (c\d\S+)", PAGES[ROOT / "docs/findings.md"])}
+    documented = {
+        parse_id(id_) for id_ in re.findall(r"--case (c\d\S+)", PAGES[ROOT / "docs/findings.md"])
+    }
     assert {case for case in documented if not case.own_model} <= {item.case for item in listed}
     reasons = {item.expected.reason for item in listed}
     assert {item.expected.reason for item in listed if item.case in documented} == reasons

@@ -9,12 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradcheck_harness.cases.case import AXES
+from gradcheck_harness.cases.ids import parse_id
 from gradcheck_harness.cases.rules import conflict
 from gradcheck_harness.engines.releases import KNOWN_RELEASES
 from gradcheck_harness.engines.sources import GRAPH_PY, resolve
 from gradcheck_harness.explain import neighbours
 from gradcheck_harness.explain.condition import failure_condition
 from gradcheck_harness.explain.draw import random_cases
+from gradcheck_harness.explain.groups import Group
+from gradcheck_harness.results import CaseResult
 
 from .helpers import SMALL_FLAGS, edited, read_csv, verdicts
 
@@ -176,3 +179,23 @@ def test_a_new_defect_does_not_pass_for_a_known_one(cli, tmp_path):
     flags = hunt_flags(order="1,1,-1,1,1,-1,-1,-1", input_grad="true", graph_source=source)
     finished = cli("hunt", "--seconds", "1", *flags, "--out", "h")
     assert (finished.code, "1 new, 0 known" in finished.out) == (1, True), finished.out
+
+
+def test_groups_merge_across_shapes_but_not_across_a_way_out():
+    def group(case, *escapes):
+        return Group(
+            parse_id(f"{case}-model:linear-bias:false"),
+            CaseResult("", "fail", cause=case),
+            list(escapes),
+        )
+
+    aliasing = group("c2-m2-l1-reuse_buffers:true-clone_grads:false", ("chunks", 1))
+    assert aliasing.includes(
+        group("c1-m3-l2-reuse_buffers:true-clone_grads:false-input_grad:false")
+    )
+    assert not aliasing.includes(group("c2-m2-l1-reuse_buffers:true-input_grad:false"))
+    unfused = group("c1-m1-l1-delay_wgrad:late", ("grads", "main_grad"))
+    assert not unfused.includes(
+        group("c1-m2-l1-grads:main_grad-delay_wgrad:late-reuse_buffers:true")
+    )
+    assert not group("c1-m2-l2").includes(aliasing)

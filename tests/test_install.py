@@ -63,7 +63,9 @@ def test_an_install_runs_the_main_job_and_leaves_torch_and_te(tmp_path, reposito
     finished = run(binaries / "gradcheck", "verify", "--device", "cpu", *sizes, **outside)
     assert finished.code == 0, finished
     assert list(verdicts(tmp_path / "reports/latest").values()) == ["pass"] * 27
-    home = run(binaries / "python", "-c", "import gradcheck_harness as g; print(g.__file__)", **outside)
+    home = run(
+        binaries / "python", "-c", "import gradcheck_harness as g; print(g.__file__)", **outside
+    )
     assert Path(home.out.strip()).parent == packages / "gradcheck_harness"
     assert (packages / "gradcheck_harness/known-defects.toml").exists()
     assert "--gradcheck-config" in run(binaries / "python", "-m", "pytest", "--help", **outside).out

@@ -50,6 +50,13 @@ class Group:
     def explains(self, case: Case, result: CaseResult) -> bool:
         return self.is_like(case, result) and self.suspects(case)
 
+    def includes(self, other: "Group") -> bool:
+        """Return whether the other is this defect again, at most in a pipeline of another shape."""
+        options = [(name, value) for name, value in self.escapes if AXES[name].role != "shape"]
+        spared = any(getattr(other.case, name) == value for name, value in options)
+        reshaped = bool(features(self.case)) and self.is_like(other.case, other.result)
+        return self.explains(other.case, other.result) or (reshaped and not spared)
+
     def _is_triggered_by(self, case: Case) -> bool:
         return self.shrunk and all(_has(case, *setting) for setting in trigger(self.case).items())
 

@@ -89,15 +89,10 @@ class Hunt:
         return group is not None
 
     def _add(self, new: Group) -> None:
-        for group in self.groups:
-            # The same trigger in a pipeline of another shape is the same defect.
-            twin = features(new.case) and trigger(group.case) == trigger(new.case)
-            if group.explains(new.case, new.result) or (
-                twin and group.result.status == new.result.status
-            ):
-                group.members += new.members
-                return
-        for group in [group for group in self.groups if new.explains(group.case, group.result)]:
+        if wider := next((group for group in self.groups if group.includes(new)), None):
+            wider.members += new.members
+            return
+        for group in [group for group in self.groups if new.includes(group)]:
             new.members += group.members
             self.groups.remove(group)
         self.groups.append(new)
