@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
+from .cases.case import COUNTS
 from .cases.grid import Planned
 
 FORMAT_VERSION = 1
@@ -114,6 +115,8 @@ class CaseResult:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "CaseResult":
+        if data["status"] not in WORST_FIRST or not data["settings"].keys() >= set(COUNTS):
+            raise ValueError(f"the status or settings of {data['case']} are not valid")
         rows = [TensorRow(*row) for row in data["differences"]]
         return replace(cls(**data), differences=rows)
 

@@ -139,3 +139,14 @@ def test_stored_reports_of_format_1_still_open(cli, tmp_path, dropped):
             read_csv(stored / name), read_csv(tmp_path / "new" / name), strict=True
         ):
             assert old.items() <= new.items()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [('"fail"', '"broke"'), ('"chunks"', '"c"'), ("}\n", "\n")]
+)
+def test_a_damaged_journal_is_named_and_kept(cli, tmp_path, failing_run, old, new):
+    journal = shutil.copytree(failing_run, tmp_path / "saved") / "journal.jsonl"
+    journal.write_text(damaged := journal.read_text().replace(old, new))
+    finished = cli("report", "saved")
+    assert (finished.code, "journal.jsonl is damaged" in finished.err) == (2, True)
+    assert journal.read_text() == damaged

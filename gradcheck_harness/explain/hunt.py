@@ -7,6 +7,7 @@ from itertools import islice
 
 from ..cases.case import Case
 from ..cases.grid import Planned
+from ..errors import UsageError
 from ..results import CaseResult
 from ..sweep.balance import batches
 from ..sweep.confirm import BAD, Outcome
@@ -117,7 +118,10 @@ class Hunt:
             and features(item.case) == features(group.case)
             and item.case.graph_source in ("installed", group.case.graph_source)
         ]
-        self._pool.prepare([item.case for _, item in pairs])
+        try:
+            self._pool.prepare([item.case for _, item in pairs])
+        except UsageError:
+            return  # without an installed TE nothing can be shown to be known, so all is new
         results = self._pool.results((item.case for _, item in pairs), confirm=False)
         as_listed = {i.case for _, i in pairs if results[i.case].placed(i).status == "xfail"}
         failing = [(case, result) for case, result in results.items() if case in as_listed]

@@ -80,7 +80,7 @@ class Pool:
         for name in dict.fromkeys(case.graph_source for case in cases):
             self.source(name)
         if not self._slots or not self._server.alive:
-            self._server = fork_server(self._device)
+            self._server, self._stopped = fork_server(self._device), []
             self._slots = [_Slot(gpu) for gpu in self._places(cases)]
         for model in dict.fromkeys(case.model for case in cases if case.own_model):
             if model not in self._models:
