@@ -4,7 +4,7 @@ import importlib
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -100,17 +100,6 @@ class CudaEngine(Engine):
         else:
             scope = te.fp8_autocast(enabled=True, fp8_recipe=self.recipe(case))
         return scope
-
-    @contextmanager
-    def capturing(self) -> Iterator[None]:
-        # torch empties the allocator's cache before each graph, only to make room. Every cudaFree
-        # waits for the whole device, so `release_memory` does it between cases.
-        empty_cache = torch.cuda.empty_cache
-        torch.cuda.empty_cache = lambda: None
-        try:
-            yield
-        finally:
-            torch.cuda.empty_cache = empty_cache
 
     def scaling_state(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         of_ops = getattr(module, "_fp8_metas", None) or {}
