@@ -7,12 +7,12 @@ from itertools import islice
 
 from ..cases.case import Case
 from ..cases.grid import Planned
-from ..errors import UsageError
 from ..results import CaseResult
 from ..sweep.balance import batches
 from ..sweep.confirm import BAD, Outcome
 from ..sweep.pool import Pool
-from .groups import Group, features, trigger
+from .groups import Group, features
+from .known import mark_known
 from .shrink import shrink, workarounds
 
 _FIRST_ROUND, _LARGEST_ROUND = 32, 512
@@ -41,7 +41,7 @@ class Hunt:
             self._unsorted.sort(key=lambda failure: cases.index(failure[0]))
             self._sort_failures(deadline)
             size = min(2 * size, _LARGEST_ROUND)
-        self._match_known()
+        mark_known(self._pool, self.groups, self._known)
 
     def failures(self) -> Iterator[CaseResult]:
         """Yield each failure; one that matches a known defect is `xfail`."""
@@ -74,9 +74,8 @@ class Hunt:
             # deadline, one last wave takes as many as the workers can shrink side by side.
             wave = list({result.cause: (c, result) for c, result in self._unsorted[::-1]}.values())
             if last_wave := time.monotonic() > deadline:
-                wave += [outcome for outcome in self._unsorted if outcome not in wave][
-                    : self._pool.jobs
-                ]
+                others = [outcome for outcome in self._unsorted if outcome not in wave]
+                wave += others[: self._pool.jobs]
             smallest = shrink(self._pool, wave)
             passing = workarounds(self._pool, [case for case, _ in smallest])
             for outcome, (case, result), escapes in zip(wave, smallest, passing, strict=True):
@@ -103,38 +102,3 @@ class Hunt:
             Group(c, result, [], [result], shrunk=False) for c, result in self._unsorted
         ]
         self._unsorted = []
-
-    def _match_known(self) -> None:
-        """A group is known if a listed defect has its features and shrinks to its trigger.
-
-        A listed case runs on its own source. Run on the source under test, a new defect could
-        make it fail, and so pass itself off as known.
-        """
-        pairs = [
-            (group, item)
-            for group in self.groups
-            for item in self._known
-            if group.shrunk
-            and features(item.case) == features(group.case)
-            and item.case.graph_source in ("installed", group.case.graph_source)
-        ]
-        try:
-            self._pool.prepare([item.case for _, item in pairs])
-        except UsageError:
-            return  # without an installed TE nothing can be shown to be known, so all is new
-        results = self._pool.results((item.case for _, item in pairs), confirm=False)
-        as_listed = {i.case for _, i in pairs if results[i.case].placed(i).status == "xfail"}
-        failing = [(case, result) for case, result in results.items() if case in as_listed]
-        shrunk = dict(zip(dict(failing), shrink(self._pool, failing), strict=True))
-        for group, item in pairs:
-            if item.case not in shrunk or item.expected is None:
-                continue
-            case, result = shrunk[item.case]
-            case = replace(case, graph_source=group.case.graph_source)
-            same_axes = trigger(case).keys() == trigger(group.case).keys()
-            if (
-                same_axes
-                and group.is_like(case, result)
-                and item.expected.reason not in group.known
-            ):
-                group.known = "; ".join(filter(None, (group.known, item.expected.reason)))
