@@ -77,8 +77,7 @@ def _capture(
     ]
     if "sample_kwargs" in arguments:
         arguments["sample_kwargs"] = [feed.kwargs(spec, SAMPLE_STEP, mb) for spec, mb in slots]
-    with training.engine.capturing():
-        graphed = function(tuple(layer.module for layer in stack.layers), samples, **arguments)
+    graphed = function(tuple(layer.module for layer in stack.layers), samples, **arguments)
     runners: list[list[Runner]] = [[] for _ in stack.layers]
     for (spec, _), callable_ in zip(slots, graphed, strict=True):
         runners[spec.index].append(Runner(callable_, getattr(callable_, "backward_dw", _no_graph)))

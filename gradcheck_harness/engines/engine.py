@@ -53,9 +53,6 @@ class Engine(ABC):
     def autocast(self, case: Case) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def capturing(self) -> AbstractContextManager[Any]:
-        return nullcontext()
-
     def scaling_state(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         """Yield the FP8 scales and amax histories that the module itself holds."""
         return iter(())
