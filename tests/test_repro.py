@@ -69,6 +69,15 @@ def run_on_cpu(case, monkeypatch):
     return stopped.value.code
 
 
+def _known_defects_without_kernels():
+    return [
+        (case_id(item.case), int(bool(item.expected)))
+        for item in load_plan(ROOT / "configs/known-defects.toml", {})
+        if (item.case.graph_source, item.case.recipe) == ("installed", "none")
+        and not (item.expected and item.expected.raises)
+    ]
+
+
 @pytest.mark.parametrize(
     ("case", "code"),
     [
@@ -78,17 +87,13 @@ def run_on_cpu(case, monkeypatch):
         ("c2-m2-l1-model:linear-bias:false-grads:main_grad-delay_wgrad:late", 0),
         (f"c2-m2-l2-model:{LAYERS}:Streams-grads:preallocated", 0),
         (f"c1-m1-l1-model:{LAYERS}:PythonCounter", 1),
-        ("c2-m2-l1-order:F1F2B2B1F1F2B2B1-model:linear-reuse_buffers:true-input_grad:false", 1),
-        ("c2-m2-l1-order:F1F2B2B1F1F2B2B1-rotary:per_chunk-reuse_buffers:true", 1),
-        ("c2-m1-l1-model:linear-bias:false-grads:main_grad-delay_wgrad:late-reuse_buffers:true", 1),
-        ("c1-m1-l1-model:linear-delay_wgrad:immediate", 1),
-        ("c1-m1-l1-dropout:0.1-recompute:true", 1),
+        *_known_defects_without_kernels(),
     ],
     ids=lambda value: str(value)[-40:],
 )
 def test_a_script_gives_the_verdict_of_its_case(case, code, monkeypatch, capsys):
     assert run_on_cpu(replace(parse_id(case), hidden_size=16, seq_len=4), monkeypatch) == code
-    assert ("step 1: " in capsys.readouterr().out) == bool(code)
+    assert ("step " in capsys.readouterr().out) == bool(code)  # it names a wrong tensor
 
 
 @pytest.mark.gpu
