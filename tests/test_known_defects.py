@@ -92,10 +92,6 @@ def test_the_cpu_engine_agrees_with_a_gpu():
         gpu = on_gpu[row.case]
         if "in another stream" in gpu["reason"]:
             assert gpu["status"] == "error"  # the emulation has no streams; see docs/engines.md
-        elif (gpu["status"], row.status) == ("pass", "fail"):
-            # A real read of freed memory, which on the GPU happened to be intact.
-            assert (row.graph_source, row.reuse_buffers) == ("2.18.0", True), row.case
-            assert (row.grads, row.cause) == ("set_to_none", "param_grad overwritten"), row.case
         else:
             assert row.status == gpu["status"], row.case
 
