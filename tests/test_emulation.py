@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gradcheck_harness.engines.emulation import loader
-from gradcheck_harness.engines.emulation.graph import Graph, HostRead, capture
+from gradcheck_harness.engines.emulation.graph import FreedMemory, Graph, HostRead, capture
 from gradcheck_harness.engines.emulation.pool import Pool, address
 from gradcheck_harness.engines.sources import resolve
 
@@ -59,14 +59,35 @@ def test_a_freed_block_is_reused_and_poisoned():
     assert kept.tolist() == [2] * 4
 
 
+@pytest.mark.parametrize(
+    "free",
+    [
+        list.clear,
+        lambda held: held.append(address(held.pop())),
+        lambda held: held[0].set_(),
+        lambda held: held[0].untyped_storage().resize_(0),
+    ],
+    ids=["dropped", "only a pointer left", "rebound", "resized"],
+)
+def test_a_graph_keeps_no_earlier_tensor_alive(free):
+    held = [torch.ones(4)]
+    with capture(graph := Graph()):
+        output = held[0] * 2
+    graph.replay()
+    assert output.tolist() == [2] * 4
+    free(held)
+    with pytest.raises(FreedMemory, match=r"shape \[4\]"):
+        graph.replay()
+
+
 def test_memory_is_given_back():
-    pool, graph = Pool(), Graph()
+    static, pool, graph = torch.ones(4), Pool(), Graph()
     with capture(graph, pool):
-        output = torch.ones(4) * 2
-    blocks = [weakref.ref(block) for block in pool._blocks]
+        output = (static + 1) * 2
+    memory = [weakref.ref(part) for part in (*pool._blocks, *graph.borrowed)]
     del pool, graph, output
     gc.collect()
-    assert [block() for block in blocks] == [None, None]
+    assert [part() for part in memory] == [None] * 3
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,12 @@ def test_each_usual_mistake_is_named(name, status, words, device):
     assert all(word in case.reason for word in words), case.reason
 
 
+def test_the_cpu_engine_tells_freed_memory_from_constants():
+    case = check("ReplacedCache")
+    assert (case.status, "has since been freed" in case.reason) == ("error", True), case.reason
+    assert check("HostConstants").status == "pass"
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [

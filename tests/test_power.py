@@ -41,6 +41,12 @@ BUGS = {
         "idx = per_callable_bwd_idx",
         lambda c: c.reuse_buffers,
     ),
+    "output gradient's buffer freed": (
+        "per_callable_static_grad_outputs[per_callable_bwd_idx] = static_grad_outputs",
+        "per_callable_static_grad_outputs[per_callable_bwd_idx] = "
+        "make_weak_ref(static_grad_outputs)",
+        lambda c: c.schedule != "shared",
+    ),
     "input reused while in flight": (
         "len(fwd_sample_qs[m_chunk]), _num_layers_per_chunk[m_chunk]",
         "len(fwd_sample_qs[m_chunk]), 99",

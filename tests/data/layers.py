@@ -56,6 +56,26 @@ class AdvancedBuffer(Healthy):
         return self.norm(self.linear(hidden))
 
 
+class ReplacedCache(Healthy):
+    """Each forward reads a tensor and drops it, though the graph keeps its address."""
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.offset = torch.ones(spec.hidden_size, **self.options)
+
+    def forward(self, hidden):
+        output = self.linear(hidden) + self.offset
+        self.offset = torch.ones_like(self.offset)
+        return output
+
+
+class HostConstants(Healthy):
+    """Healthy: a kernel takes a number from the host by value."""
+
+    def forward(self, hidden):
+        return self.linear(hidden) * torch.tensor(0.5) + torch.tensor([1.0, 2.0]).sum()
+
+
 class Unrepeatable(Healthy):
     def __init__(self, spec):
         super().__init__(spec)

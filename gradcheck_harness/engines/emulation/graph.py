@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .allocations import Allocation, allocation_of
 from .pool import Block, Pool, address, in_pool
 
 _aten = torch.ops.aten
@@ -23,6 +24,16 @@ class HostRead(RuntimeError):
         super().__init__(f"{operation} is not permitted when stream is capturing")
 
 
+class FreedMemory(RuntimeError):
+    """What on a GPU is an illegal memory access, a wrong number or, with luck, nothing."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        super().__init__(
+            f"a graph uses a tensor of shape {list(shape)} that was made before its capture and "
+            "has since been freed. Keep that tensor, and update it in place."
+        )
+
+
 class Graph:
     """Stands in for `torch.cuda.CUDAGraph`."""
 
@@ -33,6 +44,7 @@ class Graph:
         self.operations: list[tuple[Any, Any, Any, list[Tensor | None]]] | None = None
         self.pool: Pool | None = None
         self.scratch: list[Block] = []
+        self.borrowed: dict[Allocation, torch.Size] = {}
 
     def register_generator_state(self, generator: torch.Generator) -> None:
         """Replay draws from the live generators, so there is nothing to register."""
@@ -41,6 +53,9 @@ class Graph:
     def replay(self) -> None:
         if self.operations is None:
             raise RuntimeError("replay was called on a graph that was never captured")
+        for allocation, shape in self.borrowed.items():
+            if allocation.freed:
+                raise FreedMemory(shape)
         for operation, args, kwargs, destinations in self.operations:
             results = _leaves(operation(*args, **kwargs))
             for destination, result in zip(destinations, results, strict=True):
@@ -59,6 +74,7 @@ def capture(graph: Graph, pool: Pool | None = None, **_: object) -> Iterator[Non
     with _HostReadGuard(), recorder:
         yield
     graph.operations, graph.scratch = recorder.operations, graph.pool.free_blocks()
+    graph.borrowed = recorder.borrowed
 
 
 class _HostReadGuard(TorchFunctionMode):
@@ -75,6 +91,8 @@ class _Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.pool = pool
         self.operations: list[tuple[Any, Any, Any, list[Tensor | None]]] = []
+        self.borrowed: dict[Allocation, torch.Size] = {}
+        self._literals: dict[int, Tensor] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -82,6 +100,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is _aten.lift_fresh.default:  # as in torch.tensor([1, 2])
+            self._literals[_memory(args[0])] = args[0]
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if _reads_on_host(func, args, kwargs):
@@ -101,9 +121,19 @@ class _Recorder(TorchDispatchMode):
 
         result = _map(settle, result)
         if _written(func) or any(destination is not None for destination in destinations):
-            fixed_kwargs = {name: _map(_fix, value) for name, value in kwargs.items()}
-            self.operations.append((func, _map(_fix, args), fixed_kwargs, destinations))
+            fixed_kwargs = {name: _map(self._fix, value) for name, value in kwargs.items()}
+            self.operations.append((func, _map(self._fix, args), fixed_kwargs, destinations))
         return result
+
+    def _fix(self, leaf: Any) -> Any:
+        """Return an operand as the record holds it."""
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if _memory(leaf) and not in_pool(leaf):
+            if not leaf.dim() or _memory(leaf) in self._literals:
+                return leaf.detach()  # perhaps on the host, where a kernel takes it by value
+            self.borrowed[allocation_of(leaf.untyped_storage())] = leaf.shape
+        return address(leaf)
 
 
 def _rehearse(func: Any, args: Any, kwargs: Any) -> tuple[Any, dict[int, Tensor]]:
@@ -158,10 +188,6 @@ def _reads_on_host(func: Any, args: Any, kwargs: Any) -> bool:
 
 def _memory(leaf: Any) -> int:
     return leaf.untyped_storage().data_ptr() if isinstance(leaf, Tensor) else 0
-
-
-def _fix(leaf: Any) -> Any:
-    return address(leaf) if isinstance(leaf, Tensor) else leaf
 
 
 def _map(function: Callable[[Any], Any], value: Any) -> Any:

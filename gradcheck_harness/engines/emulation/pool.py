@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .allocations import allocation_of
+
 _POISON = 0xFF  # NaN in every floating-point type
 
 
@@ -51,10 +53,13 @@ def in_pool(tensor: Tensor) -> bool:
 
 
 def address(tensor: Tensor, stride: Sequence[int] | None = None) -> Tensor:
-    """Return a tensor over the same memory that, like a raw pointer, keeps no block taken."""
+    """Return a tensor over the same memory that, like a raw pointer, keeps none of it taken."""
     storage = tensor.untyped_storage()
-    block = _BLOCKS.get(storage.data_ptr())
-    return _view(block.storage if block else storage, tensor, stride)
+    if block := _BLOCKS.get(storage.data_ptr()):
+        storage = block.storage
+    elif storage.nbytes():
+        storage = allocation_of(storage).alias()
+    return _view(storage, tensor, stride)
 
 
 def _view(
