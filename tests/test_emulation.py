@@ -100,6 +100,17 @@ def test_a_host_read_raises(read):
         read(static)
 
 
+def test_the_pools_own_reads_are_no_host_reads():
+    static = torch.ones(4, requires_grad=True)
+    with capture(graph := Graph()):
+        output = static * 2
+        # The engine itself, since only older torch keeps the guard on through `backward`.
+        engine = torch.autograd.Variable._execution_engine
+        engine.run_backward((output,), (torch.ones(4),), False, False, (), True, True)
+    graph.replay()
+    assert static.grad.tolist() == [2] * 4
+
+
 def test_loading_leaves_the_real_modules_alone():
     before = torch.cuda.graph
     loader.te_function(resolve("installed"))

@@ -99,7 +99,11 @@ class _Recorder(TorchDispatchMode):
         return False  # or the first operation imports the compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        # Older torch leaves the guard on here during backward, and the pool reads its own blocks.
+        with torch._C.DisableTorchFunction():
+            return self._record(func, args, kwargs or {})
+
+    def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is _aten.lift_fresh.default:  # as in torch.tensor([1, 2])
             self._literals[_memory(args[0])] = args[0]
         if func.is_view or torch.Tag.inplace_view in func.tags:
