@@ -9,7 +9,7 @@ from ..cases.case import Case
 from ..cases.grid import Planned, case_grid, plan
 from ..cases.limits import DEFAULT_TIMEOUT
 from ..errors import UsageError
-from ..results import ExitCode, exit_code
+from ..results import ExitCode
 from .options import CaseId, Device, Jobs, Out, Timeout, axis_values, with_axis_flags
 
 
@@ -94,7 +94,7 @@ def bisect(
     verdicts = {span.verdict for span in spans}
     if "fails" in verdicts:
         raise typer.Exit(ExitCode.FAILED)
-    raise typer.Exit(exit_code(["pass"] if "passes" in verdicts else [], complete=True))
+    raise typer.Exit(ExitCode.VERIFIED if "passes" in verdicts else ExitCode.INCONCLUSIVE)
 
 
 def _one_case(text: str, axes: dict[str, Any]) -> Case:

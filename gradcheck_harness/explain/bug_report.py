@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..cases.case import Case
-from ..report.text import fenced, markdown, rerun_command, tensor_lines
+from ..report.text import bullets, fenced, markdown, rerun_command, tensor_lines
 from ..results import CaseResult, RunInfo
 from ..sweep.pool import Pool
 from . import repro
@@ -27,7 +27,7 @@ def files(
     flags = [f"`{as_flag(s)}`" + " (control.py)" * (s in control) for s in workarounds]
     texts["issue.md"] = _issue(info, case, failure, flags, texts["repro.py"])
     written = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
-    return written | ({SWAPPED_FILE: source.content} if repro.needs_swapped_file(source) else {})
+    return written | ({SWAPPED_FILE: source.content} if repro.needs_swapped_file(case) else {})
 
 
 def _issue(info: RunInfo, case: Case, failure: CaseResult, passing: list[str], script: str) -> str:
@@ -37,11 +37,11 @@ def _issue(info: RunInfo, case: Case, failure: CaseResult, passing: list[str], s
         markdown(failure.reason),
     ]
     if lines := tensor_lines(failure, _SHOWN_TENSORS):
-        blocks.append("\n".join(f"- {markdown(line)}" for line in lines))
+        blocks.append(bullets(lines))
     if failure.traceback:
         blocks.append(fenced(failure.traceback))
     blocks += ["## To reproduce", "On a GPU this prints each tensor that differs, and exits 1."]
-    if case.graph_source not in ("installed", "torch"):
+    if repro.needs_swapped_file(case):
         blocks[-1] += (
             f" Put the graph.py of {markdown(case.graph_source)} beside it as `{SWAPPED_FILE}`."
         )
@@ -61,5 +61,5 @@ def _issue(info: RunInfo, case: Case, failure: CaseResult, passing: list[str], s
     facts = [info.engine_note, *(f"{name} {version}" for name, version in info.versions.items())]
     facts.append(f"graph.py: {case.graph_source}, SHA-256 {info.graph_sources[case.graph_source]}")
     facts += [f"{name}={value}" for name, value in info.environment.items()]
-    blocks += ["## Environment", "\n".join(f"- {markdown(fact)}" for fact in facts)]
+    blocks += ["## Environment", bullets(facts)]
     return "\n\n".join(blocks) + "\n"

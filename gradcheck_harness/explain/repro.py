@@ -34,8 +34,8 @@ class _Code(str):
     __repr__ = str.__str__
 
 
-def needs_swapped_file(source: GraphSource) -> bool:
-    return source.name not in ("installed", "torch")
+def needs_swapped_file(case: Case) -> bool:
+    return case.graph_source not in ("installed", "torch")
 
 
 def script(case: Case, source: GraphSource, failure: CaseResult | None = None) -> str:
@@ -51,7 +51,7 @@ def script(case: Case, source: GraphSource, failure: CaseResult | None = None) -
             chunks=[list(range(*starts[chunk : chunk + 2])) for chunk in range(case.chunks)],
             dtype=_DTYPES[case.dtype],
             recipe_class=RECIPE_CLASSES.get(case.recipe),
-            swapped=needs_swapped_file(source),
+            swapped=needs_swapped_file(case),
             function={
                 "installed": "te.make_graphed_callables",
                 "torch": "torch.cuda.make_graphed_callables",

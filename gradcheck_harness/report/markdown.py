@@ -1,7 +1,7 @@
 """summary.md, for a CI job's summary page."""
 
 from .summary import SHOWN_TENSORS, Summary
-from .text import fenced, markdown, rerun_command, tensor_lines
+from .text import bullets, fenced, markdown, rerun_command, tensor_lines
 
 _SHOWN_NOTES = 30
 
@@ -18,16 +18,16 @@ def render(summary: Summary) -> str:
     for result in summary.troubles:
         blocks += [f"## {result.status.upper()} {markdown(result.case)}", markdown(result.reason)]
         if lines := tensor_lines(result, SHOWN_TENSORS):
-            blocks.append("\n".join(f"- {markdown(line)}" for line in lines))
+            blocks.append(bullets(lines))
         blocks.append(fenced(rerun_command(result.case, info.engine), "sh"))
     if summary.unshown_troubles:
         blocks.append(f"{summary.unshown_troubles} more are in cases.csv and report.html.")
     if summary.notes:
         notes = summary.notes.most_common(_SHOWN_NOTES)
-        blocks += ["## Notes", "\n".join(f"- {n} {s}: {markdown(why)}" for (s, why), n in notes)]
+        blocks += ["## Notes", bullets(f"{n} {s}: {why}" for (s, why), n in notes)]
     facts = [f"{name} {version}" for name, version in info.versions.items()]
     facts += [f"graph.py of {name}: SHA-256 {sha[:16]}" for name, sha in info.graph_sources.items()]
-    blocks += ["## Environment", "\n".join(f"- {markdown(fact)}" for fact in facts)]
+    blocks += ["## Environment", bullets(facts)]
     return "\n\n".join(blocks) + "\n"
 
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Iterable
 
 from ..results import CaseResult, TensorRow
 
@@ -24,6 +25,11 @@ def markdown(text: str) -> str:
     line = " ".join(printable(text).split())
     line = re.sub(r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
     return line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def bullets(lines: Iterable[str]) -> str:
+    """Return a Markdown list of plain text."""
+    return "\n".join(f"- {markdown(line)}" for line in lines)
 
 
 def fenced(text: str, language: str = "") -> str:
