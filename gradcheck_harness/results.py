@@ -14,6 +14,8 @@ AT_START = "@start"
 """Ends the name of a buffer as it was before the first step."""
 HOOK_CALLS = "hook_calls"
 """Ends the name of a layer's counts of accumulation hook calls, one per parameter."""
+FREED_MEMORY = "freed memory"
+"""The cause of a case whose numbers agree, though a graph writes to memory that is not its own."""
 
 Status = Literal["pass", "fail", "unstable", "error", "skipped", "xfail", "xpass"]
 TensorKind = Literal["param_grad", "input_grad", "output", "state"]

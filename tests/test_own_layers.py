@@ -53,9 +53,21 @@ def test_each_usual_mistake_is_named(name, status, words, device):
     assert all(word in case.reason for word in words), case.reason
 
 
-def test_the_cpu_engine_tells_freed_memory_from_constants():
-    case = check("ReplacedCache")
-    assert (case.status, "has since been freed" in case.reason) == ("error", True), case.reason
+@pytest.mark.parametrize("hidden_size", [32, 512])
+@pytest.mark.parametrize(
+    ("name", "on_a_gpu"),
+    [
+        ("ReplacedCache", ("fail", "non-finite")),
+        ("ReplacedScratch", ("error", "that capture freed at layers.py:")),
+    ],
+)
+def test_a_graph_that_uses_freed_memory_never_passes(name, on_a_gpu, hidden_size, device):
+    status, words = on_a_gpu if device == "cuda" else ("error", "has since been freed")
+    case = check(name, device, chunks=1, microbatches=1, layers=1, hidden_size=hidden_size)
+    assert (case.status, words in case.reason) == (status, True), case.reason
+
+
+def test_the_cpu_engine_tells_constants_from_freed_memory():
     assert check("HostConstants").status == "pass"
 
 

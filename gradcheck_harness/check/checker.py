@@ -13,7 +13,7 @@ from ..engines.sources import GraphSource
 from ..errors import Unsupported
 from ..explain.diagnosis import describe_instability, diagnose
 from ..explain.evidence import EagerEvidence, overwritten_gradients
-from ..results import CaseResult
+from ..results import FREED_MEMORY, CaseResult
 from . import compare
 from .exceptions import describe, why_unsupported
 from .runs import run_eager, run_graphed
@@ -69,12 +69,19 @@ class Checker:
         eager = self._last_eager[1]
         self._phase = "graphed"
         graphed = run_graphed(case, self.engine, source, eager)
-        passed = CaseResult("", "pass", tensors=compare.tensor_list(eager, graphed))
-        if compare.identical(eager, graphed):
-            return passed
-        return self._look_closer(
-            case, source, compare.on_host(eager), compare.on_host(graphed), passed
-        )
+        result = CaseResult("", "pass", tensors=compare.tensor_list(eager, graphed))
+        if not compare.identical(eager, graphed):
+            result = self._look_closer(
+                case, source, compare.on_host(eager), compare.on_host(graphed), result
+            )
+        if result.status == "pass" and graphed.stray_write:
+            traced = run_graphed(case, self.engine, source, eager, trace_frees=True)
+            reason = (
+                f"A graph writes to {FREED_MEMORY}: {traced.stray_write or graphed.stray_write}. "
+                "The numbers agree here, but replay damages whatever gets that memory next."
+            )
+            return replace(result, status="error", reason=reason, cause=FREED_MEMORY)
+        return result
 
     def _look_closer(
         self, case: Case, source: GraphSource, eager: Trace, graphed: Trace, passed: CaseResult

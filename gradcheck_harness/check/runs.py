@@ -28,7 +28,12 @@ def run_eager(case: Case, engine: Engine, observer: Observer | None = None) -> T
 
 
 def run_graphed(
-    case: Case, engine: Engine, source: GraphSource, eager: Trace, observer: Observer | None = None
+    case: Case,
+    engine: Engine,
+    source: GraphSource,
+    eager: Trace,
+    observer: Observer | None = None,
+    trace_frees: bool = False,
 ) -> Trace:
     engine.reset(case)
     function = engine.graph_function(source)
@@ -37,7 +42,10 @@ def run_graphed(
     def run(case: Case, observer: Observer | None = None) -> Trace:
         arguments = graph_arguments(case, source, signature, engine.recipe(case), eager.has_kwargs)
         training = _seeded_training(case, engine, observer)
-        return training.run(_capture(training, function, arguments, eager))
+        watch = engine.memory_watch(trace_frees)
+        with watch.capturing():
+            runners = _capture(training, function, arguments, eager)
+        return replace(training.run(runners), stray_write=watch.stray_write())
 
     if case.earlier_capture != "none":
         # No reset follows: what this leaves behind in the process is the point.

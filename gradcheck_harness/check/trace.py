@@ -40,3 +40,5 @@ class Trace:
     signatures: dict[int, list[Signature]] = field(default_factory=dict)
     has_kwargs: bool = False
     attention: str = ""
+    stray_write: str = ""
+    """The freed tensor that a graph wrote to, in words."""

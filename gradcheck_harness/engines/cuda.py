@@ -18,7 +18,8 @@ from ..cases.case import Case
 from ..errors import Unsupported
 from ..stacks import te_layers
 from ..stacks.spec import LayerSpec
-from .engine import Engine
+from .engine import Engine, MemoryWatch
+from .freed_memory import CudaMemoryWatch
 from .machine import ATTENTION_SWITCHES, RECIPE_CLASSES
 from .sources import GraphSource
 
@@ -89,6 +90,10 @@ class CudaEngine(Engine):
     def release_memory(self) -> None:
         if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > _CACHE_LIMIT_BYTES:
             torch.cuda.empty_cache()
+
+    def memory_watch(self, trace_frees: bool) -> MemoryWatch:
+        has_snapshots = torch.cuda.get_allocator_backend() == "native"
+        return CudaMemoryWatch(trace_frees) if has_snapshots else MemoryWatch()
 
     def recipe(self, case: Case) -> Any:
         return None if case.recipe == "none" else _recipe(case.recipe)

@@ -14,6 +14,17 @@ from .machine import DEFAULT_DTYPES
 from .sources import GraphSource
 
 
+class MemoryWatch:
+    """Looks for graphs that use freed memory. This one leaves that to their replay."""
+
+    def capturing(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def stray_write(self) -> str:
+        """Return, after training, the freed tensor that a graph has written to, if any."""
+        return ""
+
+
 class Engine(ABC):
     """The defaults describe an engine without FP8 and without a choice of attention."""
 
@@ -46,6 +57,10 @@ class Engine(ABC):
 
     def release_memory(self) -> None:  # noqa: B027
         """Give back what finished cases left in caches."""
+
+    def memory_watch(self, trace_frees: bool) -> MemoryWatch:
+        """Return a watch for one capture. Tracing is slow, and tells where a tensor was freed."""
+        return MemoryWatch()
 
     def recipe(self, case: Case) -> Any:
         return None

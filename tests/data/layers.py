@@ -69,6 +69,19 @@ class ReplacedCache(Healthy):
         return output
 
 
+class ReplacedScratch(Healthy):
+    """Its numbers are right, because the graph writes the freed tensor before it reads it."""
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.scratch = torch.empty(spec.hidden_size, **self.options)
+
+    def forward(self, hidden):
+        output = self.linear(hidden) + self.scratch.copy_(hidden.detach()[0, 0])
+        self.scratch = torch.empty_like(self.scratch)
+        return output
+
+
 class HostConstants(Healthy):
     """Healthy: a kernel takes a number from the host by value."""
 
