@@ -64,11 +64,8 @@ def test_the_references_are_complete():
 def test_each_finding_has_a_command_that_a_config_holds_to_account():
     configs = [ROOT / f"configs/{name}.toml" for name in ("known-defects", "upstream-reports")]
     listed = [item for config in configs for item in load_plan(config, {}) if item.expected]
-    documented, unconfirmed = set(), set()
-    for section in PAGES[ROOT / "docs/findings.md"].split("\n## "):
-        found = unconfirmed if section.startswith("Not yet confirmed") else documented
-        found.update(map(parse_id, re.findall(r"--case (c\d\S+)", section)))
-    assert unconfirmed <= {item.case for item in load_plan(ROOT / "configs/full.toml", {})}
+    commands = re.findall(r"--case (c\d\S+)", PAGES[ROOT / "docs/findings.md"])
+    documented = set(map(parse_id, commands))
     assert {case for case in documented if not case.own_model} <= {item.case for item in listed}
     reasons = {item.expected.reason for item in listed}
     assert {item.expected.reason for item in listed if item.case in documented} == reasons

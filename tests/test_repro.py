@@ -117,5 +117,6 @@ def test_scripts_reproduce_the_known_defects_without_the_harness(tmp_path):
             about = case_id(item.case), finished.err[-1500:]
             assert finished.code == bool(item.expected), about
             # A script that merely crashes also exits 1.
-            raises = bool(item.expected and item.expected.raises)
-            assert ("tensors differ" in finished.out) != raises, about
+            raises = item.expected.raises if item.expected else ""
+            assert ("tensors differ" in finished.out) != bool(raises), about
+            assert raises in finished.err, about

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..cases.case import Case
 from ..report.text import bullets, fenced, markdown, rerun_command, tensor_lines
-from ..results import CaseResult, RunInfo
+from ..results import FREED_MEMORY, CaseResult, RunInfo
 from ..sweep.pool import Pool
 from . import repro
 from .neighbours import Setting, apply, as_flag
@@ -32,6 +32,8 @@ def files(
 
 def _issue(info: RunInfo, case: Case, failure: CaseResult, passing: list[str], script: str) -> str:
     symptom = "raises" if failure.status == "error" else "differs from eager training"
+    if failure.cause == FREED_MEMORY:
+        symptom = f"writes to {FREED_MEMORY}"
     blocks = [
         f"# `make_graphed_callables` {symptom} in {markdown(failure.case)}",
         markdown(failure.reason),
@@ -40,7 +42,7 @@ def _issue(info: RunInfo, case: Case, failure: CaseResult, passing: list[str], s
         blocks.append(bullets(lines))
     if failure.traceback:
         blocks.append(fenced(failure.traceback))
-    blocks += ["## To reproduce", "On a GPU this prints each tensor that differs, and exits 1."]
+    blocks += ["## To reproduce", "On a GPU this prints what goes wrong, and exits 1."]
     if repro.needs_swapped_file(case):
         blocks[-1] += (
             f" Put the graph.py of {markdown(case.graph_source)} beside it as `{SWAPPED_FILE}`."

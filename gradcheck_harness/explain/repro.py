@@ -14,7 +14,7 @@ from ..cases.case import Case
 from ..engines.arguments import graph_arguments
 from ..engines.machine import ATTENTION_SWITCHES, DETERMINISM, RECIPE_CLASSES
 from ..engines.sources import GraphSource
-from ..results import HOOK_CALLS, CaseResult
+from ..results import FREED_MEMORY, HOOK_CALLS, CaseResult
 from ..stacks.shapes import expert_splits
 
 MOST_LINES = 100
@@ -65,6 +65,7 @@ def script(case: Case, source: GraphSource, failure: CaseResult | None = None) -
             spec=_spec(case),
             held=bool(first and first.kind != "param_grad" and "overwritten" in first.diagnosis),
             state=bool(first and first.kind == "state" and not first.tensor.endswith(HOOK_CALLS)),
+            freed=bool(failure and failure.cause == FREED_MEMORY),
             hook_calls=bool(first and first.tensor.endswith(HOOK_CALLS)),
         )
     )
