@@ -140,3 +140,12 @@ def test_a_layer_of_te_modules_passes_in_fp8_or_is_skipped_on_the_cpu(device):
     axes = {"recipe": ["none", "delayed", "current"], "weight_cache": [False, True], "chunks": 2}
     cases = verify(model=ROOT / "examples/te_layer.py:Block", device=device, **axes).cases
     assert set(cases.status) == {"pass" if device == "cuda" else "skipped"}
+
+
+@pytest.mark.gpu
+def test_a_checkpoint_frees_the_cached_weight_of_layer_norm_linear_too():
+    axes = {"chunks": 1, "microbatches": 1, "layers": 1, "recipe": "current", "recompute": True}
+    model = ROOT / "examples/te_layer.py:Block"
+    cases = verify(model=model, weight_cache=[False, True], device="cuda", **axes).cases
+    assert list(cases.status) == ["pass", "error"]
+    assert "writes to freed memory" in cases.reason[1]

@@ -32,8 +32,9 @@ def files(
 
 def _issue(info: RunInfo, case: Case, failure: CaseResult, passing: list[str], script: str) -> str:
     symptom = "raises" if failure.status == "error" else "differs from eager training"
+    expected = "Graphed and eager training agree bit for bit."
     if failure.cause == FREED_MEMORY:
-        symptom = f"writes to {FREED_MEMORY}"
+        symptom, expected = f"writes to {FREED_MEMORY}", "The graphs write only to live tensors."
     blocks = [
         f"# `make_graphed_callables` {symptom} in {markdown(failure.case)}",
         markdown(failure.reason),
@@ -56,7 +57,7 @@ def _issue(info: RunInfo, case: Case, failure: CaseResult, passing: list[str], s
         "With gradcheck-harness:",
         fenced(rerun_command(failure.case, info.engine), "sh"),
     ]
-    blocks += ["## Expected", "Graphed and eager training agree bit for bit."]
+    blocks += ["## Expected", expected]
     if passing:
         blocks[-1] += " They do with any one of these changes:"
         blocks.append("\n".join(f"- {flag}" for flag in passing))
