@@ -19,6 +19,7 @@ from gradcheck_harness.engines.cpu import CpuEngine
 from gradcheck_harness.engines.sources import resolve
 from gradcheck_harness.explain import repro
 from gradcheck_harness.explain.draw import random_cases
+from gradcheck_harness.results import FREED_MEMORY, CaseResult
 from gradcheck_harness.stacks.spec import layer_specs
 from gradcheck_harness.sweep.pool import Pool
 
@@ -38,6 +39,15 @@ def test_scripts_are_short_and_import_only_torch_and_te():
             "transformer_engine",
         }
         assert len(text.splitlines()) <= 100, case_id(case)
+
+
+def test_only_a_script_for_freed_memory_claims_memory_and_it_stays_short():
+    source, failure = resolve("installed"), CaseResult("", "error", cause=FREED_MEMORY)
+    case = parse_id("c1-m1-l1-recipe:delayed-weight_cache:true-recompute:true-grads:main_grad")
+    text = repro.script(case, source, failure)
+    assert "list(claim_free_memory())" in ast.unparse(ast.parse(text))
+    assert len(text.splitlines()) <= 100
+    assert "claim" not in repro.script(case, source)
 
 
 def test_a_hostile_path_stays_a_string():
