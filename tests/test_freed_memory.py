@@ -24,8 +24,7 @@ def segment(stream, kind, size, pool=(0, 0)):
 @given(FREE_BLOCKS)
 def test_the_claims_take_every_free_byte_from_a_best_fit_allocator(free):
     segments = [*(segment(*block) for block in free), segment(7, "small", 512, pool=(0, 1))]
-    requests = requests_that_fill(segments)
-    for stream, size in [(key, size) for key in requests for size in requests[key]]:
+    for stream, size in requests_that_fill(segments):
         kind = "small" if size <= MIB else "large"
         best = min(block for block in free if block[:2] == (stream, kind) and block[2] >= size)
         free.remove(best)

@@ -5,7 +5,6 @@ every floating type. A graph that reads it gives wrong numbers, and one that wri
 """
 
 import gc
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -49,32 +48,25 @@ class CudaMemoryWatch(MemoryWatch):
             yield
             gc.collect()  # what only a cycle holds is freed sooner or later
         self._claim()
-        self._fill()
 
     def stray_write(self) -> str:
-        # There can be thousands of small claims, so they are looked at together.
-        small = [t for t in self._claimed if len(t) <= _LARGEST_SMALL_BLOCK]
-        large = [t for t in self._claimed if len(t) > _LARGEST_SMALL_BLOCK]
-        lowest = [t.min() for t in ([torch.cat(small), *large] if small else large)]
-        if not lowest or torch.stack(lowest).min() == _ALL_ONES:
+        lowest = torch.stack([t.min() for t in self._claimed]).tolist() if self._claimed else []
+        marked = [t for t, byte in zip(self._claimed, lowest, strict=True) if byte != _ALL_ONES]
+        if not marked:
             return ""
-        marks = [(t, (t != _ALL_ONES).nonzero()[:1].flatten().tolist()) for t in self._claimed]
-        return describe_write(
-            [t.data_ptr() + at for t, first in marks for at in first], self._frees
-        )
+        addresses = [t.data_ptr() + int((t != _ALL_ONES).nonzero()[0]) for t in marked]
+        return describe_write(addresses, self._frees)
 
     def _claim(self) -> None:
-        for handle, sizes in requests_that_fill(torch.cuda.memory_snapshot()).items():
+        torch.cuda.synchronize()
+        for handle, size in requests_that_fill(torch.cuda.memory_snapshot()):
             # A block goes only to the stream that it was first made for.
             stream = torch.cuda.ExternalStream(handle) if handle else torch.cuda.default_stream()
             with torch.cuda.stream(stream):
-                self._claimed += [torch.empty(n, dtype=torch.uint8, device="cuda") for n in sizes]
-
-    def _fill(self) -> None:
-        torch.cuda.synchronize()  # another stream may still be at work on a block that it freed
-        if self._claimed:
-            torch._foreach_zero_(self._claimed)
-            torch._foreach_add_(self._claimed, _ALL_ONES)
+                self._claimed.append(
+                    torch.full([size], _ALL_ONES, dtype=torch.uint8, device="cuda")
+                )
+        torch.cuda.synchronize()
 
     @contextmanager
     def _recording_frees(self) -> Iterator[None]:
@@ -87,15 +79,15 @@ class CudaMemoryWatch(MemoryWatch):
             torch.cuda.memory._record_memory_history(None)
 
 
-def requests_that_fill(segments: Sequence[dict[str, Any]]) -> dict[int, list[int]]:
-    """Return, by stream, the sizes of allocations that leave the default pool no free block."""
-    sizes: defaultdict[int, list[int]] = defaultdict(list)
+def requests_that_fill(segments: Sequence[dict[str, Any]]) -> list[tuple[int, int]]:
+    """Return the stream and size of allocations that leave the default pool no free block."""
+    requests = []
     for segment in (s for s in segments if tuple(s["segment_pool_id"]) == _DEFAULT_POOL):
         for size in (block["size"] for block in segment["blocks"] if block["state"] == "inactive"):
             piece = _LARGEST_SMALL_BLOCK if segment["segment_type"] == "small" else size
-            sizes[segment["stream"]] += [min(piece, size - at) for at in range(0, size, piece)]
+            requests += [(segment["stream"], min(piece, size - at)) for at in range(0, size, piece)]
     # The allocator takes the smallest block that fits, so split the large ones first.
-    return {stream: sorted(wanted, reverse=True) for stream, wanted in sizes.items()}
+    return sorted(requests, key=lambda request: -request[1])
 
 
 def describe_write(addresses: Sequence[int], frees: Sequence[dict[str, Any]]) -> str:
