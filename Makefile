@@ -3,7 +3,7 @@ PYTHON ?= python3
 CONFIG ?= configs/default.toml
 RUN = $(PYTHON) scripts/python.py
 
-.PHONY: verify matrix test lint bench
+.PHONY: verify matrix test lint docs bench
 
 verify: ## Check a config; ARGS passes flags on, and CONFIG= gives the bare 27-case grid
 	@$(RUN) run -m gradcheck_harness verify $(CONFIG) $(ARGS)
@@ -17,7 +17,11 @@ test: ## The harness's own tests
 lint:
 	@$(RUN) lint -m ruff check .
 	@$(RUN) lint -m ruff format --check .
+	@$(RUN) lint scripts/lint_imports.py
 	@$(RUN) lint -m mypy
+
+docs: ## Write docs/axes.md from the declarations of the axes
+	@$(RUN) run -m scripts.axes_page
 
 bench: ## The harness against a plain loop
 	@$(RUN) run -m benchmarks.throughput $(ARGS)

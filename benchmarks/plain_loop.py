@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from gradcheck_harness.cases.case import Case
 from gradcheck_harness.cases.config import load_plan
 from gradcheck_harness.cases.schedules import passes
-from gradcheck_harness.engines.machine import DETERMINISM
+from gradcheck_harness.devices.machine import DETERMINISM
 
 SEEDS = 2
 
@@ -25,14 +25,14 @@ SEEDS = 2
 def library(device: str) -> tuple[Callable[[Case], nn.Module], Callable[..., Any]]:
     """Return how to build a layer and how to graph it. On a GPU that is plain TE."""
     if device == "cpu":
-        from gradcheck_harness.engines.cpu import CpuEngine
-        from gradcheck_harness.engines.sources import resolve
-        from gradcheck_harness.stacks.spec import layer_specs
+        from gradcheck_harness.devices.cpu import CpuEngine
+        from gradcheck_harness.sources.files import resolve
+        from gradcheck_harness.workloads.stack import torch_layers
+        from gradcheck_harness.workloads.stack.setup import Setup
 
-        engine = CpuEngine()
         return (
-            lambda case: engine.build(case, layer_specs(case, torch.float32, engine.device)[0]),
-            engine.graph_function(resolve("installed")),
+            lambda case: torch_layers.build(Setup.of(case, "cpu")),
+            CpuEngine().graph_function(resolve("installed")),
         )
     os.environ.update(DETERMINISM)
     import transformer_engine.pytorch as te
@@ -54,10 +54,18 @@ def noise(case: Case, like: Tensor) -> Tensor:
     return like.new_empty(case.seq_len, case.batch_size, case.hidden_size).normal_()
 
 
-def train(case: Case, stack: nn.Module, calls: Sequence[Callable[..., Tensor]]) -> list[Tensor]:
+def train(
+    case: Case, stack: nn.Module, calls: Sequence[Callable[..., Tensor]], keep: bool
+) -> list[Tensor]:
     torch.manual_seed(case.seed)
     parameters = [parameter for parameter in stack.parameters() if parameter.numel()]
-    optimizer, seen = torch.optim.SGD(parameters, lr=1e-3), []
+    optimizer = torch.optim.SGD(parameters, lr=1e-3)
+    seen: list[Tensor] = []
+
+    def note(tensor: Any) -> None:
+        if keep:
+            seen.append(tensor.detach().clone())
+
     for _ in range(case.steps):
         optimizer.zero_grad()
         inputs: dict[tuple[int, int], Any] = {}
@@ -69,7 +77,7 @@ def train(case: Case, stack: nn.Module, calls: Sequence[Callable[..., Tensor]]) 
                 first = (chunk * case.microbatches + microbatch) * case.layers[0]
                 for call in calls[first : first + case.layers[0]]:
                     x = call(x)
-                    seen.append(x.detach().clone())
+                    note(x)
                 outputs[chunk, microbatch] = x
             else:
                 last = chunk + 1 == case.chunks
@@ -77,13 +85,17 @@ def train(case: Case, stack: nn.Module, calls: Sequence[Callable[..., Tensor]]) 
                     noise(case, parameters[0]) if last else inputs[chunk + 1, microbatch].grad
                 )
                 outputs[chunk, microbatch].backward(gradient)
-                seen.append(inputs[chunk, microbatch].grad.clone())
-        seen += [parameter.grad.clone() for parameter in parameters if parameter.grad is not None]
+                note(inputs[chunk, microbatch].grad)
+        for parameter in parameters:
+            note(parameter.grad)
         optimizer.step()
     return seen
 
 
-def check(case: Case, build: Callable[[Case], nn.Module], graph: Callable[..., Any]) -> bool:
+def check(
+    case: Case, build: Callable[[Case], nn.Module], graph: Callable[..., Any], keep: bool = True
+) -> bool:
+    """Without `keep` this is the bare training of both stacks, and compares nothing."""
     stacks = []
     for _ in range(2):
         torch.manual_seed(case.seed)
@@ -101,8 +113,8 @@ def check(case: Case, build: Callable[[Case], nn.Module], graph: Callable[..., A
         tuple(graphed), samples, num_warmup_iters=3, allow_unused_input=True, _order=order
     )
     expected, actual = (
-        train(case, eager, [eager[slot] for slot in slots]),
-        train(case, graphed, graphs),
+        train(case, eager, [eager[slot] for slot in slots], keep),
+        train(case, graphed, graphs, keep),
     )
     return all(torch.equal(a, b) for a, b in zip(expected, actual, strict=True))
 

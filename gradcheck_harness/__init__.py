@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .api import Results, verify, verify_case
     from .errors import UsageError
-    from .stacks.spec import LayerSpec
+    from .workloads.stack.spec import LayerSpec
 
 __version__ = "0.1.0"
 __all__ = ["LayerSpec", "Results", "UsageError", "verify", "verify_case"]
 
 _HOMES = {
-    "LayerSpec": ".stacks.spec",
+    "LayerSpec": ".workloads.stack.spec",
     "Results": ".api",
     "UsageError": ".errors",
     "verify_case": ".api",

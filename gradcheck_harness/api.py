@@ -12,12 +12,12 @@ from .cases.config import load_plan, read_axes
 from .cases.grid import Grid, Planned, case_grid, plan
 from .cases.limits import DEFAULT_TIMEOUT
 from .errors import UsageError
+from .judge.results import CaseResult, ExitCode
 from .report.summary import Summary
 from .report.text import failure_message
-from .results import CaseResult, ExitCode
+from .run import run_plan
 from .sweep.journal import JOURNAL, Journal
 from .sweep.pool import Pool
-from .sweep.run import run_plan
 
 if TYPE_CHECKING:
     import pandas

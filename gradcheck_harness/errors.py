@@ -12,6 +12,10 @@ class Unsupported(Exception):
     """A release or a device lacks something that a case needs, so the case is skipped."""
 
 
+class UnsupportedMidway(Unsupported):
+    """The lack showed only during a capture, which leaves the process unfit for more."""
+
+
 def suggest(word: str, valid: Iterable[str]) -> str:
     """Return a sentence that names the nearest valid word, or all of them if none is near."""
     words = list(valid)

@@ -14,13 +14,13 @@ from .cases.grid import Planned
 from .cases.ids import case_id
 from .cases.limits import DEFAULT_TIMEOUT
 from .errors import UsageError
+from .judge.results import TROUBLE, CaseResult, ExitCode, RunInfo, Status
 from .pytest_plugin import FIXTURE
+from .report.folder import OutputFolder
 from .report.summary import Summary
 from .report.text import failure_message
-from .results import TROUBLE, CaseResult, ExitCode, RunInfo, Status
-from .sweep.folder import OutputFolder
+from .run import describe_run
 from .sweep.pool import Pool
-from .sweep.run import describe_run
 
 
 def parametrize(metafunc: pytest.Metafunc) -> None:

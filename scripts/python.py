@@ -37,7 +37,13 @@ _TEST = {
 PACKAGES = {  # by the name under which each is imported
     "run": _RUN,
     "test": _TEST,
-    "lint": {**_TEST, "mypy": "mypy", "ruff": "ruff", "pandas-stubs": "pandas-stubs"},
+    "lint": {
+        **_TEST,
+        "importlinter": "import-linter",
+        "mypy": "mypy",
+        "ruff": "ruff",
+        "pandas-stubs": "pandas-stubs",
+    },
 }
 
 

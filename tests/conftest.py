@@ -1,12 +1,16 @@
 import pytest
+import torch
 from hypothesis import settings
 
-from gradcheck_harness.engines.machine import visible_gpus
+from gradcheck_harness.cases.values import WORKLOADS
+from gradcheck_harness.devices.machine import visible_gpus
 
 from . import helpers
 
 # Listed for a Python in which the package is not installed.
 pytest_plugins = ["gradcheck_harness.pytest_plugin", "pytester"]
+
+torch.set_num_threads(1)  # as in a worker; idle threads would spin against the other tests
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -22,6 +26,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def pair(monkeypatch):
+    """Makes the tests' two-rank workload a value of the axis."""
+    monkeypatch.setitem(WORKLOADS, "pair", "tests.data.pair:Pair")
 
 
 @pytest.fixture

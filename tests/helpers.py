@@ -6,7 +6,10 @@ import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
-from gradcheck_harness.engines.sources import resolve
+from gradcheck_harness.judge.recorder import Recorder, Request
+from gradcheck_harness.judge.recording import Recording
+from gradcheck_harness.sources.files import resolve
+from gradcheck_harness.sweep.ranks import run_ranks
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ROOT / "tests/data/layers.py"
@@ -42,6 +45,31 @@ def read_csv(path):
 
 def verdicts(folder):
     return {row["case"]: row["status"] for row in read_csv(Path(folder, "cases.csv"))}
+
+
+def recording(*steps):
+    """Return the recording of these gradients, given by name for each step."""
+    made = Recording(1)
+    recorder = Recorder(0, Request(range(1, len(steps) + 1)), made.receive)
+    for gradients in steps:
+        for name, gradient in gradients.items():
+            recorder.add(name, "param_grad", gradient)
+        recorder.end_step()
+    recorder.finish()
+    return made
+
+
+def record(workload, case, graphs=False, request=None):
+    """Run a workload in this process, keeping every tensor unless a request says otherwise."""
+    made = Recording(ranks := workload.ranks(case))
+
+    def train(rank, deliver):
+        recorder = Recorder(rank, request or Request(range(1, case.steps + 1)), deliver)
+        workload.train(case, resolve(case.graph_source), graphs, recorder)
+        return recorder.finish()
+
+    made.remarks = run_ranks(train, ranks, made.receive)
+    return made
 
 
 def pattern(results):

@@ -9,6 +9,7 @@ from gradcheck_harness.cases.case import AXES
 from gradcheck_harness.cases.config import load_plan
 from gradcheck_harness.cases.ids import parse_id
 from gradcheck_harness.report.tables import CASE_COLUMNS, GRADIENT_COLUMNS
+from scripts import axes_page
 
 from .helpers import ROOT, run
 
@@ -53,10 +54,8 @@ def test_ci_runs_the_make_commands():
 
 
 def test_the_references_are_complete():
-    axes, reports = PAGES[ROOT / "docs/axes.md"], PAGES[ROOT / "docs/reports.md"]
-    for name, axis in AXES.items():
-        [row] = [line for line in axes.splitlines() if line.startswith(f"| `{name}` |")]
-        assert all(f"`{axis.kind.write(value)}`" in row for value in axis.kind.choices), name
+    assert PAGES[axes_page.PAGE] == axes_page.page(), "Run `make docs`."
+    reports = PAGES[ROOT / "docs/reports.md"]
     for column in {*CASE_COLUMNS, *GRADIENT_COLUMNS} - set(AXES):
         assert f"`{column}`" in reports
 
@@ -71,7 +70,22 @@ def test_each_finding_has_a_command_that_a_config_holds_to_account():
     assert {item.expected.reason for item in listed if item.case in documented} == reasons
 
 
+def test_each_finding_has_a_section_under_its_name_and_keeps_its_letter():
+    findings = PAGES[ROOT / "docs/findings.md"]
+    planned = load_plan(ROOT / "configs/known-defects.toml", {})
+    names = {item.expected.reason.partition(":")[0] for item in planned if item.expected}
+    assert names <= set(re.findall(r"^### (.*)", findings, re.MULTILINE))
+    assert sorted(re.findall(r"\| ([A-Z]) \|$", findings, re.MULTILINE)) == list("ABCDEFGHIJKLM")
+
+
 def test_links_lead_somewhere():
     for path, text in {ROOT / "README.md": README, **PAGES}.items():
-        for target in re.findall(r"\]\(([^)#]+)", text):
-            assert (path.parent / target).exists(), (path.name, target)
+        for file, section in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+            target = path.parent / file if file else path
+            assert target.exists(), (path.name, file)
+            if section:
+                titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                anchors = [
+                    re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles
+                ]
+                assert section in anchors, (path.name, file, section)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gradcheck_harness.engines.sources import resolve
+from gradcheck_harness.sources.files import resolve
 
 from .helpers import ROOT, run, verdicts
 

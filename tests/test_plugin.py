@@ -41,7 +41,7 @@ def suite(pytester, monkeypatch, real_cache):
 
 @pytest.fixture(scope="module")
 def real_cache():
-    from gradcheck_harness.engines.releases import cache_folder
+    from gradcheck_harness.sources.releases import cache_folder
 
     return str(cache_folder())  # pytester moves the home folder
 

@@ -1,13 +1,16 @@
-"""The case: one value on every axis."""
+"""The case: one value on every axis. Each axis is declared here, and nowhere else."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from . import schedules
-from .axis import Axis, axis
+from .axis import Axis, axis, below, fewer, never
+from .limits import MAX_STEPS
 from .values import (
     BUILT_IN_MODELS,
     COUNT,
+    DTYPE,
     FLAG,
     FRACTION,
     GRAPH_SOURCE,
@@ -15,24 +18,32 @@ from .values import (
     MODEL,
     ORDER,
     RANK,
+    WORKLOAD,
     choice,
     whole,
 )
 
-_DTYPE_ALIASES = {
-    "bfloat16": "bf16",
-    "float16": "fp16",
-    "half": "fp16",
-    "float32": "fp32",
-    "float": "fp32",
-    "float64": "fp64",
-    "double": "fp64",
-}
 _SCOPE = choice("none", "shared", "per_chunk")
+_MODELS_SIMPLEST_FIRST = ("linear", "mlp", "grouped", "ops", "transformer")
+_TRANSFORMER_ONLY = "mask and rotary are arguments of the transformer model"
 
 
 def _interleaved(case: "Case") -> bool:
     return case.schedule == "interleaved"
+
+
+def _shallower(case: "Case") -> Iterator[tuple[int, ...]]:
+    yield from ((count,) for count in fewer(max(case.layers)))
+    if len(case.layers) > 1:
+        yield (max(case.layers),)
+        for index, count in enumerate(case.layers):
+            if count > 1:
+                yield *case.layers[:index], count - 1, *case.layers[index + 1 :]
+
+
+def _simpler_models(case: "Case") -> tuple[str, ...]:
+    models = _MODELS_SIMPLEST_FIRST
+    return () if case.own_model else models[: models.index(case.model)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,14 +54,53 @@ class Case:
     new axis defaults to the behaviour that came before it.
     """
 
-    chunks: int = axis(2, COUNT, "shape", "Model chunks on this rank")
-    microbatches: int = axis(2, COUNT, "shape", "Microbatches per step")
-    layers: tuple[int, ...] = axis((2,), LAYERS, "shape", "Layers per chunk: 2, or uneven 2+1+3")
+    chunks: int = axis(
+        2,
+        COUNT,
+        "shape",
+        "Model chunks on this rank",
+        details="Each feeds the next",
+        workloads=None,
+        draws=(1, 2, 2, 3),
+        always_drawn=True,
+        shrinks=lambda c: fewer(c.chunks),
+        escapes=(1,),
+    )
+    microbatches: int = axis(
+        2,
+        COUNT,
+        "shape",
+        "Microbatches per step",
+        workloads=None,
+        draws=(1, 2, 3, 4, 5),
+        always_drawn=True,
+        shrinks=lambda c: fewer(c.microbatches),
+        escapes=(1,),
+    )
+    layers: tuple[int, ...] = axis(
+        (2,),
+        LAYERS,
+        "shape",
+        "Layers per chunk: 2, or uneven 2+1+3",
+        details="Uneven counts pair only with that many chunks",
+        workloads=None,
+        shrinks=_shallower,
+        escapes=((1,),),
+    )
     graph_source: str = axis(
         "installed",
         GRAPH_SOURCE,
         "graphing",
         "The graph.py under test: installed, a release, torch, or a file, wheel or checkout",
+        details="See [choosing a graph.py](getting-started.md#choosing-a-graphpy)",
+        workloads=None,
+        refuses={
+            "torch.cuda.make_graphed_callables takes only the shared schedule": lambda c: (
+                c.graph_source == "torch" and c.schedule != "shared"
+            )
+        },
+        shrinks=never,
+        escapes=("installed",),
     )
     schedule: str = axis(
         "interleaved",
@@ -59,92 +109,346 @@ class Case:
         ),
         "shape",
         "The order of forward and backward passes",
+        details="Megatron's (1F1B for one chunk); all forwards first; one graph per layer for all "
+        "microbatches, with no `_order`; a legal order drawn from `seed`; set by `order`",
+        draws=("interleaved", "gpipe", "shared", "random"),
+        always_drawn=True,
+        # A literal order keeps its shape as the counts shrink, and a random one does not.
+        shrinks=lambda c: ["interleaved", *["literal"] * (c.schedule == "random")],
+        escapes=("interleaved", "gpipe", "shared"),
     )
     order: tuple[float, ...] = axis(
-        (), ORDER, "shape", "A literal order, such as 1,2,-2,-1; part several with ;"
+        (),
+        ORDER,
+        "shape",
+        "A literal order, such as 1,2,-2,-1; part several with ;",
+        details="Also written `F1F2B2B1`. It sets `chunks` and `microbatches`",
+        shrinks=never,
     )
-    pp_size: int = axis(2, whole(1, 1024), "shape", "Pipeline size", _interleaved)
-    pp_rank: int = axis(0, RANK, "shape", "Pipeline rank, or all", _interleaved)
+    pp_size: int = axis(
+        2,
+        whole(1, 1024),
+        "shape",
+        "Pipeline size",
+        details="For `interleaved`",
+        applies=_interleaved,
+        draws=(1, 2, 2, 4),
+        always_drawn=True,
+    )
+    pp_rank: int = axis(
+        0,
+        RANK,
+        "shape",
+        "Pipeline rank, or all",
+        details="For `interleaved`",
+        applies=_interleaved,
+        draws=(0, 0, 1, 3),
+        always_drawn=True,
+    )
     group_size: int = axis(
-        0, COUNT, "shape", "Microbatches per interleaving group; pp_size unless set", _interleaved
+        0,
+        COUNT,
+        "shape",
+        "Microbatches per interleaving group; pp_size unless set",
+        applies=_interleaved,
+        draws=(1, 3),
     )
     model: str = axis(
-        "transformer", MODEL, "feature", "A built-in layer, or your own as FILE.py:NAME"
+        "transformer",
+        MODEL,
+        "feature",
+        "A built-in layer, or your own as FILE.py:NAME",
+        details="`TransformerLayer`, `LayerNormMLP`, `Linear`, an MLP of `te.ops`, "
+        "`GroupedLinear` with two experts; or [your own](own-layers.md)",
+        refuses={
+            "the grouped model needs a token for each of its two experts": lambda c: (
+                c.model == "grouped" and c.seq_len * c.batch_size < 2
+            )
+        },
+        always_drawn=True,
+        plainest="linear",
+        shrinks=_simpler_models,
+        escapes=(),
     )
-    hidden_size: int = axis(128, whole(1, 65_536), "size", "Hidden size")
+    hidden_size: int = axis(
+        128,
+        whole(1, 65_536),
+        "size",
+        "Hidden size",
+        draws=(64, 256),
+        shrinks=lambda c: below(c.hidden_size, 32, 128),
+    )
     heads: int = axis(
         2,
         whole(1, 1024),
         "size",
         "Attention heads",
-        lambda case: case.model == "transformer" or case.own_model,
+        applies=lambda c: c.model == "transformer" or c.own_model,
+        draws=(1, 4),
+        shrinks=lambda c: below(c.heads, 2),
     )
-    seq_len: int = axis(32, whole(1, 1_048_576), "size", "Sequence length")
-    batch_size: int = axis(2, whole(1, 65_536), "size", "Sequences per microbatch")
+    seq_len: int = axis(
+        32,
+        whole(1, 1_048_576),
+        "size",
+        "Sequence length",
+        draws=(16, 64),
+        shrinks=lambda c: below(c.seq_len, 8, 32),
+    )
+    batch_size: int = axis(
+        2,
+        whole(1, 65_536),
+        "size",
+        "Sequences per microbatch",
+        draws=(1, 4),
+        shrinks=lambda c: below(c.batch_size, 1, 2),
+    )
     dtype: str = axis(
         "auto",
-        choice("auto", "bf16", "fp16", "fp32", "fp64", aliases=_DTYPE_ALIASES),
+        DTYPE,
         "feature",
         "Parameter and activation type; auto is bf16 on a GPU and fp32 on the CPU",
+        details="TE's kernels have no fp64",
+        workloads=None,
+        escapes=(),
     )
-    bias: bool = axis(True, FLAG, "feature", "Linear layers have a bias")
+    bias: bool = axis(True, FLAG, "feature", "Linear layers have a bias", plainest=False)
     attention: str = axis(
-        "auto", choice("auto", "fused", "flash", "unfused"), "feature", "TE's attention back end"
+        "auto",
+        choice("auto", "fused", "flash", "unfused"),
+        "feature",
+        "TE's attention back end",
+        refuses={
+            "this model has no attention": lambda c: (
+                c.attention != "auto" and c.model != "transformer" and not c.own_model
+            ),
+            "fused and flash attention need bf16 or fp16": lambda c: (
+                c.attention in ("fused", "flash") and c.dtype in ("fp32", "fp64")
+            ),
+        },
+        needs_gpu={
+            "choosing an attention back end needs TE's kernels, and so a GPU": lambda c: (
+                c.attention != "auto"
+            )
+        },
     )
-    mask: str = axis("none", _SCOPE, "feature", "A fresh attention mask with each microbatch")
-    rotary: str = axis("none", _SCOPE, "feature", "A constant rotary table as a keyword argument")
+    mask: str = axis(
+        "none",
+        _SCOPE,
+        "feature",
+        "A fresh attention mask with each microbatch",
+        details="An arbitrary `attention_mask`, for all chunks or for each",
+        refuses={
+            _TRANSFORMER_ONLY: lambda c: c.mask != "none" and c.model != "transformer",
+            "only unfused attention takes an arbitrary mask": lambda c: (
+                c.mask != "none" and c.attention in ("fused", "flash")
+            ),
+        },
+    )
+    rotary: str = axis(
+        "none",
+        _SCOPE,
+        "feature",
+        "A constant rotary table as a keyword argument",
+        details="One `rotary_pos_emb` is given both as the sample and at replay",
+        refuses={
+            _TRANSFORMER_ONLY: lambda c: c.rotary != "none" and c.model != "transformer",
+            "rotary tables need an even head size": lambda c: (
+                c.rotary != "none" and c.hidden_size // c.heads % 2
+            ),
+        },
+    )
     outputs: str = axis(
         "single",
         choice("single", "pair", "with_none"),
         "feature",
         "What a built-in layer returns: a tensor, two tensors, or a tensor and None",
+        refuses={
+            "your own layer decides what it returns": lambda c: (
+                c.own_model and c.outputs != "single"
+            )
+        },
     )
     recipe: str = axis(
         "none",
         choice("none", "delayed", "current", "block", "mxfp8", "nvfp4"),
         "feature",
         "The FP8 or FP4 recipe",
+        details="The last two need Blackwell, and have not been run. As in Megatron, delayed "
+        "scaling has one autocast per chunk, and the others one per layer",
+        refuses={
+            "quantized GEMMs need hidden_size and seq_len × batch_size in multiples of 32": (
+                lambda c: c.quantized and (c.hidden_size % 32 or c.seq_len * c.batch_size % 32)
+            )
+        },
+        needs_gpu={"the {value} recipe needs TE's kernels, and so a GPU": lambda c: c.quantized},
     )
-    weight_cache: bool = axis(False, FLAG, "feature", "Quantize weights once per step")
+    weight_cache: bool = axis(
+        False,
+        FLAG,
+        "feature",
+        "Quantize weights once per step",
+        details="`cache_quantized_params`, with `is_first_microbatch` in both runs",
+        refuses={"the ops model has no weight cache": lambda c: c.caches and c.model == "ops"},
+        needs_gpu={"the weight cache needs TE's kernels, and so a GPU": lambda c: c.caches},
+    )
     first_last_bf16: bool = axis(
-        False, FLAG, "feature", "Leave the first and last layer out of FP8"
+        False,
+        FLAG,
+        "feature",
+        "Leave the first and last layer out of FP8",
+        refuses={
+            "first_last_bf16 needs a recipe and three layers or more": lambda c: (
+                c.first_last_bf16 and (not c.quantized or c.total_layers < 3)
+            ),
+            "delayed scaling shares one autocast per chunk, so it has no first_last_bf16": (
+                lambda c: c.first_last_bf16 and c.recipe == "delayed"
+            ),
+        },
     )
     grads: str = axis(
         "set_to_none",
         choice("set_to_none", "zeroed", "preallocated", "main_grad"),
         "feature",
         "Where gradients accumulate, and how they are cleared",
+        details="None before each step; None at first, then zeroed in place; zeros from before "
+        "capture; Megatron's float32 buffer and its hook",
     )
     fuse_wgrad: bool = axis(
         True,
         FLAG,
         "feature",
         "With main_grad, the weight-gradient GEMM accumulates into it directly",
-        lambda case: case.grads == "main_grad",
+        details="On the CPU the hook does, unless the gradient is delayed",
+        applies=lambda c: c.grads == "main_grad",
     )
     delay_wgrad: str = axis(
         "none",
         choice("none", "immediate", "late", "literal"),
         "feature",
         "Where delayed weight gradients run: right after their backward, or as late as allowed",
+        details="`late` is just before that chunk's next backward, and `literal` where `order` "
+        "puts it. Makes `layers` default to 1",
+        refuses={
+            "delayed weight gradients need one layer per chunk": lambda c: (
+                c.delayed and c.layers != (1,)
+            ),
+            "this model has no delayed weight gradients": lambda c: (
+                c.delayed and c.model in ("transformer", "ops")
+            ),
+            "a frozen weight has no gradient to delay": lambda c: c.delayed and c.frozen,
+            "the shared schedule captures a weight gradient right after its backward": lambda c: (
+                c.delay_wgrad == "late" and c.schedule == "shared"
+            ),
+        },
+        needs_gpu={
+            "TE's kernels decide which bias of an MLP is delayed; it needs a GPU": lambda c: (
+                c.delayed and c.model == "mlp" and c.bias
+            )
+        },
+        draws=("none", "immediate", "late"),
+        escapes=("none", "immediate", "late"),
     )
-    reuse_buffers: bool = axis(False, FLAG, "graphing", "Graphs share input and output buffers")
-    clone_grads: bool = axis(True, FLAG, "graphing", "Replay clones the gradients that it returns")
-    warmups: int = axis(3, whole(0, 100), "graphing", "Warm-up iterations before capture")
+    reuse_buffers: bool = axis(
+        False,
+        FLAG,
+        "graphing",
+        "Graphs share input and output buffers",
+        details="`_reuse_graph_input_output_buffers`",
+        refuses={
+            "buffer reuse needs an order, and the shared schedule passes none": lambda c: (
+                c.reuse_buffers and c.schedule == "shared"
+            )
+        },
+    )
+    clone_grads: bool = axis(
+        True,
+        FLAG,
+        "graphing",
+        "Replay clones the gradients that it returns",
+        details="`clone_param_grads_on_return`. Releases before 2.19 lack it and never clone, so "
+        "both values run there",
+    )
+    warmups: int = axis(
+        3,
+        whole(0, 100),
+        "graphing",
+        "Warm-up iterations before capture",
+        details="`num_warmup_iters`",
+        draws=(0, 1, 1, 2),
+        escapes=(3,),
+    )
     earlier_capture: str = axis(
         "none",
         choice("none", "same", "weight_cache"),
         "graphing",
         "First capture and train another stack: the same, or one with the weight cache",
     )
-    dropout: float = axis(0.0, FRACTION, "feature", "Dropout probability")
-    recompute: bool = axis(False, FLAG, "feature", "An activation checkpoint inside each layer")
-    frozen: bool = axis(False, FLAG, "feature", "Freeze the last layer's first parameter")
+    dropout: float = axis(
+        0.0, FRACTION, "feature", "Dropout probability", draws=(0.1,), escapes=(0.0,)
+    )
+    recompute: bool = axis(
+        False,
+        FLAG,
+        "feature",
+        "An activation checkpoint inside each layer",
+        details="It is reentrant",
+        refuses={
+            "a reentrant checkpoint needs an input that requires a gradient": lambda c: (
+                c.recompute and not c.input_grad
+            )
+        },
+    )
+    frozen: bool = axis(
+        False,
+        FLAG,
+        "feature",
+        "Freeze the last layer's first parameter",
+        refuses={
+            "freezing the only weight leaves nothing to train": lambda c: (
+                c.frozen and c.total_layers == 1 and c.model in ("linear", "grouped")
+            )
+        },
+    )
     input_grad: bool = axis(True, FLAG, "feature", "The first chunk's input needs a gradient")
-    steps: int = axis(3, whole(1, 10_000), "size", "Training steps")
-    seed: int = axis(0, whole(0, 2**32 - 1), "size", "Seed of weights, data and random orders")
+    steps: int = axis(
+        3,
+        whole(1, MAX_STEPS),
+        "size",
+        "Training steps",
+        details="Each ends with an update. See [long runs](engines.md#long-runs)",
+        workloads=None,
+        draws=(2, 4),
+        shrinks=lambda c: fewer(c.steps),
+    )
+    seed: int = axis(
+        0,
+        whole(0, 2**32 - 1),
+        "size",
+        "Seed of weights, data and random orders",
+        workloads=None,
+        draws=range(1, 1000),
+        always_drawn=True,
+    )
     tolerance: float = axis(
-        0.0, FRACTION, "size", "Relative error allowed per tensor; 0 compares exactly"
+        0.0,
+        FRACTION,
+        "size",
+        "Relative error allowed per tensor; 0 compares exactly",
+        details="See [own layers](own-layers.md#tolerance)",
+        workloads=None,
+        shrinks=never,
+    )
+    workload: str = axis(
+        "stack",
+        WORKLOAD,
+        "feature",
+        "What trains",
+        details="`stack` is the harness's own loop over a stack of layers",
+        workloads=None,
+        draws=(),
+        shrinks=never,
+        escapes=(),
     )
 
     @property
@@ -160,18 +464,17 @@ class Case:
         return self.model not in BUILT_IN_MODELS
 
     @property
-    def fused_accumulation(self) -> bool:
-        return self.grads == "main_grad" and self.fuse_wgrad
+    def quantized(self) -> bool:
+        return self.recipe != "none"
 
     @property
-    def dropout_after_layer(self) -> float:
-        """The transformer has dropout of its own, and an own layer reads it from its spec."""
-        return 0.0 if self.model == "transformer" or self.own_model else self.dropout
+    def delayed(self) -> bool:
+        return self.delay_wgrad != "none"
 
     @property
-    def quantized_layers(self) -> tuple[bool, ...]:
-        edges = (0, self.total_layers - 1) if self.first_last_bf16 else ()
-        return tuple(self.recipe != "none" and i not in edges for i in range(self.total_layers))
+    def caches(self) -> bool:
+        """Whether this capture or an earlier one has the weight cache."""
+        return self.weight_cache or self.earlier_capture == "weight_cache"
 
     def full_order(self) -> schedules.Order:
         """Return one step's passes, in the notation of TE's `_order`."""

@@ -29,7 +29,7 @@ def complete(
             else draw.choice(options)
             for name, options in values.items()
         } | dict(fixed)
-        if (case := build(row)) and all(_has_effect(name, case) for name in fixed):
+        if (case := build(row)) and all(AXES[name].has_effect(case) for name in fixed):
             return row
     return None
 
@@ -48,7 +48,7 @@ def covering_cases(values: Values, strength: int, build: Build) -> Iterator[Case
 
     def gain(row: dict[str, Any]) -> list[tuple[_Setting, ...]]:
         case = build(row)
-        settings = [(name, row[name]) for name in varied if case and _has_effect(name, case)]
+        settings = [(name, row[name]) for name in varied if case and AXES[name].has_effect(case)]
         return [c for c in combinations(settings, strength) if c in uncovered] if case else []
 
     while uncovered:
@@ -75,8 +75,3 @@ def covering_cases(values: Values, strength: int, build: Build) -> Iterator[Case
             del uncovered[combination]
         if case := build(row):
             yield case
-
-
-def _has_effect(name: str, case: Case) -> bool:
-    applies = AXES[name].applies
-    return applies is None or applies(case)

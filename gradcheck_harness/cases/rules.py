@@ -1,14 +1,17 @@
 """Which values make a case, and which combinations Transformer Engine does not offer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from ..errors import UsageError
 from . import schedules
 from .case import AXES, Case
-from .limits import MAX_GRAPHS, MAX_RECORDED_ELEMENTS
+from .estimates import elements_per_step
+from .limits import MAX_GRAPHS, MAX_LISTED_STEPS, MAX_RECORDED_ELEMENTS
 from .values import LAYERS
+
+_CONFLICTS = [rule for axis in AXES.values() for rule in axis.refuses.items()]
 
 
 class Misfit(UsageError):
@@ -35,11 +38,7 @@ def make_case(values: Mapping[str, Any]) -> Case:
             )
         given["layers"] = layers[:1] if len(set(layers)) == 1 else layers
     case = Case(**given)
-    idle = {
-        name: AXES[name].default
-        for name in given
-        if (applies := AXES[name].applies) and not applies(case)
-    }
+    idle = {name: AXES[name].default for name in given if not AXES[name].has_effect(case)}
     if case.group_size == case.pp_size:
         idle["group_size"] = 0
     case = replace(case, **idle) if idle else case
@@ -84,17 +83,12 @@ def _check_size(case: Case) -> None:
             f"a case of {graphs:,} graphs (chunks × layers × microbatches) is over the limit of "
             f"{MAX_GRAPHS:,}. Lower one of them."
         )
-    if (elements := recorded_elements(case)) > MAX_RECORDED_ELEMENTS:
+    kept_steps = case.steps if case.tolerance else min(case.steps, MAX_LISTED_STEPS)
+    if (elements := kept_steps * elements_per_step(case)) > MAX_RECORDED_ELEMENTS:
         raise UsageError(
             f"a case that keeps about {elements:,} numbers is over the limit of "
             f"{MAX_RECORDED_ELEMENTS:,}. Lower hidden_size, seq_len, batch_size or steps."
         )
-
-
-def recorded_elements(case: Case) -> int:
-    """Estimate the numbers that a run keeps, as for a transformer."""
-    activations = 4 * case.microbatches * case.seq_len * case.batch_size * case.hidden_size
-    return case.steps * case.total_layers * (12 * case.hidden_size**2 + activations)
 
 
 def changed(case: Case, **changes: Any) -> Case | None:
@@ -107,71 +101,17 @@ def changed(case: Case, **changes: Any) -> Case | None:
     return None if conflict(result) else result
 
 
-def _delayed(case: Case) -> bool:
-    return case.delay_wgrad != "none"
-
-
-def _quantized(case: Case) -> bool:
-    return case.recipe != "none"
-
-
-def _cached(case: Case) -> bool:
-    return case.weight_cache or case.earlier_capture == "weight_cache"
-
-
-_CONFLICTS: dict[str, Callable[[Case], bool]] = {
-    "buffer reuse needs an order, and the shared schedule passes none": lambda c: (
-        c.reuse_buffers and c.schedule == "shared"
-    ),
-    "torch.cuda.make_graphed_callables takes only the shared schedule": lambda c: (
-        c.graph_source == "torch" and c.schedule != "shared"
-    ),
-    "mask and rotary are arguments of the transformer model": lambda c: (
-        c.model != "transformer" and (c.mask, c.rotary) != ("none", "none")
-    ),
-    "this model has no attention": lambda c: (
-        c.attention != "auto" and c.model != "transformer" and not c.own_model
-    ),
-    "only unfused attention takes an arbitrary mask": lambda c: (
-        c.mask != "none" and c.attention in ("fused", "flash")
-    ),
-    "fused and flash attention need bf16 or fp16": lambda c: (
-        c.attention in ("fused", "flash") and c.dtype in ("fp32", "fp64")
-    ),
-    "rotary tables need an even head size": lambda c: (
-        c.rotary != "none" and c.hidden_size // c.heads % 2 == 1
-    ),
-    "your own layer decides what it returns": lambda c: c.own_model and c.outputs != "single",
-    "the grouped model needs a token for each of its two experts": lambda c: (
-        c.model == "grouped" and c.seq_len * c.batch_size < 2
-    ),
-    "delayed weight gradients need one layer per chunk": lambda c: _delayed(c) and c.layers != (1,),
-    "this model has no delayed weight gradients": lambda c: (
-        _delayed(c) and c.model in ("transformer", "ops")
-    ),
-    "a frozen weight has no gradient to delay": lambda c: _delayed(c) and c.frozen,
-    "the shared schedule captures a weight gradient right after its backward": lambda c: (
-        c.delay_wgrad == "late" and c.schedule == "shared"
-    ),
-    "freezing the only weight leaves nothing to train": lambda c: (
-        c.frozen and c.total_layers == 1 and c.model in ("linear", "grouped")
-    ),
-    "a reentrant checkpoint needs an input that requires a gradient": lambda c: (
-        c.recompute and not c.input_grad
-    ),
-    "the ops model has no weight cache": lambda c: _cached(c) and c.model == "ops",
-    "first_last_bf16 needs a recipe and three layers or more": lambda c: (
-        c.first_last_bf16 and (not _quantized(c) or c.total_layers < 3)
-    ),
-    "delayed scaling shares one autocast per chunk, so it has no first_last_bf16": lambda c: (
-        c.first_last_bf16 and c.recipe == "delayed"
-    ),
-    "quantized GEMMs need hidden_size and seq_len × batch_size in multiples of 32": lambda c: (
-        _quantized(c) and bool(c.hidden_size % 32 or c.seq_len * c.batch_size % 32)
-    ),
-}
-
-
 def conflict(case: Case) -> str | None:
     """Return why running the case would misuse TE on any device, or None."""
-    return next((reason for reason, holds in _CONFLICTS.items() if holds(case)), None)
+    return next((reason for reason, holds in _CONFLICTS if holds(case)), None)
+
+
+def why_gpu(case: Case) -> str | None:
+    """Return why the CPU engine cannot run the case, or None."""
+    reasons = (
+        reason.format(value=getattr(case, name))
+        for name, axis in AXES.items()
+        for reason, holds in axis.needs_gpu.items()
+        if holds(case)
+    )
+    return next(reasons, None)

@@ -11,6 +11,8 @@ from ..errors import UsageError, suggest
 from .limits import MAX_CASES, MAX_GRAPHS
 
 BUILT_IN_MODELS = ("transformer", "mlp", "linear", "ops", "grouped")
+WORKLOADS = {"stack": "gradcheck_harness.workloads.stack.workload:StackWorkload"}
+"""Where a worker finds each. No other package names one."""
 RELEASE = re.compile(r"\d+\.\d+\.\d+(\.post\d+|rc\d+)?")
 
 
@@ -180,6 +182,21 @@ def _model(text: str, folder: Path) -> str:
     )
 
 
+def _workload(text: str, folder: Path) -> str:
+    return str(choice(*WORKLOADS).read(text, folder))
+
+
+_DTYPE_ALIASES = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    "float": "fp32",
+    "float64": "fp64",
+    "double": "fp64",
+}
+DTYPE = choice("auto", "bf16", "fp16", "fp32", "fp64", aliases=_DTYPE_ALIASES)
+WORKLOAD = Kind(_workload, choices=tuple(WORKLOADS))
 COUNT = whole(1, MAX_GRAPHS)
 FLAG = Kind(_flag, lambda value: str(value).lower(), choices=(False, True))
 FRACTION = Kind(_fraction, lambda value: repr(value) if value else "0")

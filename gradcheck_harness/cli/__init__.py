@@ -10,8 +10,8 @@ import typer
 
 from .. import __version__
 from ..errors import UsageError
-from ..results import ExitCode
-from . import doctor, explain, hunt, sweep
+from ..judge.results import ExitCode
+from . import doctor, hunt, search, sweep
 from .options import normalised
 
 app = typer.Typer(
@@ -26,8 +26,8 @@ app = typer.Typer(
 app.command("verify")(sweep.verify)
 app.command("list")(sweep.list_cases)
 app.command("report")(sweep.report)
-app.command("shrink")(explain.shrink)
-app.command("bisect")(explain.bisect)
+app.command("shrink")(search.shrink)
+app.command("bisect")(search.bisect)
 app.command("hunt")(hunt.hunt)
 app.command("doctor")(doctor.doctor)
 

@@ -10,7 +10,7 @@ import typer
 from ..cases.case import AXES
 from ..cases.rules import make_case
 from ..errors import UsageError
-from ..results import ExitCode
+from ..judge.results import ExitCode
 
 _Line = tuple[bool, str, str]  # whether it works, what, and the detail or the fix
 _IMPORT_SECONDS = 300
@@ -22,7 +22,7 @@ _HOW_TO_GET = {
 
 def doctor() -> None:
     """Say what this machine can verify, and how to get the rest."""
-    from ..engines import machine
+    from ..devices import machine
     from .output import say
 
     gpus, parts = machine.visible_gpus(), machine.te_parts()

@@ -9,12 +9,12 @@ import typer
 
 from ..cases.case import AXES
 from ..cases.config import read_config
+from ..cases.draw import random_cases
 from ..cases.grid import Planned, plan
 from ..cases.limits import DEFAULT_TIMEOUT
 from ..errors import UsageError
-from ..explain.draw import random_cases
-from ..explain.groups import Group, trigger
 from ..report.text import failure_message, fenced
+from ..search.groups import Group, trigger
 from .options import Device, Jobs, Out, Timeout, axis_values, with_axis_flags
 
 _PACKAGE = Path(__file__).parents[1]
@@ -36,11 +36,11 @@ def hunt(
     **axes: Any,
 ) -> None:
     """Draw random legal cases for a time, shrink what fails, and group it by cause."""
-    from ..explain import bug_report
-    from ..explain.hunt import Hunt
-    from ..sweep.folder import OutputFolder
+    from ..report.folder import OutputFolder
+    from ..run import describe_run, uninterrupted
+    from ..search import bug_report
+    from ..search.hunt import Hunt
     from ..sweep.pool import Pool
-    from ..sweep.run import describe_run, uninterrupted
     from .output import ProgressBar, say
 
     if not 0 < seconds < float("inf"):

@@ -19,7 +19,10 @@ Out = Annotated[Path, typer.Option(metavar="DIR", help="Where the reports go.")]
 Jobs = Annotated[
     int | None, typer.Option(metavar="N", help="Workers; else what the machine allows.")
 ]
-Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="The limit for one case.")]
+Timeout = Annotated[
+    float,
+    typer.Option(metavar="SECONDS", help="The limit for a case, or for each 10 of its steps."),
+]
 CaseId = Annotated[str, typer.Option("--case", metavar="ID", help="A case's id, from any report.")]
 Shard = Annotated[str | None, typer.Option(metavar="I/N", help="Only this share of the cases.")]
 

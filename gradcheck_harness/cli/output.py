@@ -1,5 +1,6 @@
 """Progress and closing lines, shared by the commands that run cases."""
 
+import time
 from pathlib import Path
 from typing import NoReturn
 
@@ -7,10 +8,16 @@ import typer
 from rich import progress
 from rich.console import Console
 
+from ..cases.case import Case
+from ..cases.ids import case_id
+from ..judge.results import TROUBLE, CaseResult, RunInfo
 from ..report import terminal
 from ..report.summary import Summary
-from ..results import TROUBLE, CaseResult, RunInfo
-from ..sweep.run import Progress
+from ..run import Progress
+from ..sweep.messages import Stepped
+
+_LONG_CASE_STEPS = 50
+_SECONDS_BETWEEN_LINES = 10
 
 
 def console() -> Console:
@@ -20,6 +27,8 @@ def console() -> Console:
 class ProgressBar(Progress):
     def __init__(self) -> None:
         self._troubles = 0
+        self._long_cases: dict[str, progress.TaskID] = {}
+        self._next_line = 0.0
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}"),
             progress.BarColumn(),
@@ -43,7 +52,23 @@ class ProgressBar(Progress):
         total = info.planned or None
         self._bar.update(self._task, description=self._label, total=total, completed=already_done)
 
+    def stepped(self, case: Case, stepped: Stepped) -> None:
+        if case.steps < _LONG_CASE_STEPS:
+            return
+        name = case_id(case)
+        if self._bar.console.is_terminal:
+            if name not in self._long_cases:
+                self._long_cases[name] = self._bar.add_task("", total=case.steps)
+            label = f"  {name}, {stepped.run} run, steps"
+            self._bar.reset(self._long_cases[name], description=label, completed=stepped.step)
+        elif time.monotonic() >= self._next_line:  # a log cannot be redrawn
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            line = f"{name}: {stepped.run} run, step {stepped.step} of {case.steps}"
+            terminal.say(self._bar.console, line)
+
     def finished(self, result: CaseResult) -> None:
+        if result.case in self._long_cases:
+            self._bar.remove_task(self._long_cases.pop(result.case))
         self._troubles += result.status in TROUBLE
         note = f", {self._troubles} bad" if self._troubles else ""
         self._bar.update(self._task, description=self._label + note, advance=1)

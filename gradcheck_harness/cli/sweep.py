@@ -35,8 +35,8 @@ def verify(
     **axes: Any,
 ) -> None:
     """Train each case eagerly and graphed, compare every gradient, and write reports."""
+    from ..run import run_plan
     from ..sweep.pool import Pool
-    from ..sweep.run import run_plan
     from .output import ProgressBar, conclude
 
     planned = _select(config, case, axes)
@@ -82,7 +82,7 @@ def report(
     ] = None,
 ) -> None:
     """Merge runs or shards, or render one run again."""
-    from ..sweep.merge import merge
+    from ..report.merge import merge
     from .output import conclude
 
     out = out or (folders[0] if len(folders) == 1 else Path("reports/merged"))

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
-from ..results import CaseResult, RunInfo
+from ..judge.results import CaseResult, RunInfo
 from . import junit, markdown
 from .summary import Summary
 

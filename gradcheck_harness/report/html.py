@@ -11,7 +11,8 @@ import jinja2
 from ..cases.case import AXES
 from ..cases.ids import parse_id
 from ..errors import UsageError
-from ..results import TROUBLE, WORST_FIRST, CaseResult, TensorRow
+from ..judge.results import TROUBLE, WORST_FIRST, CaseResult, TensorRow
+from ..judge.wording import on_rank
 from .summary import Summary
 from .text import printable, rerun_command
 
@@ -30,11 +31,13 @@ class PageData:
         order: list[float] = []
         with suppress(UsageError):  # an id with an axis from a later release
             order = list(parse_id(result.case).full_order()[:_MOST_PASSES])
-        rows = {(name, kind): index for index, (name, kind, _) in enumerate(result.tensors)}
-        steps = max((steps for *_, steps in result.tensors), default=0)
-        cells = bytearray(b"." * (len(rows) * steps) if result.differences else b"")
+        rows = {(t.name, t.kind, t.rank): index for index, t in enumerate(result.tensors)}
+        columns = {step: index for index, step in enumerate(result.steps)}
+        cells = bytearray(b"." * (len(rows) * len(columns)) if result.differences else b"")
         for row in result.differences:
-            cells[rows[row.tensor, row.kind] * steps + row.step - 1] = ord(_cell(row))
+            place = rows[row.tensor, row.kind, row.rank] * len(columns) + columns[row.step]
+            cells[place] = ord(_cell(row))
+        tensors = [(on_rank(t.name, t.rank, result.ranks), *t[1:3]) for t in result.tensors]
         wrong = result.wrong
         causes = [row for row in wrong if row.step == wrong[0].step][:_DIAGNOSES]
         return (
@@ -45,9 +48,10 @@ class PageData:
                     self._share(printable(result.reason)),
                     [result.settings.get(name) for name in AXES],
                     self._share(order),
-                    self._share(result.tensors),
+                    self._share(tensors),
+                    self._share(list(columns)),
                     cells.decode(),
-                    [[rows[row.tensor, row.kind], self._share(row.diagnosis)] for row in causes],
+                    [[rows[r.tensor, r.kind, r.rank], self._share(r.diagnosis)] for r in causes],
                     self._share(printable(result.traceback)),
                 ]
             )

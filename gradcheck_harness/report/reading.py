@@ -12,20 +12,23 @@ from typing import Any, get_args
 
 from ..cases.ids import parse_id
 from ..errors import UsageError
-from ..results import CaseResult, Status, TensorKind, TensorRow, TensorStatus
+from ..failure import Failure, TensorKind
+from ..judge.results import CaseResult, Compared, Status, TensorRow, TensorStatus
 from .text import FORMULA_STARTS
 
 _HEADER_SEARCH_LINES = 20
+_Name = tuple[str, TensorKind, int]
 _RESTORE = "Restore the file, or the journal.jsonl that was beside it."
 
 
 def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
     """Return the results. `counts`, from run.json, shows whether rows were lost or changed."""
     cases_path, gradients_path = folder / "cases.csv", folder / "gradients.csv"
-    tensors: defaultdict[str, Counter[tuple[str, TensorKind]]] = defaultdict(Counter)
+    tensors: defaultdict[str, dict[_Name, int]] = defaultdict(dict)  # the last step of each
+    steps: defaultdict[str, Counter[int]] = defaultdict(Counter)  # the rows of each
     differences: defaultdict[str, list[TensorRow]] = defaultdict(list)
-    names: dict[tuple[str, TensorKind], tuple[str, TensorKind]] = {}
-    for cells in _rows(gradients_path, ("case", *TensorRow._fields)):
+    names: dict[_Name, _Name] = {}
+    for cells in _rows(gradients_path, ("case", *TensorRow._fields[:-1])):
         row = TensorRow(
             cells.whole("step"),
             cells.text("tensor"),
@@ -34,11 +37,12 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
             cells.number("max_abs_error"),
             cells.number("rel_error"),
             cells.text("diagnosis"),
-            *map(cells.whole, TensorRow._fields[-4:]),
-        )
-        case, key = cells.text("case"), (row.tensor, row.kind)
-        tensors[case][names.setdefault(key, key)] += 1
-        if row != TensorRow(*row[:3]):
+            *map(cells.whole, TensorRow._fields[-5:-1]),
+        )._replace(rank=cells.whole("rank") if cells.has("rank") else 0)  # format 1 has none
+        case, key = cells.text("case"), (row.tensor, row.kind, row.rank)
+        tensors[case][names.setdefault(key, key)] = max(row.step, tensors[case].get(key, 0))
+        steps[case][row.step] += 1
+        if row != TensorRow(*row[:3], rank=row.rank):
             differences[case].append(row)
 
     results: list[CaseResult] = []
@@ -49,17 +53,22 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
             settings = parse_id(case).settings() | {"dtype": cells.text("dtype").lower()}
         except UsageError as error:
             raise UsageError(f"{cells.place}: {error}") from None
-        if (found := tensors[case].total()) != cells.whole("tensors"):
+        if (found := steps[case].total()) != cells.whole("tensors"):
             raise UsageError(
                 f"{gradients_path} has {found} rows for {case}, not {cells.whole('tensors')}. "
                 f"Spreadsheets drop all after row 1,048,576. {_RESTORE}"
             )
         result = CaseResult(case, cells.word("status", Status), cells.text("reason"), settings)
+        listed = sorted(steps[case])
         results.append(
             replace(
                 result,
-                cause=cells.text("cause"),
-                tensors=[(name, kind, steps) for (name, kind), steps in tensors[case].items()],
+                failure=Failure.from_cause(cells.text("cause")),
+                tensors=[
+                    Compared(n, kind, last, r) for (n, kind, r), last in tensors[case].items()
+                ],
+                listed_steps=listed if listed and listed[-1] > len(listed) else [],
+                ranks=1 + max((rank for *_, rank in tensors[case]), default=0),
                 differences=sorted(differences[case], key=lambda row: row.step),
                 seconds=cells.number("seconds") or 0.0,
                 position=len(results),
@@ -76,6 +85,9 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
 class _Cells:
     def __init__(self, cells: dict[str, str], place: str) -> None:
         self._cells, self.place = cells, place
+
+    def has(self, column: str) -> bool:
+        return column in self._cells
 
     def text(self, column: str) -> str:
         text = self._cells.get(column, "").strip().replace("\r\n", "\n")

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from ..cases.case import AXES, COUNTS
-from ..explain.condition import failure_condition
-from ..results import TROUBLE, WORST_FIRST, CaseResult, ExitCode, RunInfo, Status, exit_code
+from ..judge.results import TROUBLE, WORST_FIRST, CaseResult, ExitCode, RunInfo, Status, exit_code
+from .condition import failure_condition
 
 SHOWN_FAILURES = 30
 SHOWN_TENSORS = 5

@@ -6,7 +6,7 @@ from typing import IO, Any
 import pandas
 
 from ..cases.case import AXES
-from ..results import CaseResult, TensorRow, severity
+from ..judge.results import CaseResult, TensorRow, severity
 from .text import spreadsheet_safe
 
 CASE_COLUMNS = (
@@ -27,7 +27,7 @@ def case_row(result: CaseResult) -> tuple[Any, ...]:
     return (
         *(result.case, result.status, result.reason),
         *(result.settings.get(name) for name in AXES),
-        sum(steps for *_, steps in result.tensors),
+        result.row_count,
         *(statuses.count(status) for status in ("mismatch", "nan", "missing")),
         max((row.max_abs_error or 0.0 for row in rows), default=0.0) if measured else None,
         worst.rel_error if worst else 0.0 if result.tensors else None,

@@ -4,7 +4,8 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from ..results import CaseResult, TensorRow
+from ..judge.results import CaseResult, TensorRow
+from ..judge.wording import on_rank
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "'")
@@ -49,7 +50,8 @@ def error_size(row: TensorRow) -> str:
 
 def tensor_lines(result: CaseResult, most: int) -> list[str]:
     return [
-        f"{row.tensor}, step {row.step}: {error_size(row)}; {row.diagnosis}"
+        f"{on_rank(row.tensor, row.rank, result.ranks)}, step {row.step}: {error_size(row)}; "
+        f"{row.diagnosis}"
         for row in result.worst_parameters(most)
     ]
 

@@ -4,14 +4,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..cases.case import Case
+from ..cases.estimates import cost
 from ..cases.grid import Planned
 from ..errors import UsageError
-
-
-def cost(case: Case) -> int:
-    """Estimate the time, in layer passes."""
-    weight = {"linear": 1, "grouped": 2, "mlp": 2, "ops": 2}.get(case.model, 4)
-    return weight * case.total_layers * case.microbatches * (case.steps + 3)
 
 
 def batches(cases: Iterable[Case]) -> Iterator[list[Case]]:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from ..cases.case import Case
-from ..results import CaseResult
+from ..judge.results import CaseResult
 
 SAMPLE = 3
 """Like failures that must each repeat in a fresh process before the rest are taken on trust."""
@@ -27,9 +27,7 @@ class Confirmer:
             return self._conclude(case, result)
         if result.status not in BAD or fresh:
             return [(case, result)], []
-        return self._triage(
-            (result.status, result.cause, case.graph_source, case.model), [(case, result)]
-        )
+        return self._triage((result.failure, case.graph_source, case.model), [(case, result)])
 
     def _conclude(self, case: Case, result: CaseResult) -> tuple[list[Outcome], list[Case]]:
         group, first, passed_once = self._on_trial.pop(case)

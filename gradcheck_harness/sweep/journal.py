@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..results import FORMAT_VERSION, CaseResult, RunInfo
+from ..judge.results import FORMAT_VERSION, CaseResult, RunInfo
 
 JOURNAL = "journal.jsonl"
 _HEADER = b'{"run":'
@@ -23,7 +23,9 @@ def run_info(data: dict[str, Any], origin: Path) -> RunInfo:
             f"{origin} has format {data['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade gradcheck-harness."
         )
-    return RunInfo(**{f.name: data[f.name] for f in fields(RunInfo) if f.name in data})
+    # What is read is migrated, so whatever is written from it has today's format.
+    names = [field.name for field in fields(RunInfo) if field.name != "format_version"]
+    return RunInfo(**{name: data[name] for name in names if name in data})
 
 
 class Journal:

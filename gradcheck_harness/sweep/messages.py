@@ -1,9 +1,11 @@
 """What the controller, the fork server and the workers send each other."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..cases.case import Case
-from ..engines.sources import GraphSource
+from ..failure import Run
+from ..judge.results import CaseResult
+from ..sources.files import GraphSource
 
 IN_WORKER = "GRADCHECK_IN_WORKER"
 
@@ -20,15 +22,25 @@ class Kill(NamedTuple):
     """Whether to wait for their end, and answer with their exit codes."""
 
 
-class CheckCase(NamedTuple):
+class Job(NamedTuple):
+    """Work for a worker. All but `warm up` are answered with a `Reply`."""
+
+    task: Literal["check", "fingerprint", "reproducer", "warm up"]
+    workload: str
+    """`module:class`."""
     case: Case
     source: GraphSource
+    result: CaseResult | None = None
 
 
-class LoadModel(NamedTuple):
-    model: str
+class Stepped(NamedTuple):
+    """A long case has finished this step of one of its runs."""
+
+    run: Run
+    step: int
 
 
 class Reply(NamedTuple):
     value: Any
+    """For a check, None asks for a process that has not touched the GPU."""
     poisoned: bool = False

@@ -2,28 +2,32 @@
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import Any
 
 from ..cases.case import Case
 from ..cases.ids import case_id
 from ..cases.limits import DEFAULT_TIMEOUT, MAX_JOBS
-from ..cases.rules import recorded_elements
-from ..engines import machine, sources
+from ..cases.values import WORKLOADS
+from ..devices import machine
 from ..errors import UsageError, suggest
-from ..results import CaseResult, RunInfo
+from ..judge.results import CaseResult, RunInfo
+from ..judge.wording import failed
+from ..sources import files as sources
 from .balance import batches
 from .confirm import Confirmer, Outcome
-from .messages import CheckCase, LoadModel, Reply
+from .messages import Job, Reply, Stepped
+from .placement import place_workers
 from .processes import ForkServer, Worker, fork_server
+from .spares import Spares
 
 DEVICES = ("auto", "cuda", "cpu")
 _CUDA_START_SECONDS = 30  # on top of the time-out, for a worker's first case
 _CASES_PER_WORKER = 500  # then it is replaced, so that no leak in the code under test adds up
-_GPU_BYTES_PER_WORKER = 3 << 30  # its context, its workspaces and the allocator's cache
-_BYTES_PER_ELEMENT = 24  # up to four bytes, in three runs, each flattened once for comparing
 
 
 @dataclass
@@ -54,11 +58,13 @@ class Pool:
             raise UsageError(f"timeout is {timeout}. Give the seconds that one case may take.")
         self.sources: dict[str, sources.GraphSource] = {}
         self.first_gpu = 0
+        self.on_step: Callable[[Case, Stepped], None] = lambda case, stepped: None
         self._folder = folder or Path.cwd()
         self._models: dict[str, str] = {}
         self._slots: list[_Slot] = []
         self._stopped: list[int] = []
         self._server: ForkServer  # from the first `prepare`
+        self._spares: Spares
 
     def __enter__(self) -> "Pool":
         return self
@@ -69,6 +75,8 @@ class Pool:
     def close(self) -> None:
         for slot in self._slots:
             self._retire(slot)
+        for spare in self._spares.drain() if self._slots else ():
+            self._stop(spare)
         self._reap()
 
     @property
@@ -81,10 +89,13 @@ class Pool:
             self.source(name)
         if not self._slots or not self._server.alive:
             self._server, self._stopped = fork_server(self._device), []
-            self._slots = [_Slot(gpu) for gpu in self._places(cases)]
-        for model in dict.fromkeys(case.model for case in cases if case.own_model):
+            places, room = place_workers(self._server.gpus, cases, self._jobs, self.first_gpu)
+            self._slots = [_Slot(gpu) for gpu in places]
+            self._spares = Spares(room, lambda gpu: Worker(self._server, gpu, self._folder))
+        for model, case in {case.model: case for case in cases if case.own_model}.items():
             if model not in self._models:
-                self._models[model] = self._load_model(model)
+                job = self._job("fingerprint", case)
+                self._models[model] = self._ask(job, f"load the model {model}")
         gpus = self._server.gpus
         return RunInfo(
             engine="cuda" if gpus else "cpu",
@@ -129,35 +140,26 @@ class Pool:
                 if slot.running is not None:
                     self._retire(slot)
 
-    def _places(self, cases: Sequence[Case]) -> list[machine.Gpu | None]:
-        """Return the GPU of each worker."""
-        gpus = self._server.gpus
-        if not gpus:
-            return [None] * (self._jobs or machine.usable_cores())
-        largest = max(map(recorded_elements, cases), default=0)
-        need = _GPU_BYTES_PER_WORKER + _BYTES_PER_ELEMENT * largest
-        turns = [gpus[(self.first_gpu + turn) % len(gpus)] for turn in range(len(gpus))]
-        if self._jobs:
-            return [turns[index % len(turns)] for index in range(self._jobs)]
-        cores = machine.usable_cores()
-        roomy = [
-            g
-            for depth in range(1, cores + 1)
-            for g in turns
-            if depth * need <= (g.free_bytes or need)
-        ]
-        return list(roomy[:cores] or turns[:1])
+    def reproducer(self, case: Case, result: CaseResult) -> str | None:
+        """Return a script that shows the result without the harness, if the workload has one."""
+        script: str | None = self._ask(self._job("reproducer", case, result), "write a script")
+        return script
 
-    def _load_model(self, model: str) -> str:
+    def _job(self, task: Any, case: Case, result: CaseResult | None = None) -> Job:
+        return Job(task, WORKLOADS[case.workload], case, self.source(case.graph_source), result)
+
+    def _ask(self, job: Job, purpose: str) -> Any:
+        """Have a job done in a process of its own."""
         worker = Worker(self._server, self._slots[0].gpu, self._folder)
-        worker.send(LoadModel(model))
+        worker.send(job)
         reply = self._receive(worker, worker.channel.poll(max(self._timeout, DEFAULT_TIMEOUT)))
-        if not isinstance(reply, Reply):
-            raise UsageError(f"cannot load the model {model}. {reply[0]}.")
+        if isinstance(reply, CaseResult):
+            raise UsageError(f"cannot {purpose}. {reply.reason}")
         self._stop(worker)
+        assert isinstance(reply, Reply)
         if isinstance(reply.value, UsageError):
             raise reply.value
-        return str(reply.value)
+        return reply.value
 
     def _feed(
         self, slot: _Slot, pending: Iterator[Sequence[Case]], need_fresh: deque[Case]
@@ -173,11 +175,18 @@ class Pool:
             slot.queue.extend(donor.pop() for _ in range((len(donor) + 1) // 2))
         if not slot.queue:
             return
-        start = _CUDA_START_SECONDS if slot.gpu and slot.worker is None else 0
-        slot.worker = slot.worker or Worker(self._server, slot.gpu, self._folder)
-        slot.running = slot.queue.popleft()
-        slot.deadline = time.monotonic() + self._timeout + start
-        slot.worker.send(CheckCase(slot.running, self.source(slot.running.graph_source)))
+        case = slot.queue.popleft()
+        warm_up = self._job("warm up", case)
+        worker = slot.worker or self._spares.take(slot.gpu, warm_up)
+        self._start(slot, worker, case)
+        if slot.worker and slot.worker.jobs_sent > 1:  # not sooner, when all workers are starting
+            self._spares.refill(slot.gpu, warm_up)
+
+    def _start(self, slot: _Slot, worker: Worker | None, case: Case) -> None:
+        slot.worker = worker or Worker(self._server, slot.gpu, self._folder)
+        start = _CUDA_START_SECONDS if slot.gpu and not slot.worker.jobs_sent else 0
+        slot.running, slot.deadline = case, time.monotonic() + self._timeout + start
+        slot.worker.send(self._job("check", case))
 
     def _collect(self) -> Iterator[tuple[Case, CaseResult, bool]]:
         """Wait for answers or time-outs. Yield each with whether its process was fresh."""
@@ -189,31 +198,35 @@ class Pool:
             if worker.channel not in ready and now < slot.deadline:
                 continue
             reply = self._receive(worker, worker.channel in ready)
-            slot.running = None
-            if isinstance(reply, Reply):
-                result = reply.value
+            if isinstance(reply, Stepped):
+                slot.deadline = max(slot.deadline, now + self._timeout)
+                self.on_step(case, reply)
+            elif isinstance(reply, CaseResult):
+                slot.worker = slot.running = None
+                yield case, self._of_case(reply, case), worker.jobs_sent == 1
+            elif reply.value is None:
+                self._retire(slot)
+                self._start(slot, None, case)
+            else:
+                slot.running = None
                 if reply.poisoned or worker.jobs_sent >= _CASES_PER_WORKER:
                     self._retire(slot)
-            else:
-                slot.worker = None
-                result = self._lost(case, *reply)
-            yield case, result, worker.jobs_sent == 1
+                yield case, reply.value, worker.jobs_sent == 1
 
-    def _receive(self, worker: Worker, ready: bool) -> Reply | tuple[str, str]:
-        if not ready:
-            return worker.autopsy(self._timeout)
-        try:
-            reply: Reply = worker.channel.recv()
-        except (EOFError, OSError):
-            return worker.autopsy(None)
-        return reply
+    def _receive(self, worker: Worker, ready: bool) -> Reply | Stepped | CaseResult:
+        """Return the worker's message, or a result that says how it was lost."""
+        if ready:
+            with suppress(EOFError, OSError):
+                message: Reply | Stepped = worker.channel.recv()
+                return message
+        failure, output = worker.autopsy(None if ready else self._timeout)
+        return failed(CaseResult("", "error", traceback=output), failure)
 
-    def _lost(self, case: Case, reason: str, output: str) -> CaseResult:
+    def _of_case(self, lost: CaseResult, case: Case) -> CaseResult:
         settings = case.settings()
         if case.dtype == "auto":
             settings["dtype"] = machine.DEFAULT_DTYPES["cuda" if self._server.gpus else "cpu"]
-        cause = "time-out" if reason.startswith("Timed out") else "crash"
-        return CaseResult(case_id(case), "error", f"{reason}.", settings, cause, traceback=output)
+        return replace(lost, case=case_id(case), settings=settings)
 
     def _retire(self, slot: _Slot) -> None:
         worker, slot.worker, slot.running = slot.worker, None, None

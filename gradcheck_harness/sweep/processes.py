@@ -16,9 +16,10 @@ from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import IO
 
-from ..engines.machine import Gpu, numeric_environment
+from ..devices.machine import Gpu, numeric_environment
 from ..errors import UsageError
-from .messages import IN_WORKER, CheckCase, Fork, Kill, LoadModel
+from ..failure import Failure
+from .messages import IN_WORKER, Fork, Job, Kill
 
 _LOG_TAIL_BYTES = 4000
 # glibc would otherwise map and unmap every large tensor, and a third of the time goes to faults.
@@ -118,8 +119,8 @@ class Worker:
             request = Fork(str(folder), sys.path, environment)
             self.pid = server.fork(request, theirs.fileno(), self._log.fileno())
 
-    def send(self, job: CheckCase | LoadModel) -> None:
-        self.jobs_sent += 1
+    def send(self, job: Job) -> None:
+        self.jobs_sent += job.task != "warm up"
         self._log.truncate(0)
         with suppress(OSError):  # a dead worker shows when its answer is read
             self.channel.send(job)
@@ -130,7 +131,7 @@ class Worker:
         self.channel.close()
         self._log.close()
 
-    def autopsy(self, timed_out_after: float | None) -> tuple[str, str]:
+    def autopsy(self, timed_out_after: float | None) -> tuple[Failure, str]:
         """End a worker that died or hangs. Return what happened, and its last output."""
         if timed_out_after is not None:
             with suppress(ProcessLookupError):
@@ -141,14 +142,10 @@ class Worker:
         self.channel.close()
         self._log.close()
         frame = re.search(r'most recent call first\):\n\s+File "(.+)", line (\d+)', output)
-        place = f" at {Path(frame[1]).name}:{frame[2]}" if frame else ""
+        place = f"{Path(frame[1]).name}:{frame[2]}" if frame else ""
         if timed_out_after is not None:
-            return f"Timed out after {timed_out_after:g} s{place}; --timeout sets the limit", output
-        if code >= 0:
-            return f"The worker exited with status {code}{place}", output
-        memory = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
-        name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
-        return f"The worker crashed with {name} ({signal.strsignal(-code)}){place}{memory}", output
+            return Failure("time-out", place=place, amount=timed_out_after), output
+        return Failure("crash", place=place, amount=code), output
 
 
 def _tail(log: IO[bytes]) -> str:

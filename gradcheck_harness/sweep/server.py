@@ -5,27 +5,24 @@ worker whenever the controller asks. It ends, with all its workers, when the con
 the socket closes, even by `kill -9`.
 """
 
-import ctypes
 import faulthandler
 import gc
 import os
+import pkgutil
 import signal
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-from ..engines.startup import load_engine
+from ..cases.values import WORKLOADS
+from ..devices.startup import load_engine
 from ..errors import UsageError
-from .messages import IN_WORKER, CheckCase, Fork, Kill, Reply
-
-if TYPE_CHECKING:
-    from ..engines.engine import Engine
-
-_PR_SET_PDEATHSIG = 1
+from .messages import IN_WORKER, Fork, Kill
 
 
 def main() -> None:
@@ -37,8 +34,12 @@ def main() -> None:
     except UsageError as error:
         control.send(error)
         return
-    from ..check import checker  # noqa: F401 - so that no worker has to import it
+    from . import worker
 
+    for path in WORKLOADS.values():
+        pkgutil.resolve_name(path)  # so that no worker has to import it
+
+    serve = partial(worker.serve, make_engine)
     gc.freeze()  # collections in workers then skip the millions of objects made by the imports
     children: set[int] = set()
     with suppress(EOFError, OSError):
@@ -49,7 +50,7 @@ def main() -> None:
                 channel, log = recv_handle(control), recv_handle(control)
                 if not (pid := os.fork()):
                     control.close()
-                    _become_worker(request, Connection(channel), log, make_engine)
+                    _become_worker(request, Connection(channel), log, serve)
                 os.close(channel)
                 os.close(log)
                 children.add(pid)
@@ -72,40 +73,23 @@ def _kill(request: Kill, children: set[int]) -> list[int]:
 
 
 def _become_worker(
-    request: Fork, channel: Connection, log: int, make_engine: Callable[[], "Engine"]
+    request: Fork, channel: Connection, log: int, serve: Callable[[Connection], None]
 ) -> NoReturn:
+    from .ranks import die_with_parent
+
     try:
         os.setpgid(0, 0)
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         os.dup2(log, 1)
         os.dup2(log, 2)
         faulthandler.register(signal.SIGUSR1)  # lets the controller ask where a case hangs
         os.chdir(request.folder)
         sys.path[:0] = [request.folder, *request.import_path]
         os.environ.update(request.environment, **{IN_WORKER: "1"})
-        _serve(channel, make_engine())
+        serve(channel)
     except EOFError:
         pass
     except BaseException:
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
-
-
-def _serve(channel: Connection, engine: "Engine") -> None:
-    from ..check.checker import Checker
-    from ..stacks.own import fingerprint
-
-    checker = Checker(engine)
-    while True:
-        job = channel.recv()
-        if isinstance(job, CheckCase):
-            result = checker.check(job.case, job.source)
-            channel.send(Reply(result, checker.poisoned))
-            checker.tidy()
-            continue
-        try:
-            channel.send(Reply(fingerprint(job.model)))
-        except UsageError as error:
-            channel.send(Reply(error))

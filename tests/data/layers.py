@@ -144,6 +144,12 @@ class Transposed(Healthy):
         return self.linear(hidden.transpose(0, 1).contiguous()).transpose(0, 1)
 
 
+class Hooked(Healthy):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.linear.weight.register_hook(lambda gradient: gradient / 2)
+
+
 class ReturnsText(Healthy):
     def forward(self, hidden):
         return self.linear(hidden), "done"

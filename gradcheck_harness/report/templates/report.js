@@ -5,8 +5,8 @@ const COUNTS = ["chunks", "microbatches", "layers"];
 const PAGE = 200, MOST_CELLS = 2000, MOST_OPTIONS = 200, MOST_TENSORS = 600;
 const MARKS = { pass: "✓", fail: "✗", xpass: "✗", error: "!", unstable: "~", xfail: "✓", skipped: "–" };
 
-const cases = rawCases.slice(0, -1).map(([id, status, reason, values, order, tensors, cells, whys, traceback]) => (
-  { id, status, reason, values: values.map(String), order, tensors, cells, whys, traceback, rank: worstFirst.indexOf(status) }
+const cases = rawCases.slice(0, -1).map(([id, status, reason, values, order, tensors, steps, cells, whys, traceback]) => (
+  { id, status, reason, values: values.map(String), order, tensors, steps, cells, whys, traceback, rank: worstFirst.indexOf(status) }
 )).sort((a, b) => a.rank - b.rank);
 const value = (item, axis) => axis === "status" ? item.status : item.values[axes.indexOf(axis)];
 const cellOf = (item) => COUNTS.map((axis) => value(item, axis)).join(" ");
@@ -95,16 +95,16 @@ function errorCell(code) {
 
 function errorMap(item) {
   const tensors = shared[item.tensors], whys = new Map(item.whys);
-  const steps = tensors.reduce((most, tensor) => Math.max(most, tensor[2]), 0);
+  const listed = shared[item.steps], steps = listed.length;
   const codes = (index) => item.cells.slice(index * steps, (index + 1) * steps) || ".".repeat(steps);
   const firstWrong = (index) => (codes(index) + "x").search(/[^.t]/);
   const isParameter = (index) => tensors[index][1] === "param_grad";
   const shown = tensors.map((_, index) => index).filter((index) => isParameter(index) || firstWrong(index) < steps)
     .sort((a, b) => firstWrong(a) - firstWrong(b) || isParameter(b) - isParameter(a));
   const rows = shown.slice(0, MOST_TENSORS).map((index) => make("tr", {}, rowHead(tensors[index][0]),
-    [...codes(index)].map((code, step) => step < tensors[index][2] ? errorCell(code) : make("td", {})),
+    [...codes(index)].map((code, step) => listed[step] <= tensors[index][2] ? errorCell(code) : make("td", {})),
     make("td", { class: "why" }, whys.has(index) ? shared[whys.get(index)] : "")));
-  const heads = ["", ...Array.from({ length: steps }, (_, step) => `step ${step + 1}`), ""];
+  const heads = ["", ...listed.map((step) => `step ${step}`), ""];
   return [make("h3", {}, "Relative error ", make("span", { class: "quiet" }, "each parameter's gradient, and any other tensor that differs; = is exactly equal")),
     make("div", { class: "scroll" }, make("table", { class: "errors" }, headRow(heads), make("tbody", {}, rows)))];
 }

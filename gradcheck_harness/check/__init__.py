@@ -1,1 +1,0 @@
-"""One case: train it eagerly and graphed, and compare."""

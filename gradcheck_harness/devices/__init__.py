@@ -1,0 +1,1 @@
+"""Real and emulated graphs, freed memory, and what the machine has."""

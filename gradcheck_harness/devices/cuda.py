@@ -1,0 +1,51 @@
+"""The CUDA engine: real graphs. TE is imported on use, so reproducers can quote this anywhere."""
+
+import warnings
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+
+from ..sources.files import GraphSource
+from .engine import Engine, MemoryWatch
+from .freed_memory import CudaMemoryWatch
+
+_CACHE_LIMIT_BYTES = 1 << 30
+_CAPTURE_FLAG = ("set_capture_start", "set_capture_end", "is_graph_capturing")
+
+
+class CudaEngine(Engine):
+    def __init__(self) -> None:
+        self.device = torch.device("cuda")
+        # Backward then runs on the calling thread: the same kernels, without a hand-over each time.
+        torch.autograd.set_multithreading_enabled(False)
+
+    def graph_function(self, source: GraphSource) -> Callable[..., Any]:
+        import transformer_engine.pytorch as te
+
+        if source.name == "torch":
+            return torch.cuda.make_graphed_callables
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            names = vars(te.graph) if source.name == "installed" else swap_in(source.code())
+        function: Callable[..., Any] = names["make_graphed_callables"]
+        return function
+
+    def release_memory(self) -> None:
+        if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > _CACHE_LIMIT_BYTES:
+            torch.cuda.empty_cache()
+
+    def memory_watch(self, trace_frees: bool) -> MemoryWatch:
+        has_snapshots = torch.cuda.get_allocator_backend() == "native"
+        return CudaMemoryWatch(trace_frees) if has_snapshots else MemoryWatch()
+
+
+def swap_in(code: CodeType | bytes) -> dict[str, Any]:
+    """Run another graph.py on the installed TE, and return its names."""
+    import transformer_engine.pytorch as te
+
+    exec(code, names := {"__name__": "gradcheck_graph", "__package__": te.__name__})
+    # TE's layers ask the installed module whether a capture is under way.
+    names.update({name: getattr(te.graph, name) for name in _CAPTURE_FLAG})
+    return names

@@ -1,0 +1,43 @@
+"""Runs an unedited graph.py against the stand-ins, leaving `sys.modules` and `torch` alone."""
+
+import builtins
+import inspect
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from ...sources.files import GraphSource
+from .pool import Pool
+from .stand_ins import TORCH, TRANSFORMER_ENGINE
+
+
+def te_function(source: GraphSource) -> Callable[..., Any]:
+    namespace: dict[str, Any] = {
+        "__name__": "gradcheck_graph",
+        "__file__": source.origin,
+        "__builtins__": vars(builtins) | {"__import__": _import},
+    }
+    exec(source.code(), namespace)
+    function: Callable[..., Any] = namespace["make_graphed_callables"]
+    return function
+
+
+def torch_function() -> Callable[..., Any]:
+    real = inspect.unwrap(torch.cuda.make_graphed_callables)
+    namespace = real.__globals__ | {"torch": TORCH, "graph_pool_handle": Pool}
+    function = FunctionType(real.__code__, namespace, real.__name__, real.__defaults__)
+    function.__kwdefaults__ = real.__kwdefaults__
+    return function
+
+
+def _import(
+    name: str, scope: Any = None, local_scope: Any = None, fromlist: Any = (), level: int = 0
+) -> Any:
+    if level or name.partition(".")[0] == "transformer_engine":
+        return TRANSFORMER_ENGINE
+    module = builtins.__import__(name, scope, local_scope, fromlist)
+    if module is torch:
+        return TORCH
+    return {"torch._C": TORCH._C, "torch.cuda": TORCH.cuda}.get(module.__name__, module)

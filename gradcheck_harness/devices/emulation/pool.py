@@ -1,0 +1,68 @@
+"""A graph memory pool: blocks at fixed addresses, reused as soon as their last tensor dies."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..engine import POISON
+from .allocations import allocation_of
+
+
+class Block:
+    def __init__(self, size: int) -> None:
+        memory = torch.empty(size, dtype=torch.uint8)
+        self.storage = memory.untyped_storage()
+        self.bytes = memory.numpy()
+        _BLOCKS[memory.data_ptr()] = self
+
+    def poison(self) -> None:
+        self.bytes.fill(POISON)
+
+
+_BLOCKS: "weakref.WeakValueDictionary[int, Block]" = weakref.WeakValueDictionary()
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._blocks: list[Block] = []
+        self._free: defaultdict[int, list[Block]] = defaultdict(list)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """Return a copy of the tensor in a block, which is taken for as long as it has a view."""
+        storage = tensor.untyped_storage()
+        free = self._free[storage.nbytes()]
+        if not free:
+            self._blocks.append(Block(storage.nbytes()))
+            free.append(self._blocks[-1])
+        block = free.pop()
+        block.storage.copy_(storage)
+        lease = block.bytes.view()  # torch keeps this array until the last view of it is gone
+        weakref.finalize(lease, free.append, block)
+        return _view(torch.frombuffer(lease, dtype=torch.uint8).untyped_storage(), tensor)
+
+    def free_blocks(self) -> list[Block]:
+        return [block for blocks in self._free.values() for block in blocks]
+
+
+def in_pool(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().data_ptr() in _BLOCKS
+
+
+def address(tensor: Tensor, stride: Sequence[int] | None = None) -> Tensor:
+    """Return a tensor over the same memory that, like a raw pointer, keeps none of it taken."""
+    storage = tensor.untyped_storage()
+    if block := _BLOCKS.get(storage.data_ptr()):
+        storage = block.storage
+    elif storage.nbytes():
+        storage = allocation_of(storage).alias()
+    return _view(storage, tensor, stride)
+
+
+def _view(
+    storage: torch.UntypedStorage, like: Tensor, stride: Sequence[int] | None = None
+) -> Tensor:
+    empty = torch.empty(0, dtype=like.dtype)
+    return empty.set_(storage, like.storage_offset(), like.shape, stride or like.stride())

@@ -1,0 +1,60 @@
+"""What a workload needs from a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+from ..cases.case import Case
+from ..sources.files import GraphSource
+from .machine import DEFAULT_DTYPES
+
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+}
+POISON = 0xFF
+"""The byte that fills freed memory. It makes NaN in every floating type."""
+
+
+class StrayWrite(NamedTuple):
+    """A graph's write to a freed tensor, with its bytes and the line that freed it, if known."""
+
+    size: int | None = None
+    place: str = ""
+
+
+class MemoryWatch:
+    """Looks for graphs that use freed memory. This one leaves that to their replay."""
+
+    def capturing(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def stray_write(self) -> StrayWrite | None:
+        """Call after training."""
+        return None
+
+
+class Engine(ABC):
+    device: torch.device
+
+    def dtype_name(self, case: Case) -> str:
+        return DEFAULT_DTYPES[self.device.type] if case.dtype == "auto" else case.dtype
+
+    def dtype(self, case: Case) -> torch.dtype:
+        return DTYPES[self.dtype_name(case)]
+
+    @abstractmethod
+    def graph_function(self, source: GraphSource) -> Callable[..., Any]:
+        """Return the source's `make_graphed_callables`."""
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Give back what finished cases left in caches."""
+
+    def memory_watch(self, trace_frees: bool) -> MemoryWatch:
+        """Return a watch for one capture. Tracing is slow, and tells where a tensor was freed."""
+        return MemoryWatch()

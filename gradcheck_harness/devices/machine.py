@@ -1,0 +1,130 @@
+"""What this machine has, and what to do when a part of it does not load. Imports no torch."""
+
+import os
+import platform
+import subprocess
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from .. import __version__
+
+TE_PARTS = (
+    "transformer-engine",
+    "transformer-engine-cu12",
+    "transformer-engine-cu13",
+    "transformer-engine-torch",
+)
+DETERMINISM = {"NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0", "NVTE_TORCH_COMPILE": "0"}
+DEFAULT_DTYPES = {"cuda": "bf16", "cpu": "fp32"}
+_INSTALL = "pip install --no-build-isolation 'transformer-engine[pytorch]{}'"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str
+    """What `CUDA_VISIBLE_DEVICES` must hold to show this GPU alone."""
+    name: str
+    free_bytes: int | None
+
+
+def visible_gpus() -> list[Gpu]:
+    """Ask the driver, not torch: a CPU build of torch must not hide a GPU."""
+    query = [
+        "nvidia-smi",
+        "--query-gpu=index,uuid,name,memory.free",
+        "--format=csv,noheader,nounits",
+    ]
+    try:
+        listing = subprocess.run(
+            query, capture_output=True, text=True, timeout=60, check=True
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines()]
+    rows = [row for row in rows if len(row) == 4]
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(row[0] for row in rows))
+    gpus = []
+    for token in filter(None, map(str.strip, chosen.split(","))):
+        if token.startswith("MIG-") and rows:
+            gpus.append(Gpu(token, rows[0][2], None))
+            continue
+        row = next((row for row in rows if token == row[0] or row[1].startswith(token)), None)
+        if row is None:
+            break  # CUDA too ignores everything from the first entry that names no device
+        gpus.append(Gpu(token, row[2], int(row[3]) << 20 if row[3].isdigit() else None))
+    return gpus
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores or 1, round(int(quota) / int(period))))
+    except (OSError, ValueError):  # no container limit, or the word "max"
+        return cores or 1
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def te_parts() -> dict[str, str]:
+    return {part: version for part in TE_PARTS if (version := installed_version(part))}
+
+
+def versions() -> dict[str, str]:
+    return {
+        "gradcheck_harness": __version__,
+        "python": platform.python_version(),
+        "torch": installed_version("torch") or "none",
+        "transformer_engine": installed_version("transformer-engine") or "none",
+    }
+
+
+def numeric_environment() -> dict[str, str]:
+    """Return the variables that change what TE and cuBLAS compute."""
+    prefixes = "NVTE_", "CUBLAS_", "CUDNN_FRONTEND_", "PYTORCH_CUDA_ALLOC", "PYTORCH_ALLOC"
+    return {name: value for name, value in sorted(os.environ.items()) if name.startswith(prefixes)}
+
+
+def installation_fault(parts: dict[str, str], error: str = "") -> str | None:
+    """Return the cause and the fix for a TE that does not load, if they can be told."""
+    version = parts.get("transformer-engine")
+    install = _INSTALL.format(f"=={version}" if version else "")
+    if "undefined symbol: cublasLt" in error:
+        return (
+            "Transformer Engine needs a newer cuBLAS than the one that torch installed. Run "
+            "`pip install --upgrade nvidia-cublas` (nvidia-cublas-cu12 for CUDA 12), or use an NGC "
+            "PyTorch container."
+        )
+    if version is None:
+        return f"Transformer Engine is not installed. Run `{install}`."
+    if len(set(parts.values())) > 1:
+        listed = ", ".join(f"{part} {number}" for part, number in parts.items())
+        return f"Transformer Engine's parts differ in version: {listed}. Run `{install}`."
+    if "meta package" in error or (error and len(parts) == 1 and _is_bare_wheel()):
+        return (
+            "Only the bare `transformer-engine` wheel is installed: TE's Python without its "
+            f"kernels. Run `{install}`."
+        )
+    if error and len(parts) > 1 and "transformer-engine-torch" not in parts:
+        return f"Transformer Engine's PyTorch extension is missing. Run `{install}`."
+    if "undefined symbol" in error:
+        return (
+            "Transformer Engine was built against another torch. Run `pip install "
+            "--force-reinstall --no-deps --no-cache-dir --no-build-isolation "
+            f"transformer-engine-torch=={version}`."
+        )
+    return None
+
+
+def _is_bare_wheel() -> bool:
+    # A build from source, as in NGC's containers, is also one distribution, but holds libraries.
+    try:
+        return not any(file.suffix == ".so" for file in metadata.files(TE_PARTS[0]) or ())
+    except metadata.PackageNotFoundError:
+        return True

@@ -1,1 +1,0 @@
-"""How graphs are made: on a GPU or emulated, and from which graph.py."""

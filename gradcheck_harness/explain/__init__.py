@@ -1,1 +1,0 @@
-"""From a red cell to a bug report: diagnosis, shrinking, release search and hunting."""

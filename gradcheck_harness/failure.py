@@ -1,0 +1,82 @@
+"""What went wrong with a case, as data. Sentences are made from it in `judge.wording`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, cast, get_args
+
+TensorKind = Literal["param_grad", "input_grad", "output", "state"]
+Run = Literal["eager", "graphed", "second eager"]
+FailureKind = Literal[
+    "wrong numbers",
+    "unstable",
+    "no reference",
+    "freed memory",
+    "raised",
+    "host read",
+    "usage",
+    "time-out",
+    "crash",
+]
+Symptom = Literal[
+    "lost",
+    "miscounted",
+    "foreign",
+    "stale",
+    "scaled",
+    "overwritten",
+    "surplus",
+    "wrong type",
+    "advanced",
+    "hooks",
+    "frozen Python",
+    "erratic",
+    "knock-on",
+    "wrong values",
+]
+
+
+def _detail(default: object) -> Any:
+    return field(default=default, compare=False)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Two failures are equal if the cases fail in the same way, wherever and however badly."""
+
+    kind: FailureKind
+    tensor_kind: TensorKind | None = None
+    """With `symptom`, for wrong numbers: the tensor that is to blame."""
+    symptom: Symptom | None = None
+    run: Run | None = None
+    """With `exception`, the name of its class, for what was raised."""
+    exception: str = ""
+
+    step: int = _detail(0)
+    rank: int = _detail(0)
+    tensor: str = _detail("")
+    place: str = _detail("")
+    """A file's name and a line's number."""
+    text: str = _detail("")
+    """Words that are not ours: an exception's message, or a line of source."""
+    amount: float | None = _detail(None)
+    """The knock-on effects of wrong numbers, the largest drift of an unstable case, the bytes
+    of freed memory, the seconds of a time-out, or the exit code of a crash."""
+
+    @property
+    def cause(self) -> str:
+        """The label in reports."""
+        if self.kind == "wrong numbers":
+            return f"{self.tensor_kind} {self.symptom}"
+        return f"{self.run or ''} {self.exception}".strip() if self.kind == "raised" else self.kind
+
+    @classmethod
+    def from_cause(cls, cause: str) -> "Failure | None":
+        """Return the failure with this label, for a stored report that holds no more."""
+        if not cause:
+            return None
+        if cause in get_args(FailureKind):
+            return cls(cast(FailureKind, cause))
+        tensor_kind, _, symptom = cause.partition(" ")
+        if tensor_kind in get_args(TensorKind):
+            return cls("wrong numbers", cast(TensorKind, tensor_kind), cast(Symptom, symptom))
+        run, _, exception = cause.rpartition(" ")
+        return cls("raised", run=cast(Run, run) or None, exception=exception)

@@ -1,0 +1,1 @@
+"""Recording two runs of any workload, comparing them, and saying what went wrong."""

@@ -1,0 +1,135 @@
+"""Comparing two runs, tensor by tensor. NaN never equals NaN, and None never equals zeros."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..failure import Failure
+from .digest import Digest
+from .recorder import Key
+from .recording import Recording
+from .results import TensorRow
+
+Rows = dict[Key, TensorRow]
+"""One step's tensors that are not exactly equal, in the order of their making."""
+
+
+def suspects(eager: Recording, other: Recording, step: int) -> dict[Key, TensorRow]:
+    """Return a row, without sizes, for each tensor whose digests do not show it to be equal."""
+    ours, theirs, rows = eager.digests(step), other.digests(step), {}
+    later = {key[:3]: digest for key, digest in theirs.items() if key.role == "later"}
+    for key in (key for key in ours | theirs if key.role != "later"):
+        expected, actual = ours.get(key), theirs.get(key)
+        if _agree(key, expected, actual):
+            actual = later.get(key[:3], actual)
+            if _agree(key, expected, actual):
+                continue
+        bad = any(digest and _is_bad(key, digest.peak) for digest in (expected, actual))
+        rows[key] = _unmeasured(step, key, actual is None, bad)
+    return rows
+
+
+def _agree(key: Key, expected: Digest | None, actual: Digest | None) -> bool:
+    return expected == actual and not (expected and _is_bad(key, expected.peak))
+
+
+def _is_bad(key: Key, peak: float) -> bool:
+    # A buffer may hold infinities on purpose, as an additive mask does.
+    return math.isnan(peak) if key.kind == "state" else not math.isfinite(peak)
+
+
+def _unmeasured(step: int, key: Key, missing: bool, bad: bool) -> TensorRow:
+    row = TensorRow(step, key.name, key.kind, "mismatch", None, None, rank=key.rank)
+    return row._replace(status="missing" if missing else "nan" if bad else "mismatch")
+
+
+def why_worthless(eager: Recording) -> Failure | None:
+    """Return why agreement with this run would prove nothing, or None."""
+    for step in eager.steps or [1]:
+        digests = {key: d for key, d in eager.digests(step).items() if key.role != "later"}
+        for key, digest in digests.items():
+            if digest and _is_bad(key, digest.peak):
+                return Failure("no reference", step=step, rank=key.rank, tensor=key.name)
+        has_parameters = any(key.kind == "param_grad" for key in digests)
+        kind = "param_grad" if has_parameters else "input_grad"
+        if not any(digest and digest.peak for key, digest in digests.items() if key.kind == kind):
+            return Failure("no reference", step=step)
+    return None
+
+
+def differences(eager: Recording, other: Recording, step: int, tolerance: float) -> Rows:
+    """Measure the step's suspects. One stays wrong if the tensors at hand do not show it so:
+    they may come from a second run, which need not go wrong in the same way."""
+    if not (rows := suspects(eager, other, step)):
+        return rows
+    ours, theirs = eager.whole(step), other.whole(step)
+    for key in rows:
+        expected, later = ours.get(key), key._replace(role="later")
+        row = compare(step, key, expected, theirs.get(key), tolerance)
+        if later in theirs and (row is None or row.status == "ok"):
+            row = compare(step, key, expected, theirs[later], tolerance) or row
+        rows[key] = row or rows[key]
+    return rows
+
+
+def wrong_rows(eager: Recording, other: Recording, tolerance: float) -> Iterator[TensorRow]:
+    """Yield what is wrong over all steps, measured where the tensors were kept."""
+    for step in max(eager.steps, other.steps, key=len):
+        rows = differences(eager, other, step, tolerance)
+        yield from (row for row in rows.values() if row.status != "ok")
+
+
+def compare(
+    step: int, key: Key, expected: Tensor | None, actual: Tensor | None, tolerance: float
+) -> TensorRow | None:
+    """Return the row of one tensor, or None if the two are equal."""
+    if expected is None and actual is None:
+        return None
+    left, right = (torch.empty(0) if t is None else _computable(t) for t in (expected, actual))
+    bad = any(
+        side.isnan().any() if key.kind == "state" else not side.isfinite().all()
+        for side in (left, right)
+    )
+    if expected is not None and actual is not None and same_form(expected, actual) and not bad:
+        if torch.equal(left, right):
+            return None
+        finite = left.isfinite()
+        bad = not torch.equal(left[~finite], right[~finite]) or not right[finite].isfinite().all()
+        if not bad:
+            gap = (wide(right[finite]) - wide(left[finite])).abs()
+            scale = wide(left[finite]).norm()
+            relative = float(gap.norm() / scale) if scale else None
+            # A tolerance is for rounding, which counts and indices do not have.
+            rounds = left.is_floating_point() or left.is_complex()
+            close = rounds and relative is not None and 0 < relative <= tolerance
+            return _unmeasured(step, key, False, False)._replace(
+                status="ok" if close else "mismatch",
+                max_abs_error=float(gap.max()),
+                rel_error=relative,
+            )
+    return _unmeasured(step, key, actual is None, bad)._replace(
+        eager_nan=int(left.isnan().sum()),
+        eager_inf=int(left.isinf().sum()),
+        graphed_nan=int(right.isnan().sum()),
+        graphed_inf=int(right.isinf().sum()),
+    )
+
+
+def same_form(left: Tensor, right: Tensor) -> bool:
+    return left.shape == right.shape and left.dtype == right.dtype
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """Return the values as one row of float64."""
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().flatten()
+
+
+def _computable(tensor: Tensor) -> Tensor:
+    """Return the same values in a type that has arithmetic on the host."""
+    if tensor.is_floating_point() and tensor.itemsize == 1:
+        return tensor.float()
+    if tensor.dtype == torch.complex32:
+        return tensor.to(torch.complex64)
+    return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor

@@ -1,0 +1,181 @@
+"""Saying what went wrong with each tensor, and with the case, from the numbers alone."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..failure import Failure, Symptom
+from .compare import compare, same_form, wide
+from .fit import constant_factor, whole_mix
+from .recorder import Key
+from .recording import Recording
+from .results import TensorRow
+from .wording import OVERWRITTEN, tensor_name
+
+_LONG_SUM_ERROR = 1e-6  # in fp32, the order of a sum matters more than the last bit
+_MOST_PARTS = 256
+
+
+class Finding(NamedTuple):
+    symptom: Symptom
+    text: str
+
+
+class Evidence(NamedTuple):
+    eager: Recording
+    graphed: Recording
+    asked: Recording
+    """The second eager run, which was asked for shares."""
+    overwritten: Callable[[int], Recording]
+    """Runs graphed again up to a step, and asks for overwrites."""
+    eps: float
+
+
+_OVERWRITTEN = Finding("overwritten", OVERWRITTEN)
+_UNEXPLAINED = Finding("wrong values", "unexplained")
+_ERRATIC = Finding("erratic", "wrong in one graphed run and right in the next, as in a race")
+
+
+def diagnose(
+    rows: Sequence[tuple[Key, TensorRow]], evidence: Evidence
+) -> tuple[Failure, list[TensorRow]]:
+    """Return the failure, and the rows with their diagnoses. They come in order of making."""
+    reader = _Reader(evidence)
+    wrong = [(key, row) for key, row in rows if row.status != "ok"]
+    first = wrong[0][1]
+    diverged = next((row.step for _, row in wrong if row.kind == "param_grad"), wrong[-1][1].step)
+    findings: dict[TensorRow, Finding] = {}
+    upstream: dict[tuple[int, int], TensorRow] = {}  # by step and rank: the first that fed others
+    for key, row in wrong:
+        if row.step > diverged:
+            text = f"knock-on: the gradients of step {diverged} were wrong"
+            findings[row] = Finding("knock-on", text)
+            continue
+        findings[row] = reader.explain(key, row, upstream.get((row.step, row.rank)))
+        feeds_others = row.kind in ("output", "input_grad") or key.role == "initial"
+        if feeds_others and findings[row] != _OVERWRITTEN:
+            upstream.setdefault((row.step, row.rank), row)
+
+    variation = evidence.asked.remarks[first.rank].varying_python
+    if first.kind == "output" and variation:
+        text = f"Python state or control flow was frozen at capture: {variation}"
+        findings[first] = Finding("frozen Python", text)
+    # Adding to a gradient that aliases a graph's buffer damages whatever lives there by then.
+    aliased = (
+        row
+        for row, finding in findings.items()
+        if row.kind == "param_grad" and finding.symptom == "overwritten"
+    )
+    culprit = next(aliased, first) if findings[first].symptom == "wrong values" else first
+    failure = Failure(
+        "wrong numbers",
+        culprit.kind,
+        findings[culprit].symptom,
+        step=culprit.step,
+        rank=culprit.rank,
+        tensor=culprit.tensor,
+        amount=sum(finding.symptom == "knock-on" for finding in findings.values()),
+    )
+    return failure, [
+        row._replace(diagnosis=findings[row].text) if row in findings else row for _, row in rows
+    ]
+
+
+class _Reader:
+    def __init__(self, evidence: Evidence) -> None:
+        self._eager, self._graphed, self._asked = evidence[:3]
+        self._overwritten, self._eps = cache(evidence.overwritten), evidence.eps
+
+    def explain(self, key: Key, row: TensorRow, upstream: TensorRow | None) -> Finding:
+        expected = self._eager.whole(row.step).get(key)
+        graphed = self._graphed.whole(row.step)
+        actual = graphed.get(key)
+        if row.status == "missing":
+            return Finding("lost", "never produced")
+        if compare(row.step, key, expected, actual, 0) is None:
+            later = graphed.get(key._replace(role="later"), actual)
+            return _OVERWRITTEN if compare(row.step, key, expected, later, 0) else _ERRATIC
+        if expected is None or actual is None:
+            return Finding("surplus", "produced only by the graph")
+        if not same_form(expected, actual):
+            return Finding("wrong type", f"{actual.dtype} {list(actual.shape)} in the graph")
+        if key.role == "initial":
+            return Finding("advanced", "a buffer that warm-up advanced; restore it after capture")
+        if key.role == "hook_calls":
+            ours, theirs = next((a, b) for a, b in zip(expected, actual, strict=True) if a != b)
+            return Finding("hooks", f"an accumulation hook fired {theirs} times, not {ours}")
+
+        found = (
+            self._fit(key, row.step, wide(actual), wide(expected)) if row.status != "nan" else None
+        )
+        # A gradient that aliases a graph's buffer can look like anything that came after it.
+        if row.kind == "param_grad" and (found is None or found.symptom != "lost"):
+            remarks = self._overwritten(row.step).remarks[row.rank]
+            if (row.step, row.tensor) in remarks.overwritten:
+                return Finding("overwritten", OVERWRITTEN + (f": {found.text}" if found else ""))
+        if found:
+            return found
+        if upstream:
+            return Finding("knock-on", f"knock-on: {tensor_name(upstream)} was already wrong")
+        if row.rel_error is not None and row.rel_error <= max(self._eps, _LONG_SUM_ERROR):
+            return _UNEXPLAINED._replace(text="a rounding-sized difference")
+        return _UNEXPLAINED
+
+    def _fit(self, key: Key, step: int, actual: Tensor, expected: Tensor) -> Finding | None:
+        shares = self._shares(key, step)
+        own = shares or [expected]
+        counts = whole_mix(actual, expected, own, self._eps)
+        if counts and shares and (len(set(counts)) > 1 or counts[0] == 0):
+            return _miscount(counts)
+        if not actual.any():
+            return Finding("lost", "all zeros")
+        if (factor := constant_factor(actual, expected, self._eps)) is not None:
+            return Finding("scaled", f"scaled by a constant factor of {factor:.4g}")
+        for find in (self._previous, self._peers):
+            if not (others := find(key, step, len(actual))):
+                continue
+            counts = whole_mix(actual, expected, [*own, *(t for _, t in others)], self._eps)
+            if counts and any(counts[len(own) :]):
+                used = [name for (name, _), n in zip(others, counts[len(own) :], strict=True) if n]
+                return _mixed_in(key, step, used, any(counts[: len(own)]))
+        return None
+
+    def _shares(self, key: Key, step: int) -> list[Tensor]:
+        shares = self._asked.whole(step).get(key._replace(role="shares"))
+        return [] if shares is None else list(map(wide, shares))
+
+    def _previous(self, key: Key, step: int, length: int) -> list[tuple[str, Tensor]]:
+        value = self._eager.whole(step - 1).get(key)
+        return [] if value is None or len(wide(value)) != length else [(key.name, wide(value))]
+
+    def _peers(self, key: Key, step: int, length: int) -> list[tuple[str, Tensor]]:
+        """Return this step's other tensors of the same kind and size; gradients by microbatch."""
+        peers = [
+            (other.name, part)
+            for other, value in self._eager.whole(step).items()
+            if other[1:] == key[1:] and other != key and key.kind != "state"
+            if value is not None and value.numel() * (1 + value.is_complex()) == length
+            for part in self._shares(other, step) or [wide(value)]
+        ]
+        return peers if len(peers) <= _MOST_PARTS else []
+
+
+def _mixed_in(key: Key, step: int, used: Sequence[str], with_own: bool) -> Finding:
+    if used == [key.name]:
+        how = "added to" if with_own else "in place of"
+        return Finding("stale", f"stale: the value of step {step - 1} {how} this step's")
+    names = " and ".join(dict.fromkeys(used))
+    noun = "another layer's gradient" if key.kind == "param_grad" else "another tensor's value"
+    return Finding("foreign", f"{'mixed with ' if with_own else ''}{noun}, that of {names}")
+
+
+def _miscount(counts: Sequence[int]) -> Finding:
+    clauses = []
+    for count in sorted(set(counts) - {1}):
+        numbers = [str(number) for number, found in enumerate(counts, 1) if found == count]
+        which = f"microbatch{'es' if len(numbers) > 1 else ''} {', '.join(numbers)}"
+        times = "twice" if count == 2 else f"{count} times"
+        clauses.append(f"lost {which}" if count == 0 else f"counted {which} {times}")
+    return Finding("lost" if set(counts) <= {0, 1} else "miscounted", " and ".join(clauses))

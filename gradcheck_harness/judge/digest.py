@@ -1,0 +1,88 @@
+"""Digests of tensors, made on their device without waiting for it.
+
+A checksum is the sum, modulo 2^64, of a tensor's words of up to 32 bits, each times a fixed random
+odd weight for its position. So any change to one word changes it, and any other change does with a
+chance of at least 1 - 2^-32. The two signs of zero count as one number, as in the comparison.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_PIECE = 1 << 17  # elements of one tensor that are weighed at a time
+_BATCH = 1 << 22  # elements of all tensors: this bounds the memory that digesting takes
+_NEXT_PIECE = 6364136223846793005  # odd, so that it loses no bit, and of the longest period
+_WORDS = {1: torch.uint8, 2: torch.int16}
+
+
+class Digest(NamedTuple):
+    form: tuple[torch.dtype, torch.Size]
+    checksum: int
+    peak: float
+    """The largest magnitude, which is NaN if any element is. It is 0 for whole numbers."""
+
+
+class PendingDigests:
+    """The digests of some tensors, still on their devices."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
+        alike: defaultdict[object, list[int]] = defaultdict(list)
+        for index, tensor in enumerate(tensors):
+            alike[tensor.device, self._forms[index]].append(index)
+        places: defaultdict[torch.device, list[int]] = defaultdict(list)
+        parts: defaultdict[torch.device, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        for indices in alike.values():
+            first = tensors[indices[0]]
+            size = max(1, _BATCH // max(1, first.numel()))
+            places[first.device] += indices
+            for start in range(0, len(indices), size):
+                batch = [tensors[index] for index in indices[start : start + size]]
+                rows = torch.stack(batch).reshape(len(batch), first.numel())
+                parts[first.device].append(_digest_rows(rows))
+        self._parts = [
+            (places[device], torch.cat([c for c, _ in found]), torch.cat([p for _, p in found]))
+            for device, found in parts.items()
+        ]
+
+    def fetch(self) -> list[Digest]:
+        """Wait for the devices, and return the digests in the order of the tensors."""
+        found = {
+            index: Digest(self._forms[index], checksum, peak)
+            for indices, checksums, peaks in self._parts
+            for index, checksum, peak in zip(
+                indices, checksums.tolist(), peaks.tolist(), strict=True
+            )
+        }
+        return [found[index] for index in range(len(found))]
+
+
+def _digest_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's checksum and peak. The rows are a copy, which this may change."""
+    if rows.is_complex():
+        rows = torch.view_as_real(rows).flatten(1)
+    if rows.is_floating_point() and rows.itemsize == 1:
+        rows = rows.float()  # exact, and FP8 has no arithmetic
+    if rows.is_floating_point() and rows.numel():
+        peaks = rows.add_(0).abs().amax(1).double()  # adding zero turns -0 into 0
+    else:
+        peaks = rows.new_zeros(len(rows), dtype=torch.float64)
+    words = rows.view(_WORDS.get(rows.itemsize, torch.int32)) if rows.numel() else rows.int()
+    weights = _weights(rows.device)
+    checksums, *later = (
+        piece.long().mul_(weights[: piece.shape[1]]).sum(1) for piece in words.split(_PIECE, 1)
+    )
+    for checksum in later:
+        checksums = checksums * _NEXT_PIECE + checksum
+    return checksums, peaks
+
+
+@cache
+def _weights(device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    drawn = torch.randint(-(2**63), 2**63 - 1, (_PIECE,), generator=generator, device="cpu")
+    return (drawn | 1).to(device)

@@ -1,0 +1,56 @@
+"""Turning what a run raised into a failure."""
+
+import sysconfig
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+from ..errors import UsageError
+from ..failure import Failure, Run
+from ..sources.files import GraphSource
+
+_HOST_READ = ("not permitted when stream is capturing", "Cannot copy between CPU and CUDA")
+_PACKAGE = str(Path(__file__).parents[1])
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def is_framework(filename: str) -> bool:
+    """Return whether a file belongs to Python, torch, TE or the harness, and not to the user."""
+    parts = Path(filename).parts
+    return (
+        filename.startswith((_PACKAGE, "<"))
+        or (filename.startswith(_STANDARD_LIBRARY) and "site-packages" not in parts)
+        or not {"torch", "transformer_engine"}.isdisjoint(parts)
+    )
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """Return the first exception: a failed capture raises again when it is closed."""
+    while error.__context__ and not error.__suppress_context__:
+        error = error.__context__
+    return error
+
+
+class Raised(Exception):
+    """A run's exception as data, which can come from another process."""
+
+    def __init__(self, failure: Failure, trace: str) -> None:
+        super().__init__(failure, trace)
+        self.failure, self.trace = failure, trace
+
+
+def as_data(error: BaseException, run: Run, source: GraphSource, rank: int = 0) -> Raised:
+    trace, error = "".join(traceback.format_exception(error)), root_cause(error)
+    if isinstance(error, UsageError):
+        return Raised(Failure("usage", run=run, rank=rank, text=str(error)), trace)
+    frames = traceback.extract_tb(error.__traceback__)
+    telling = [f for f in frames if f.filename == source.origin or not is_framework(f.filename)]
+    frame = (telling or frames)[-1]
+    place = f"{Path(frame.filename).name}:{frame.lineno}"
+    message = str(error).strip().partition("\n")[0][:400]
+    # CUDA's errors are all of one class, so only their words tell them apart.
+    if any(text in message for text in _HOST_READ):
+        failure = Failure("host read", run=run, text=frame.line or "")
+    else:
+        failure = Failure("raised", run=run, exception=type(error).__name__, text=message)
+    return Raised(replace(failure, rank=rank, place=place), trace)

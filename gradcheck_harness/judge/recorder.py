@@ -1,0 +1,127 @@
+"""What a workload hands its tensors to. It keeps digests, and whole tensors only on request."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..cases.limits import STEPS_IN_MEMORY, TIMED_STEPS
+from ..devices.engine import StrayWrite
+from ..failure import TensorKind
+from .digest import Digest, PendingDigests
+
+Role = Literal["value", "initial", "hook_calls", "later", "shares"]
+"""`initial`: state before the first step. `hook_calls`: counts of a gradient hook's calls.
+`later`: a value again, at the last moment when it must be valid. `shares`: evidence, which is not
+compared: a row per microbatch that sum to a gradient."""
+
+Question = Literal["shares", "overwrites", "frees"]
+"""What a failing case is run again for. A workload that cannot answer ignores it.
+`shares` also asks for `Remarks.varying_python`."""
+
+
+class Key(NamedTuple):
+    name: str
+    kind: TensorKind
+    rank: int = 0
+    role: Role = "value"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the judge wants of one run, beyond digests."""
+
+    whole: Container[int] = ()
+    """The steps whose tensors are kept."""
+    question: Question | None = None
+    about: Container[int] = ()
+    """The steps that the question is about."""
+
+
+@dataclass
+class Remarks:
+    """What a workload knows of one rank's run, besides its tensors."""
+
+    kernels: dict[str, str] = field(default_factory=dict)
+    """For an axis that was left to the library, the value that it chose."""
+    stray_write: StrayWrite | None = None
+    varying_python: str = ""
+    """Where the model's operations change from call to call, which a graph's cannot."""
+    overwritten: set[tuple[int, str]] = field(default_factory=set)
+    """The steps and names of gradients that changed between one accumulation and the next."""
+
+
+class Step(NamedTuple):
+    """One rank's step, in the order of its tensors' making."""
+
+    rank: int
+    number: int
+    digests: dict[Key, Digest | None]
+    whole: dict[Key, Tensor | None] | None
+
+
+class Recorder:
+    """One per rank and run. It delivers the steps in order, a few at a time."""
+
+    def __init__(self, rank: int, request: Request, deliver: Callable[[Step], None]) -> None:
+        self.rank, self.step, self.remarks = rank, 1, Remarks()
+        self.question = request.question
+        self._request, self._deliver = request, deliver
+        self._tensors: dict[Key, Tensor | None] = {}
+        self._waiting: list[Step] = []
+        self._undigested: list[tuple[Step, Key, Tensor]] = []
+        self._pending: list[tuple[list[tuple[Step, Key]], PendingDigests]] = []
+
+    @property
+    def asked(self) -> bool:
+        """Whether the question is about the step that is under way."""
+        return self.step in self._request.about
+
+    def add(self, name: str, kind: TensorKind, value: Tensor | None, role: Role = "value") -> None:
+        """Record a copy of the tensor as it is now. A name stands once in a step and role."""
+        key = Key(name, kind, self.rank, role)
+        if key in self._tensors:
+            raise ValueError(f"{name} was recorded twice in step {self.step}")
+        self._tensors[key] = None if value is None else _copy(value)
+
+    def end_step(self) -> None:
+        tensors, self._tensors = self._tensors, {}
+        compared = {key: tensor for key, tensor in tensors.items() if key.role != "shares"}
+        whole = tensors if self.step in self._request.whole else None
+        step = Step(self.rank, self.step, dict.fromkeys(compared), whole)
+        self._waiting.append(step)
+        self._undigested += [(step, key, t) for key, t in compared.items() if t is not None]
+        if whole is None:  # tensors that stay anyway can wait, and share kernels with later ones
+            self._digest()
+        held = sum(step.whole is not None for step in self._waiting)
+        if self.step % TIMED_STEPS == 0 or held >= STEPS_IN_MEMORY:
+            self._flush()
+        self.step += 1
+
+    def finish(self) -> Remarks:
+        """For the judge to call, after the last step."""
+        if self._tensors:
+            raise ValueError(f"step {self.step} has tensors, and was never ended")
+        self._flush()
+        return self.remarks
+
+    def _digest(self) -> None:
+        places = [(step, key) for step, key, _ in self._undigested]
+        self._pending.append((places, PendingDigests([t for *_, t in self._undigested])))
+        self._undigested = []
+
+    def _flush(self) -> None:
+        self._digest()
+        for places, pending in self._pending:
+            for (step, key), digest in zip(places, pending.fetch(), strict=True):
+                step.digests[key] = digest
+        for step in self._waiting:
+            self._deliver(step)
+        self._waiting, self._pending = [], []
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor.clone() if tensor.layout == torch.strided else tensor.to_dense()

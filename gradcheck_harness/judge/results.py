@@ -1,0 +1,223 @@
+"""Plain results: what workers send, journals store and reports show."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple
+
+from ..cases.case import COUNTS, Case
+from ..cases.grid import Planned
+from ..failure import Failure, TensorKind
+
+FORMAT_VERSION = 2
+
+Status = Literal["pass", "fail", "unstable", "error", "skipped", "xfail", "xpass"]
+TensorStatus = Literal["ok", "mismatch", "nan", "missing"]
+
+WORST_FIRST: tuple[Status, ...] = ("fail", "xpass", "error", "unstable", "xfail", "pass", "skipped")
+TROUBLE: tuple[Status, ...] = ("fail", "xpass", "error", "unstable")
+_DEFAULT_SETTINGS = Case().settings()  # an axis that a stored result lacks came later
+
+
+class ExitCode(IntEnum):
+    VERIFIED = 0
+    FAILED = 1
+    """A case is `fail` or `xpass`."""
+    USAGE = 2
+    """Bad flags or config, or a machine that cannot do what was asked."""
+    INCONCLUSIVE = 3
+    """No failure, but an `error`, an `unstable`, an incomplete run, or nothing compared."""
+
+
+def exit_code(statuses: Iterable[Status], complete: bool) -> ExitCode:
+    seen = set(statuses)
+    if seen & {"fail", "xpass"}:
+        return ExitCode.FAILED
+    if not complete or seen & {"error", "unstable"} or not seen & {"pass", "xfail"}:
+        return ExitCode.INCONCLUSIVE
+    return ExitCode.VERIFIED
+
+
+class TensorRow(NamedTuple):
+    """One tensor at one step. The errors are None where no finite number describes them."""
+
+    step: int
+    tensor: str
+    kind: TensorKind
+    status: TensorStatus = "ok"
+    max_abs_error: float | None = 0.0
+    rel_error: float | None = 0.0
+    diagnosis: str = ""
+    eager_nan: int = 0
+    eager_inf: int = 0
+    graphed_nan: int = 0
+    graphed_inf: int = 0
+    rank: int = 0
+
+
+class Compared(NamedTuple):
+    """One tensor of a case."""
+
+    name: str
+    kind: TensorKind
+    last_step: int
+    rank: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class CaseResult:
+    case: str
+    status: Status
+    reason: str = ""
+    """The failure in words, or why the case was skipped, or a remark on a pass."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    failure: Failure | None = None
+    tensors: list[Compared] = field(default_factory=list)
+    """In the order in which they arose."""
+    differences: list[TensorRow] = field(default_factory=list)
+    """The rows that are not exactly equal. All other rows follow from `tensors`."""
+    listed_steps: list[int] = field(default_factory=list)
+    """The steps that have rows, if not all do. Every step was compared."""
+    ranks: int = 1
+    traceback: str = ""
+    seconds: float = 0.0
+    position: int = 0
+    expected: str = ""
+    """The config's reason, if it expects this case to fail."""
+
+    @property
+    def cause(self) -> str:
+        return self.failure.cause if self.failure else ""
+
+    @property
+    def steps(self) -> Sequence[int]:
+        """The steps that have rows."""
+        last = max((tensor.last_step for tensor in self.tensors), default=0)
+        return self.listed_steps or range(1, last + 1)
+
+    @property
+    def row_count(self) -> int:
+        steps = self.steps
+        return sum(bisect_right(steps, tensor.last_step) for tensor in self.tensors)
+
+    def rows(self) -> Iterator[TensorRow]:
+        different = {(row.step, row.tensor, row.kind, row.rank): row for row in self.differences}
+        for step in self.steps:
+            for name, kind, last_step, rank in self.tensors:
+                if step <= last_step:
+                    row = different.get((step, name, kind, rank))
+                    yield row or TensorRow(step, name, kind, rank=rank)
+
+    @property
+    def wrong(self) -> list[TensorRow]:
+        return [row for row in self.differences if row.status != "ok"]
+
+    def worst_parameters(self, most: int) -> list[TensorRow]:
+        """Return the worst gradients of the first step with any: later steps only follow."""
+        rows = [row for row in self.wrong if row.kind == "param_grad"] or self.wrong
+        first = [row for row in rows if row.step == rows[0].step]
+        return sorted(first, key=severity, reverse=True)[:most]
+
+    def placed(self, planned: Planned) -> "CaseResult":
+        """Return the result at its place in the run, judged against what the config expects."""
+        expected = planned.expected
+        if expected is None:
+            return replace(self, position=planned.position)
+        status, reason = self.status, self.reason
+        as_announced = expected.raises in reason and status == (
+            "error" if expected.raises else "fail"
+        )
+        if as_announced:
+            status = "xfail"
+        elif status == "pass":
+            status, reason = "xpass", f"It passed, but the config expects: {expected.reason}"
+        return replace(
+            self, status=status, reason=reason, position=planned.position, expected=expected.reason
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        data = {field.name: getattr(self, field.name) for field in fields(self)}
+        return data | {"failure": self.failure and asdict(self.failure)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "CaseResult":
+        if data["status"] not in WORST_FIRST or not data["settings"].keys() >= set(COUNTS):
+            raise ValueError(f"the status or settings of {data['case']} are not valid")
+        if "failure" in data:
+            failure = data["failure"] and Failure(**data["failure"])
+        else:  # format 1, which has only the label
+            failure = Failure.from_cause(data["cause"])
+        typed = {
+            "failure": failure,
+            "settings": _DEFAULT_SETTINGS | data["settings"],
+            "tensors": [Compared(*tensor) for tensor in data["tensors"]],
+            "differences": [TensorRow(*row) for row in data["differences"]],
+        }
+        return cls(**{name: value for name, value in data.items() if name != "cause"} | typed)
+
+
+def severity(row: TensorRow) -> float:
+    return float("inf") if row.rel_error is None else row.rel_error
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What ran, and where. It is `run.json` and the head of the journal."""
+
+    engine: str
+    device: str
+    versions: dict[str, str]
+    graph_sources: dict[str, str]
+    """The SHA-256 of each `graph.py`."""
+    model_files: dict[str, str]
+    environment: dict[str, str]
+    """The variables that change what TE computes."""
+    planned: int = 0
+    grid: str = ""
+    """A digest of the whole grid, by which shards are known to belong together."""
+    shards: list[str] = field(default_factory=list)
+    """The shards that these results cover, such as `1/3`; none for a whole grid."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    started: str = ""
+    missing_shards: list[str] = field(default_factory=list)
+    format_version: int = FORMAT_VERSION
+
+    def differences(self, other: "RunInfo") -> list[str]:
+        """Name whatever makes results of the two runs unfit to stand side by side."""
+        found = [
+            f"{name} ({getattr(self, name)} and {getattr(other, name)})"
+            for name in ("engine", "device")
+            if getattr(self, name) != getattr(other, name)
+        ]
+        for mine, theirs in (self.versions, other.versions), (self.environment, other.environment):
+            found += [
+                f"{key} ({mine.get(key, 'unset')} and {theirs.get(key, 'unset')})"
+                for key in sorted({*mine, *theirs})
+                if mine.get(key) != theirs.get(key)
+            ]
+        for label, mine, theirs in (
+            ("graph.py", self.graph_sources, other.graph_sources),
+            ("model file", self.model_files, other.model_files),
+        ):
+            found += [f"the {label} of {k}" for k in mine if theirs.get(k, mine[k]) != mine[k]]
+        return found
+
+    def joined(self, other: "RunInfo") -> "RunInfo":
+        """Return this run, also naming the devices and files of another part of it."""
+        devices = {*self.device.split(" and "), *other.device.split(" and ")}
+        return replace(
+            self,
+            device=" and ".join(sorted(devices)),
+            graph_sources=self.graph_sources | other.graph_sources,
+            model_files=self.model_files | other.model_files,
+        )
+
+    @property
+    def engine_note(self) -> str:
+        if self.engine == "cuda":
+            te = self.versions.get("transformer_engine", "")
+            return f"CUDA engine: real graphs on {self.device}, Transformer Engine {te} kernels."
+        return (
+            "CPU engine: real graph.py on emulated graphs. It checks that file, not TE's kernels."
+        )

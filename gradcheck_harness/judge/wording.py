@@ -1,0 +1,109 @@
+"""Sentences for failures. Nothing in the program reads them. Imports no torch."""
+
+import signal
+from dataclasses import replace
+
+from ..failure import Failure
+from .results import CaseResult, Status, TensorRow
+
+OVERWRITTEN = "overwritten after it was returned"
+_STATUSES: dict[str, Status] = {"wrong numbers": "fail", "unstable": "unstable"}
+
+
+def failed(result: CaseResult, failure: Failure) -> CaseResult:
+    """Return the result with the failure, and the status and reason that follow from it."""
+    status = _STATUSES.get(failure.kind, "error")
+    return replace(result, status=status, failure=failure, reason=_sentence(failure, result))
+
+
+def on_rank(name: str, rank: int, ranks: int) -> str:
+    return f"{name} on rank {rank}" if ranks > 1 else name
+
+
+def tensor_name(row: TensorRow, ranks: int = 1) -> str:
+    name = on_rank(row.tensor, row.rank, ranks)
+    return f"the gradient of {name}" if row.kind.endswith("_grad") else name
+
+
+def _sentence(failure: Failure, result: CaseResult) -> str:
+    place = f" at {failure.place}" if failure.place else ""
+    match failure.kind:
+        case "wrong numbers":
+            return _wrong_numbers(failure, result)
+        case "unstable":
+            return _unstable(failure, result)
+        case "no reference":
+            name = on_rank(failure.tensor, failure.rank, result.ranks)
+            why = f"the eager run itself is not finite, from {name}"
+            why = why if failure.tensor else "every eager gradient is zero or None"
+            return f"This case proves nothing: {why} at step {failure.step}."
+        case "freed memory":
+            what = "a tensor from before the capture"
+            if failure.amount is not None:
+                what = f"a tensor of {failure.amount:.0f} bytes that capture freed{place}"
+            return (
+                f"A graph writes to freed memory: {what}. The numbers agree here, but replay "
+                "damages whatever gets that memory next."
+            )
+        case "raised":
+            who = on_rank(f"The {failure.run} run", failure.rank, result.ranks)
+            return f"{who} raised {failure.exception}{place}: {failure.text}"
+        case "host read":
+            return (
+                f"Host read during capture{place} (`{failure.text}`): a graph cannot wait for a "
+                "value, as .item(), .tolist() or `if tensor:` do. Keep the value on the device."
+            )
+        case "usage":
+            return failure.text
+        case "time-out":
+            return f"Timed out after {failure.amount:g} s{place}; --timeout sets the limit."
+        case "crash":
+            return _crash(on_rank("The worker", failure.rank, result.ranks), failure, place)
+
+
+def _wrong_numbers(failure: Failure, result: CaseResult) -> str:
+    wrong, ranks = result.wrong, result.ranks
+    first = wrong[0]
+    error = f"; relative error {first.rel_error:.2g}" if first.rel_error is not None else ""
+    text = (
+        f"First wrong at step {first.step}: {tensor_name(first, ranks)} ({first.diagnosis}{error})"
+    )
+    if (failure.tensor, failure.rank) != (first.tensor, first.rank):
+        culprit = on_rank(failure.tensor, failure.rank, ranks)
+        text += f", while the gradient of {culprit} was {OVERWRITTEN}"
+    if others := len(wrong) - 1:
+        text += f"; {others} more differ{' in the steps listed' * bool(result.listed_steps)}"
+        text += f", {failure.amount:.0f} as knock-on effects" if failure.amount else ""
+    if bad := next((row for row in wrong if row.status == "nan"), None):
+        which = "it" if bad is first else f"{tensor_name(bad, ranks)} at step {bad.step}"
+        text += f"; {which} is the first to turn non-finite"
+    return text + "."
+
+
+def _unstable(failure: Failure, result: CaseResult) -> str:
+    kinds = {tensor.name: tensor.kind for tensor in result.tensors}
+    first = TensorRow(
+        failure.step, failure.tensor, kinds.get(failure.tensor, "state"), rank=failure.rank
+    )
+    drift = failure.amount
+    if drift is not None and drift < 0.01:
+        advice = f"Make the layer deterministic, or accept that with --tolerance {10 * drift:.0e}."
+    else:
+        advice = (
+            "That is more than rounding, so look for an unseeded generator or for state outside "
+            "the module before you try --tolerance."
+        )
+    size = "beyond measure" if drift is None else f"by up to {drift:.2g}"
+    return (
+        f"The layer is not repeatable, so the graphs are not to blame: two eager runs differ "
+        f"{size}, first in {tensor_name(first, result.ranks)} at step {first.step}. {advice}"
+    )
+
+
+def _crash(who: str, failure: Failure, place: str) -> str:
+    code = int(failure.amount or 0)
+    if code >= 0:
+        return f"{who} exited with status {code}{place}."
+    memory = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+    name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+    return f"{who} crashed with {name} ({signal.strsignal(-code)}){place}{memory}."

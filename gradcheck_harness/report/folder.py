@@ -1,0 +1,110 @@
+"""An output folder, held by one run at a time."""
+
+import fcntl
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ..errors import UsageError
+from ..judge.results import CaseResult, RunInfo
+from ..sweep.journal import JOURNAL, Journal
+from .files import REPORT_FILES, write_reports, write_run_json
+from .summary import Summary
+
+_LOCK = ".gradcheck.lock"
+_EXTRAS = ".gradcheck.files"  # the other files that we wrote, which alone we may replace
+
+
+class OutputFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.journal = Journal(path / JOURNAL)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = (path / _LOCK).open("a")
+        except OSError as error:
+            raise UsageError(
+                f"cannot write to {path}: {error.strerror}. Choose another folder."
+            ) from None
+        try:
+            self._claim()
+        except BaseException:
+            self.close()
+            raise
+
+    def _claim(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"another run is writing to {self.path}. Wait for it, or choose another folder."
+            ) from None
+        except OSError:
+            pass  # some cluster file systems have no locks, and refusing would help nobody
+        if not self.journal.exists() and not self._has_our_run_json():
+            _refuse_to_replace(self.path / name for name in (JOURNAL, *REPORT_FILES))
+
+    def __enter__(self) -> "OutputFolder":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def start(self, info: RunInfo, resume: bool = False) -> None:
+        """Begin a run. Earlier reports go, or a killed run would leave their verdict."""
+        write_run_json(self.path, Summary(info))
+        for name in REPORT_FILES:
+            if name != "run.json":
+                (self.path / name).unlink(missing_ok=True)
+        (self.journal.resume if resume else self.journal.start)(info)
+
+    def remove_added_files(self) -> None:
+        for name in (*self._extras(), _EXTRAS):
+            (self.path / name).unlink(missing_ok=True)
+
+    def check_room(self, names: Iterable[str]) -> None:
+        ours = self._extras()
+        _refuse_to_replace(self.path / name for name in names if name not in ours)
+
+    def add_files(self, files: Mapping[str, bytes]) -> None:
+        self.check_room(files)
+        with (self.path / _EXTRAS).open("a") as listing:
+            listing.writelines(f"{name}\n" for name in files)
+        for name, content in files.items():
+            (self.path / name).parent.mkdir(exist_ok=True)
+            (self.path / name).write_bytes(content)
+
+    def _extras(self) -> list[str]:
+        listing = self.path / _EXTRAS
+        names = listing.read_text().split() if listing.is_file() else []
+        return [name for name in names if re.fullmatch(r"(\w[\w-]*/)?\w+\.\w+", name)]
+
+    def record(self, info: RunInfo, results: Iterable[CaseResult]) -> Summary:
+        """Write a whole run whose results are already known."""
+        self.start(info)
+        for result in results:
+            self.journal.append(result)
+        return self.finish()
+
+    def finish(self) -> Summary:
+        return write_reports(self.path, self.journal.info(), self.journal.results())
+
+    def _has_our_run_json(self) -> bool:
+        try:
+            return (
+                "gradcheck_harness" in json.loads((self.path / "run.json").read_bytes())["versions"]
+            )
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+
+
+def _refuse_to_replace(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.exists() and (path.is_dir() or path.stat().st_size):
+            raise UsageError(
+                f"{path} is not from gradcheck and would be lost. Move it, or use another --out."
+            )

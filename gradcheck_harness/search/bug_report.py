@@ -1,0 +1,71 @@
+"""The files that make a shrunk case a report that upstream can act on."""
+
+from collections.abc import Sequence
+
+from ..cases.case import Case
+from ..failure import Failure
+from ..judge.results import CaseResult, RunInfo
+from ..report.text import bullets, fenced, markdown, rerun_command, tensor_lines
+from ..sources.files import SWAPPED_FILE, GraphSource
+from ..sweep.pool import Pool
+from .neighbours import Setting, apply, as_flag
+
+FILES = ("repro.py", "control.py", "issue.md", SWAPPED_FILE)
+_SHOWN_TENSORS = 8
+
+
+def files(
+    pool: Pool, info: RunInfo, case: Case, failure: CaseResult, workarounds: Sequence[Setting]
+) -> dict[str, bytes]:
+    """Return the files by name. `control.py` is the same script with one of the workarounds."""
+    source = pool.source(case.graph_source)
+    texts = {"repro.py": pool.reproducer(case, failure)}
+    # The last, because a feature turned off says more than a smaller pipeline.
+    control = [setting for setting in workarounds if setting[0] != "graph_source"][-1:]
+    control = control if texts["repro.py"] else []
+    if control and (passing := apply(case, dict(control))):
+        texts["control.py"] = pool.reproducer(passing, failure)
+    flags = [f"`{as_flag(s)}`" + " (control.py)" * (s in control) for s in workarounds]
+    texts["issue.md"] = _issue(info, source, failure, flags, texts["repro.py"])
+    written = {name: text.encode(errors="backslashreplace") for name, text in texts.items() if text}
+    swapped = source.is_swapped and texts["repro.py"]
+    return written | ({SWAPPED_FILE: source.content} if swapped else {})
+
+
+def _issue(
+    info: RunInfo, source: GraphSource, failure: CaseResult, passing: list[str], script: str | None
+) -> str:
+    symptom = "raises" if failure.status == "error" else "differs from eager training"
+    expected = "Graphed and eager training agree bit for bit."
+    if failure.failure == Failure("freed memory"):
+        symptom, expected = "writes to freed memory", "The graphs write only to live tensors."
+    blocks = [
+        f"# `make_graphed_callables` {symptom} in {markdown(failure.case)}",
+        markdown(failure.reason),
+    ]
+    if lines := tensor_lines(failure, _SHOWN_TENSORS):
+        blocks.append(bullets(lines))
+    if failure.traceback:
+        blocks.append(fenced(failure.traceback))
+    blocks.append("## To reproduce")
+    if script:
+        blocks += [_how_to_run(info, source), fenced(script, "python")]
+    blocks += ["With gradcheck-harness:", fenced(rerun_command(failure.case, info.engine), "sh")]
+    blocks += ["## Expected", expected]
+    if passing:
+        blocks[-1] += " They do with any one of these changes:"
+        blocks.append("\n".join(f"- {flag}" for flag in passing))
+    facts = [info.engine_note, *(f"{name} {version}" for name, version in info.versions.items())]
+    facts.append(f"graph.py: {source.name}, SHA-256 {source.sha256}")
+    facts += [f"{name}={value}" for name, value in info.environment.items()]
+    blocks += ["## Environment", bullets(facts)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _how_to_run(info: RunInfo, source: GraphSource) -> str:
+    text = "On a GPU this prints what goes wrong, and exits 1."
+    if source.is_swapped:
+        text += f" Put the graph.py of {markdown(source.name)} beside it as `{SWAPPED_FILE}`."
+    if info.engine == "cpu":
+        text += " The failure was found on emulated graphs: run the script before you file this."
+    return text

@@ -1,0 +1,131 @@
+"""Finding the graph.py that a `graph_source` names. Imports neither torch nor TE."""
+
+import ast
+import hashlib
+import importlib.util
+import linecache
+import subprocess
+import zipfile
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from types import CodeType
+
+from ..cases.values import RELEASE
+from ..errors import UsageError, suggest
+from .releases import fetch_wheel
+
+GRAPH_PY = "transformer_engine/pytorch/graph.py"
+SWAPPED_FILE = "graph_under_test.py"
+"""The name under which a reproducer finds a graph.py that is not installed."""
+
+
+@dataclass(frozen=True)
+class GraphSource:
+    name: str
+    """The value of the axis."""
+    origin: str
+    content: bytes
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+    @property
+    def is_release(self) -> bool:
+        return bool(RELEASE.fullmatch(self.name))
+
+    @property
+    def is_swapped(self) -> bool:
+        return self.name not in ("installed", "torch")
+
+    def code(self) -> CodeType:
+        return _compile(self.content, self.origin)
+
+
+@lru_cache(maxsize=64)
+def _compile(content: bytes, origin: str) -> CodeType:
+    # Lets tracebacks quote a file that lies inside a wheel or a commit.
+    lines = content.decode(errors="replace").splitlines(keepends=True)
+    linecache.cache[origin] = len(content), None, lines, origin
+    return compile(content, origin, "exec", dont_inherit=True)
+
+
+def resolve(name: str, folder: Path = Path()) -> GraphSource:
+    """Read the file once, so that an edit during a run cannot mix two versions."""
+    try:
+        if name in ("installed", "torch"):
+            path = _installed(name)
+            return GraphSource(name, str(path), path.read_bytes())
+        if RELEASE.fullmatch(name):
+            return GraphSource(name, f"{name}/{GRAPH_PY}", _from_wheel(fetch_wheel(name)))
+        source = _from_path(name, folder)
+    except OSError as error:
+        raise UsageError(f"cannot read the graph_source {name}: {error}") from None
+    _check_defines_function(source)
+    return source
+
+
+def git(checkout: Path, *arguments: str) -> bytes:
+    try:
+        done = subprocess.run(["git", "-C", checkout, *arguments], capture_output=True, check=False)
+    except OSError:
+        raise UsageError("reading a checkout's history needs git. Install it.") from None
+    if done.returncode:
+        detail = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+        raise UsageError(f"git {arguments[0]} failed in {checkout}: {detail}")
+    return done.stdout
+
+
+def _installed(name: str) -> Path:
+    package, file = ("torch", "cuda/graphs.py") if name == "torch" else GRAPH_PY.split("/", 1)
+    spec = importlib.util.find_spec(package)
+    for folder in (spec and spec.submodule_search_locations) or ():
+        if (path := Path(folder, file)).is_file():
+            return path
+    raise UsageError(
+        f"{package} is not installed. Run `pip install {package.replace('_', '-')}`, or name a "
+        "release, as in --graph-source 2.21.0."
+    )
+
+
+def _from_path(name: str, folder: Path) -> GraphSource:
+    path = folder / name
+    checkout, _, revision = name.rpartition("@")
+    if not path.exists() and checkout and (folder / checkout).is_dir():
+        content = git(folder / checkout, "show", "--end-of-options", f"{revision}:./{GRAPH_PY}")
+        return GraphSource(name, f"{name}/{GRAPH_PY}", content)
+    if path.is_dir():
+        inside = [path / tail for tail in (GRAPH_PY, "pytorch/graph.py", "graph.py")]
+        path = next((file for file in inside if file.is_file()), inside[0])
+    if not path.is_file():
+        raise UsageError(
+            f"graph_source: there is no file {path}. {suggest(name, ['installed', 'torch'])} "
+            "Or give a release such as 1.13.0, or the path of a graph.py, a wheel or a TE checkout."
+        )
+    if path.suffix in (".whl", ".zip"):
+        return GraphSource(name, f"{path}/{GRAPH_PY}", _from_wheel(path))
+    return GraphSource(name, str(path.absolute()), path.read_bytes())
+
+
+def _from_wheel(wheel: Path) -> bytes:
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            return archive.read(GRAPH_PY)
+    except KeyError:
+        raise UsageError(
+            f"{wheel} holds no {GRAPH_PY}. Use a `transformer-engine` wheel from 1.9.0.post1 on."
+        ) from None
+    except zipfile.BadZipFile:
+        raise UsageError(
+            f"{wheel} is damaged or not a wheel. Delete it and fetch it again."
+        ) from None
+
+
+def _check_defines_function(source: GraphSource) -> None:
+    try:
+        ast.parse(source.content)
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"{source.origin} is not valid Python: {error}. Fix that first.") from None
+    if b"make_graphed_callables" not in source.content:
+        raise UsageError(f"{source.origin} has no make_graphed_callables. Give TE's graph.py.")

@@ -1,0 +1,1 @@
+"""What trains. Each workload hands tensors to a recorder, and judges nothing."""

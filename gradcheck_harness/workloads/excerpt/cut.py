@@ -1,0 +1,208 @@
+"""Following an entry function through our source, and keeping what one case runs."""
+
+import ast
+import inspect
+import sys
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from .fold import UNKNOWN, Folder, evaluate, expression, inlined, source_of, spelled_out
+
+_OURS = __name__.partition(".")[0]
+_LONGEST_INLINED = 60
+_NOTHING = "__nothing__"  # stands for a call that is left out
+Definition = ast.FunctionDef | ast.ClassDef
+
+
+@dataclass
+class Excerpt:
+    static: Mapping[str, object]
+    omitted: Collection[str]
+    written: Mapping[str, str] = field(default_factory=dict)
+    """For a static attribute that is no plain data: an expression, in the entry's module."""
+    borrowed: Mapping[str, str] = field(default_factory=dict)
+    """For a name of ours that the script does not define: its import."""
+
+    imports: set[str] = field(default_factory=set)
+    constants: dict[str, str] = field(default_factory=dict)
+    computed: dict[str, str] = field(default_factory=dict)
+    """The constants that need the definitions."""
+    definitions: dict[Any, Definition] = field(default_factory=dict)
+    body: list[ast.stmt] = field(default_factory=list)
+
+    def cut(self, entry: Callable[..., Any]) -> None:
+        self.home = sys.modules[entry.__module__]
+        self.body = self.define(entry).body
+        waiting: list[ast.AST] = [*self.body, *map(expression, self.computed.values())]
+        by_name = {node.name: thing for thing, node in self.definitions.items()}
+        assert len(by_name) == len(self.definitions), "two quoted definitions share a name"
+        names: set[str] = set()
+        while waiting:
+            for name in _names(waiting.pop()) - names:
+                names.add(name)
+                if name in by_name:
+                    waiting.append(self.definitions[by_name[name]])
+        self.definitions = {k: node for k, node in self.definitions.items() if node.name in names}
+        self.constants = {name: text for name, text in self.constants.items() if name in names}
+        self.imports = {line for line in self.imports if line.split()[-1] in names}
+
+    def define(self, thing: Any) -> Definition:
+        if thing not in self.definitions:
+            [node] = ast.parse(inspect.getsource(thing)).body
+            self.definitions[thing] = _Cutter(self, sys.modules[thing.__module__], node).visit(node)
+        return self.definitions[thing]
+
+    def drops(self, name: str) -> bool:
+        return name in self.static or name in self.omitted
+
+
+class _Cutter(Folder):
+    """Cuts one definition."""
+
+    def __init__(self, excerpt: Excerpt, module: ModuleType, node: ast.AST) -> None:
+        self._excerpt, self._module = excerpt, module
+        parts = list(ast.walk(node))
+        local = {part.arg for part in parts if isinstance(part, ast.arg)}
+        local |= {p.id for p in parts if isinstance(p, ast.Name) and isinstance(p.ctx, ast.Store)}
+        self._globals = {name: value for name, value in vars(module).items() if name not in local}
+        upper = {name: value for name, value in self._globals.items() if name.isupper()}
+        self.known = upper | dict(excerpt.static)
+
+    def statement(self, node: ast.stmt) -> Any:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            self._excerpt.imports.add(ast.unparse(node))
+            return None
+        if isinstance(node, ast.AnnAssign):
+            if node.value is None:
+                return None
+            node = ast.Assign([node.target], node.value, lineno=0)
+        if isinstance(node, ast.Assign):
+            target = ast.unparse(node.targets[0]).removeprefix("self.")
+            if target in self._excerpt.static:
+                return None
+        cut = self.visit(node)
+        head = cut.test if isinstance(cut, ast.If) else cut
+        compound = isinstance(cut, list | ast.For | ast.With | ast.FunctionDef | None)
+        return cut if compound or not self._is_omitted(head) else None
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.FunctionDef:
+        summary = (ast.get_docstring(node) or "").partition("\n")[0]
+        node.body = self.block(node.body[bool(summary) :])
+        node.type_comment, node.returns = summary or None, None
+        node.decorator_list = list(map(self.visit, node.decorator_list))
+        node.args.args = [a for a in node.args.args if not self._excerpt.drops(a.arg)]
+        for parameter in (part for part in ast.walk(node.args) if isinstance(part, ast.arg)):
+            parameter.annotation = None
+        return node
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.ClassDef:
+        node.body = self.block(node.body[bool(ast.get_docstring(node)) :])
+        node.bases = list(map(self.visit, node.bases))
+        return node
+
+    def visit_With(self, node: ast.With) -> Any:
+        items = [
+            item
+            for item in map(self.visit, node.items)
+            if ast.unparse(item) != "nullcontext()" and not self._is_omitted(item)
+        ]
+        body = self.block(node.body)
+        return ast.With(items, body, lineno=0) if items else body
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        callee = self._ours(node.func)
+        names = list(inspect.signature(callee).parameters) if callee else []
+        if callee and self._is_omitted(node.func):
+            return ast.Name(_NOTHING, ast.Load())
+        node.args = [
+            self.visit(argument)
+            for name, argument in zip([*names, *[""] * len(node.args)], node.args, strict=False)
+            if not self._excerpt.drops(name)
+        ]
+        keywords = [k for k in node.keywords if ast.unparse(k.value) not in self._excerpt.omitted]
+        node.keywords = [part for k in keywords for part in spelled_out(self.visit(k))]
+        node.func = self.visit(node.func)
+        match node:
+            case ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name))]):
+                return ast.Attribute(owner, name, ast.Load())
+        if isinstance(definition := self._excerpt.definitions.get(callee), ast.FunctionDef):
+            if not definition.body:
+                return ast.Name(_NOTHING, ast.Load())
+            return inlined(definition, node, _LONGEST_INLINED) or node
+        return node
+
+    def visit(self, node: ast.AST) -> Any:
+        if not isinstance(node, ast.expr) or isinstance(node, ast.Constant):
+            return super().visit(node)
+        return self._known_value(node) or self._global(node) or super().visit(node)
+
+    def _known_value(self, node: ast.expr) -> ast.expr | None:
+        excerpt, text = self._excerpt, ast.unparse(node)
+        name = text.rpartition(".")[2].upper().lstrip("_")
+        if text in excerpt.written:
+            written = expression(excerpt.written[text])
+            written = _Cutter(excerpt, excerpt.home, written).visit(written)
+            if isinstance(written, ast.Attribute):
+                return written
+            excerpt.computed[name] = ast.unparse(written)
+            return ast.Name(name, ast.Load())
+        value = evaluate(node, self.known)
+        if value is UNKNOWN or (source := source_of(value)) is None:
+            return None
+        if isinstance(value, bool) or not isinstance(value, int | float | list | tuple):
+            return expression(source)
+        if not isinstance(node, ast.Name | ast.Attribute):
+            return None  # a sum, say, reads better in its named parts
+        assert excerpt.constants.setdefault(name, source) == source, f"two values of {name}"
+        return ast.Name(name, ast.Load())
+
+    def _global(self, node: ast.expr) -> ast.expr | None:
+        """Note the definition or the import that a name needs."""
+        if self._is_omitted(node):
+            return None
+        if isinstance(node, ast.Name) and node.id in self._excerpt.borrowed:
+            self._excerpt.imports.add(self._excerpt.borrowed[node.id])
+        elif thing := self._ours(node):
+            return ast.Name(self._excerpt.define(thing).name, ast.Load())
+        elif isinstance(node, ast.Name) and node.id in self._globals.keys() & _imports(
+            self._module
+        ):
+            self._excerpt.imports.add(_imports(self._module)[node.id])
+        return None
+
+    def _ours(self, node: ast.expr) -> Any:
+        """Return the function or class of the harness that the node names, if it does."""
+        match node:
+            case ast.Name(name):
+                thing = self._globals.get(name)
+            case ast.Attribute(ast.Name(name), attribute) if inspect.ismodule(
+                module := self._globals.get(name)
+            ):
+                thing = getattr(module, attribute)
+            case _:
+                return None
+        defined = inspect.isfunction(thing) or inspect.isclass(thing)
+        return thing if defined and thing.__module__.startswith(_OURS) else None
+
+    def _is_omitted(self, node: ast.AST) -> bool:
+        called = getattr(self._ours(node), "__name__", "") if isinstance(node, ast.expr) else ""
+        return not {called, *_names(node)}.isdisjoint([_NOTHING, *self._excerpt.omitted])
+
+
+def _names(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+
+
+@cache
+def _imports(module: ModuleType) -> dict[str, str]:
+    """Return the statement that binds each name which the module imports from outside."""
+    found = {}
+    for node in ast.parse(inspect.getsource(module)).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            start = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                found[alias.asname or alias.name] = f"{start}import {ast.unparse(alias)}"
+    return found

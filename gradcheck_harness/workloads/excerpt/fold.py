@@ -1,0 +1,137 @@
+"""Simplifying expressions whose values are known."""
+
+import ast
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+UNKNOWN: Any = object()
+_PURE = (
+    *(ast.Constant, ast.Name, ast.Attribute, ast.Subscript, ast.Tuple, ast.Load),
+    *(ast.Compare, ast.cmpop, ast.UnaryOp, ast.unaryop, ast.BinOp, ast.operator),
+)
+
+
+def evaluate(node: ast.expr, known: Mapping[str, object]) -> Any:
+    """Return the value of an expression of known names and no calls, or `UNKNOWN`."""
+    parts = list(ast.walk(node))
+    names = {part.id for part in parts if isinstance(part, ast.Name)}
+    if not all(isinstance(part, _PURE) for part in parts) or not names <= known.keys():
+        return UNKNOWN
+    return eval(ast.unparse(node), dict(known))
+
+
+def expression(text: str) -> ast.expr:
+    return ast.parse(text, mode="eval").body
+
+
+def source_of(value: object) -> str | None:
+    """Return source for plain data, or None."""
+    if value is None or isinstance(value, bool | int | float | str | torch.dtype):
+        return repr(value)
+    if isinstance(value, dict):
+        return repr(value) if all(map(source_of, value.values())) else None
+    if isinstance(value, list | tuple) and all(parts := list(map(source_of, value))):
+        text = ", ".join(map(str, parts))
+        return f"[{text}]" if isinstance(value, list) else f"({text}{',' * (len(parts) == 1)})"
+    return None
+
+
+class Folder(ast.NodeTransformer):
+    """Decides the conditions on `known` names, and tidies what is left."""
+
+    known: Mapping[str, object]
+
+    def condition(self, node: ast.expr) -> ast.expr:
+        """Return a test as a constant where it is decided."""
+        if (value := evaluate(node, self.known)) is not UNKNOWN:
+            return ast.Constant(bool(value))
+        folded: ast.expr = self.visit(node)
+        return folded
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        decisive, left = isinstance(node.op, ast.Or), []
+        for operand in map(self.condition, node.values):
+            if not isinstance(operand, ast.Constant):
+                left.append(operand)
+            elif bool(operand.value) == decisive:
+                return operand
+        return ast.BoolOp(node.op, left) if left[1:] else (*left, ast.Constant(not decisive))[0]
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        if isinstance(test := self.condition(node.test), ast.Constant):
+            return self.visit(node.body if test.value else node.orelse)
+        return ast.IfExp(test, self.visit(node.body), self.visit(node.orelse))
+
+    def visit_If(self, node: ast.If) -> Any:
+        if isinstance(test := self.condition(node.test), ast.Constant):
+            return self.block(node.body if test.value else node.orelse)
+        body, orelse = self.block(node.body), self.block(node.orelse)
+        return ast.If(test, body or [ast.Pass()], orelse) if body or orelse else None
+
+    def visit_For(self, node: ast.For) -> Any:
+        body = self.block(node.body)
+        return ast.For(node.target, self.visit(node.iter), body, [], lineno=0) if body else None
+
+    def visit_Dict(self, node: ast.Dict) -> ast.Dict:
+        self.generic_visit(node)
+        flat = ast.Dict([], [])
+        for key, value in zip(node.keys, node.values, strict=True):
+            part = (
+                value if key is None and isinstance(value, ast.Dict) else ast.Dict([key], [value])
+            )
+            flat.keys += part.keys
+            flat.values += part.values
+        return flat
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.JoinedStr:
+        self.generic_visit(node)
+        fields = (getattr(part, "value", None) for part in node.values)
+        node.values = [
+            field if isinstance(field, ast.Constant) and isinstance(field.value, str) else part
+            for part, field in zip(node.values, fields, strict=True)
+        ]
+        return node
+
+    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        kept: list[ast.stmt] = []
+        for statement in statements:
+            found = self.statement(statement)
+            kept += found if isinstance(found, list) else [found] if found else []
+            if kept and isinstance(kept[-1], ast.Return):
+                break
+        return kept
+
+    def statement(self, node: ast.stmt) -> Any:
+        return self.visit(node)
+
+
+def spelled_out(keyword: ast.keyword) -> list[ast.keyword]:
+    """Turn `**{"a": 1}` into `a=1`."""
+    if keyword.arg is not None or not isinstance(keyword.value, ast.Dict):
+        return [keyword]
+    pairs = zip(keyword.value.keys, keyword.value.values, strict=True)
+    return [
+        ast.keyword(None if key is None else ast.literal_eval(key), value) for key, value in pairs
+    ]
+
+
+def inlined(function: ast.FunctionDef, call: ast.Call, longest: int) -> ast.expr | None:
+    """Return the call as the expression that the function returns, if that is short and safe."""
+    [first, *_], names = function.body, [parameter.arg for parameter in function.args.args]
+    if not isinstance(first, ast.Return) or first.value is None or function.args.vararg:
+        return None
+    text = ast.unparse(first.value)
+    binds = any(isinstance(part, ast.comprehension | ast.Lambda) for part in ast.walk(first))
+    plain = all(isinstance(argument, ast.Name | ast.Constant) for argument in call.args)
+    if len(text) > longest or binds or not plain or call.keywords or len(names) != len(call.args):
+        return None
+    arguments = dict(zip(names, call.args, strict=True))
+
+    class Substitution(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.expr:
+            return arguments.get(node.id, node)
+
+    result: ast.expr = Substitution().visit(expression(text))
+    return result

@@ -1,0 +1,61 @@
+"""An excerpt as the text of a script."""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+
+from .cut import Excerpt
+
+_AIMED_LINES = 100
+_WIDTH = 100
+_COMPOUND = re.compile(r" *(if|for|with|def)\b")
+
+
+def render(excerpt: Excerpt, title: str, environment: Mapping[str, str]) -> str:
+    """The variables are set before any import, since TE reads some as it loads."""
+    settings = ", ".join(f"{name}={value!r}" for name, value in environment.items())
+    blocks = [
+        [f'"""{title}"""', "import os", f"os.environ.update({settings})"],
+        sorted(excerpt.imports, key=lambda line: (line.split()[1], line)),
+        list(_assignments(excerpt.constants)),
+        *([_text(definition)] for definition in excerpt.definitions.values()),
+        [*(f"{k} = {text}" for k, text in excerpt.computed.items()), *map(_text, excerpt.body)],
+    ]
+    lines = "\n\n".join("\n".join(block) for block in blocks).splitlines()
+    return "\n".join(_tightened(lines)) + "\n"
+
+
+def _assignments(constants: Mapping[str, str]) -> Iterator[str]:
+    """Yield lines that each set as many constants as fit."""
+    line: dict[str, str] = {}
+    for name, text in sorted(constants.items(), key=lambda constant: len(constant[1])):
+        if line and len(", ".join([*line, *line.values(), name, text])) >= _WIDTH:
+            yield f"{', '.join(line)} = {', '.join(line.values())}"
+            line = {}
+        line[name] = text
+    yield f"{', '.join(line)} = {', '.join(line.values())}"
+
+
+def _text(node: ast.AST) -> str:
+    # A docstring's first line travels as a type comment, the one comment that `ast` writes.
+    text = ast.unparse(ast.fix_missing_locations(node))
+    return re.sub(r"(?m)^( *def .*:) # type: ", r"\1  # ", text)
+
+
+def _tightened(lines: list[str]) -> list[str]:
+    """Drop blank lines, then put lone short statements beside their heads, as far as needed."""
+    for number in reversed(range(len(lines))):
+        if len(lines) > _AIMED_LINES and not lines[number]:
+            del lines[number]
+    for number in reversed(range(len(lines) - 2)):
+        head, only, following = lines[number : number + 3]
+        joined = f"{head} {only.strip()}"
+        lone = head.endswith(":") and _depth(following) <= _depth(head)
+        fits = len(joined) <= _WIDTH and not _COMPOUND.match(only)
+        if len(lines) > _AIMED_LINES and lone and fits:
+            lines[number : number + 2] = [joined]
+    return lines
+
+
+def _depth(line: str) -> int:
+    return len(line) - len(line.lstrip())

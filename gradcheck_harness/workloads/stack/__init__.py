@@ -1,0 +1,1 @@
+"""The `stack` workload: our own loop over TE's layers, plain torch ones or the user's."""

@@ -1,0 +1,76 @@
+"""The data of a run: a function of seed, step and microbatch, and never of the global generator."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks
+from .setup import Setup
+from .spec import layer_spec
+
+
+def seeded(case: Setup, *key: object) -> torch.Generator:
+    """The same numbers for the same key."""
+    return torch.Generator(case.device).manual_seed(zlib.crc32(repr((case.seed, *key)).encode()))
+
+
+def noise(case: Setup, like: Tensor, *key: object) -> Tensor:
+    return torch.empty_like(like).normal_(generator=seeded(case, *key))
+
+
+def activations(case: Setup, *key: object) -> Tensor:
+    return torch.randn(
+        case.shape, dtype=case.torch_dtype, device=case.device, generator=seeded(case, *key)
+    )
+
+
+def first_inputs(case: Setup, step: int, microbatch: int) -> list[Tensor]:
+    if not case.makes_inputs:
+        return [activations(case, "inputs", step, microbatch)]
+    made = case.factory.make_inputs(layer_spec(case, 0), seeded(case, "inputs", step, microbatch))
+    inputs = list(made) if isinstance(made, tuple | list) else [made]
+    checks.check_inputs(inputs)
+    return inputs
+
+
+def keywords(case: Setup, tables: list[Tensor], index: int, step: int, microbatch: int) -> Any:
+    """A layer's keyword tensors."""
+    if case.makes_keywords:
+        generator = seeded(case, "kwargs", step, microbatch, index)
+        made = case.factory.make_kwargs(layer_spec(case, index), generator)
+        checks.check_keywords(made)
+        return made
+    return {
+        **({"attention_mask": mask(case, index, step, microbatch)} if case.mask != "none" else {}),
+        **(
+            {
+                "rotary_pos_emb": tables[
+                    case.layer_chunks[index] if case.rotary == "per_chunk" else 0
+                ]
+            }
+            if case.rotary != "none"
+            else {}
+        ),
+    }
+
+
+def mask(case: Setup, index: int, *key: int) -> Tensor:
+    generator = seeded(
+        case, "mask", *key, case.layer_chunks[index] if case.mask == "per_chunk" else 0
+    )
+    shape = case.batch_size, 1, case.seq_len, case.seq_len
+    hidden = torch.rand(shape, device=case.device, generator=generator) < 0.5
+    hidden.diagonal(dim1=-2, dim2=-1).fill_(False)  # a row with nothing visible gives NaN
+    return hidden
+
+
+def rotary_table(case: Setup, chunk: int) -> Tensor:
+    """One table serves as the sample and at every replay, as Megatron's cached one does."""
+    size = case.hidden_size // case.heads
+    wavelengths = (10_000 * (1 + 9 * chunk)) ** (
+        torch.arange(0, size, 2, device=case.device) / size
+    )
+    angles = torch.arange(case.seq_len, device=case.device)[:, None] / wavelengths
+    return torch.cat((angles, angles), -1).view(case.seq_len, 1, 1, size)

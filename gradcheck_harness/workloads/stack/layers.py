@@ -1,0 +1,80 @@
+"""The layers of one run, and their parameters."""
+
+import random
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from . import checks, te_layers, torch_layers
+from .setup import Setup
+from .spec import layer_spec
+
+Modules = list[tuple[str, torch.nn.Module]]
+Parameters = dict[str, Any]
+"""By full name. A weight that layers share stands once, and TE's empty ones not at all."""
+
+
+def build_stack(case: Setup) -> tuple[list[Any], Parameters]:
+    # Seeded only here, so that random state which capture fails to restore shows up.
+    torch.default_generator.manual_seed(case.seed)
+    if case.device == "cuda":
+        torch.cuda.manual_seed(case.seed)
+    if case.own_model:
+        random.seed(case.seed)
+        numpy.random.seed(case.seed)
+    cores = [build_layer(case, index) for index in range(case.total_layers)]
+    checks.check_layers(case, cores)
+    parameters = {
+        name: parameter
+        for core, prefix in zip(cores, case.layer_names, strict=True)
+        for name, parameter in core.named_parameters(prefix)
+        if parameter.numel()
+    }
+    if case.own_model:
+        first_names = {parameter: name for name, parameter in reversed(parameters.items())}
+        parameters = {name: p for name, p in parameters.items() if first_names[p] == name}
+    if case.frozen:
+        last = [p for name, p in parameters.items() if name.startswith(case.layer_names[-1] + ".")]
+        checks.check_freezable(last)
+        last[0].requires_grad_(False)
+    return [Dressed(case, core) for core in cores] if case.dressed else cores, parameters
+
+
+def build_layer(case: Setup, index: int) -> Any:
+    if case.own_model:
+        return case.factory(layer_spec(case, index))
+    return te_layers.build(case) if case.device == "cuda" else torch_layers.build(case)
+
+
+class Dressed(torch.nn.Module):
+    """A layer with the dropout, checkpoint or second output that the case asks for."""
+
+    def __init__(self, case: Setup, core: torch.nn.Module) -> None:
+        super().__init__()
+        self.case = case
+        self.core = core
+
+    def forward(self, *args: Tensor, **kwargs: Any) -> Any:
+        case = self.case
+        if not case.recompute:
+            output = self.core(*args, **kwargs)
+        elif case.device == "cuda":
+            output = te_layers.checkpoint(case, self.core, *args, **kwargs)
+        else:
+            output = torch_layers.checkpoint(self.core, *args, **kwargs)
+        if case.dropout_after_layer:
+            output = torch.nn.functional.dropout(output, case.dropout)
+        if case.outputs == "pair":
+            return output, output.tanh().mean(-1)
+        return (output, None) if case.outputs == "with_none" else output
+
+
+def named_modules(case: Setup, layers: list[Any]) -> Modules:
+    """Return every module, named after what the factory returned."""
+    return [
+        pair
+        for layer, name in zip(layers, case.layer_names, strict=True)
+        for pair in (layer.core if case.dressed else layer).named_modules(prefix=name)
+    ]

@@ -1,0 +1,186 @@
+"""The one training loop. Reproducers are excerpts of it: see `workloads.excerpt` for the rules."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ...devices.engine import MemoryWatch
+from . import checks, fp8, gradients, watches
+from .arguments import GraphApi
+from .capture import Examples, capture
+from .evidence import Observer
+from .feed import first_inputs, keywords, noise, rotary_table
+from .layers import build_stack, named_modules
+from .setup import Setup
+
+
+def train(
+    case: Setup,
+    api: GraphApi,
+    recorder: watches.Tape,
+    graphs: bool,
+    examples: Examples,
+    steps: int,
+    cached: bool,
+    memory: MemoryWatch,
+    observer: Observer,
+) -> None:
+    """One rank's pipeline. Chunks are chained, and a copy stands in for each send."""
+    layers, parameters = build_stack(case)
+    trained = [parameter for parameter in parameters.values() if parameter.requires_grad]
+    gradients.allocate_gradients(case, trained)
+    recipe = fp8.make_recipe(case) if case.quantized else None
+    tables = [rotary_table(case, c) for c in range(case.chunks)] if case.rotary != "none" else []
+    with memory.capturing() if graphs else nullcontext():
+        calls = (
+            capture(case, api, layers, examples, tables, recipe, cached)
+            if graphs
+            else {slot: layers[slot[0]] for slot in case.slots}
+        )
+    hook_calls = watches.count_hook_calls(layers, parameters)
+    gradients.install_hooks(case, layers, trained)
+    observer.attach(layers, parameters)
+    modules = named_modules(case, layers)
+    watches.record_buffers(recorder, modules, True)
+
+    # By chunk and microbatch, for as long as each is in flight.
+    inputs: dict[tuple[int, int], list[Tensor]]
+    outputs: dict[tuple[int, int], list[Tensor]]
+    received: dict[tuple[int, int], list[Any]]
+    inputs, outputs, received = {}, {}, {}
+    side_outputs: dict[tuple[int, int], list[tuple[str, Tensor]]] = {}
+    held_outputs: dict[tuple[int, int], watches.Held] = {}
+    held: watches.Held = []
+
+    def forward(step: int, chunk: int, microbatch: int) -> None:
+        if not chunk:
+            if case.shared:
+                watches.look_again(recorder, held)  # the next microbatch replays the same graphs
+            inputs[0, microbatch] = [
+                send(case, t, case.input_grad) for t in first_inputs(case, step, microbatch)
+            ]
+        carried = inputs[chunk, microbatch]
+        side_outputs[chunk, microbatch] = []
+        held_outputs[chunk, microbatch] = []
+        # Megatron opens one autocast per chunk for delayed scaling, and otherwise one per layer.
+        with fp8.autocast(recipe) if case.recipe == "delayed" else nullcontext():
+            for index, prefix in case.chunk_layers[chunk].items():
+                if case.own_model and index not in examples:
+                    examples[index] = [
+                        (t.detach().clone(), t.stride(), t.requires_grad) for t in carried
+                    ]
+                # Reversed against the samples, since keywords must be matched by name.
+                named = (
+                    dict(reversed(keywords(case, tables, index, step, microbatch).items()))
+                    if case.has_keywords
+                    else {}
+                )
+                with (
+                    fp8.autocast(recipe)
+                    if case.recipe not in ("none", "delayed")
+                    and (not case.first_last_bf16 or case.quantized_layers[index])
+                    else nullcontext(),
+                    observer.watching(index),
+                ):
+                    returned = calls[index, 0 if case.shared else microbatch](
+                        *carried,
+                        **named,
+                        **({"is_first_microbatch": microbatch == 0} if cached else {}),
+                    )
+                carried = results = tree_leaves(returned) if case.several_outputs else [returned]
+                checks.check_outputs(prefix, results, len(inputs[chunk, microbatch]))
+                if case.several_outputs:
+                    carried = results[: len(inputs[chunk, microbatch])]
+                for position, output in enumerate(results):
+                    name = f"{prefix}.output{label(case, position)}.mb{microbatch + 1}"
+                    recorder.add(name, "output", output)
+                    held_outputs[chunk, microbatch].append((name, "output", detached(output)))
+                    if case.several_outputs and output is not None and output.requires_grad:
+                        if case.own_model:
+                            output.register_hook(partial(in_layout_of, torch.empty_like(output)))
+                        if position >= len(carried):
+                            side_outputs[chunk, microbatch].append((name, output))
+        outputs[chunk, microbatch] = carried
+        if chunk + 1 < case.chunks:
+            inputs[chunk + 1, microbatch] = [send(case, t, t.requires_grad) for t in carried]
+
+    def backward(step: int, chunk: int, microbatch: int) -> None:
+        if case.reuse_buffers:  # an output lasts until its own backward
+            watches.look_again(recorder, held_outputs[chunk, microbatch])
+        roots = outputs.pop((chunk, microbatch))
+        incoming = received.pop((chunk, microbatch), None) or [
+            noise(case, root, "loss", step, microbatch, position) if root.requires_grad else None
+            for position, root in enumerate(roots)
+        ]
+        pairs = [
+            (root, gradient)
+            for root, gradient in zip(roots, incoming, strict=True)
+            if root.requires_grad and gradient is not None
+        ]
+        pairs += [
+            (t, noise(case, t, name, step)) for name, t in side_outputs.pop((chunk, microbatch))
+        ]
+        if pairs:
+            torch.autograd.backward(*zip(*pairs, strict=True))
+        if case.reuse_buffers:  # and an input gradient until the next backward is done
+            watches.look_again(recorder, held)
+        held.extend(held_outputs.pop((chunk, microbatch)))
+        sent = inputs.pop((chunk, microbatch))
+        for position, tensor in enumerate(sent):
+            if tensor.requires_grad:
+                name = f"chunk{chunk + 1}.input{label(case, position)}.mb{microbatch + 1}"
+                recorder.add(name, "input_grad", tensor.grad)
+                held.append((name, "input_grad", tensor.grad))
+        if chunk:
+            received[chunk - 1, microbatch] = [
+                None if t.grad is None else t.grad.detach().clone() for t in sent
+            ]
+
+    for step in range(1, steps + 1):
+        gradients.clear_gradients(case, trained)
+        for action, chunk, microbatch in case.passes:
+            if action == "forward":
+                forward(step, chunk, microbatch)
+            elif not case.delayed or action == "backward":
+                backward(step, chunk, microbatch)
+            else:  # each chunk is one layer
+                call = calls[chunk, 0 if case.shared else microbatch]
+                for module in [call] if graphs else gradients.delayed_modules(call):
+                    module.backward_dw()
+            observer.after_pass(action, chunk, microbatch)
+        watches.look_again(recorder, held)
+        observer.after_step()
+        for name, parameter in parameters.items():
+            recorder.add(name, "param_grad", gradients.gradient_of(case, parameter))
+        watches.record_buffers(recorder, modules, False)
+        watches.record_scaling(case, recorder, modules)
+        watches.record_hook_calls(recorder, parameters, hook_calls)
+        recorder.end_step()
+        gradients.update(case, trained)
+
+
+def send(case: Setup, tensor: Tensor, requires_grad: bool) -> Tensor:
+    return (
+        tensor.detach()
+        .clone()
+        .requires_grad_(requires_grad and (not case.own_model or tensor.is_floating_point()))
+    )
+
+
+def label(case: Setup, position: int) -> int | str:
+    return position + 1 if case.several_outputs and position else ""
+
+
+def detached(output: Tensor | None) -> Tensor | None:
+    return None if output is None else output.detach()
+
+
+def in_layout_of(like: Tensor, gradient: Tensor | None) -> Tensor | None:
+    """A graph copies a gradient into its output's layout. Eager must too, to round the same."""
+    if gradient is None or gradient.stride() == like.stride():
+        return None
+    return like.copy_(gradient)

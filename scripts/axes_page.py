@@ -1,0 +1,67 @@
+"""`make docs`: write docs/axes.md from the declarations in `cases/case.py`."""
+
+from pathlib import Path
+
+from gradcheck_harness.cases.axis import Axis, Role
+from gradcheck_harness.cases.case import AXES
+
+PAGE = Path(__file__).resolve().parents[1] / "docs/axes.md"
+
+_HEAD = """\
+<!-- `make docs` writes this page from gradcheck_harness/cases/case.py. -->
+# Axes
+
+An axis is a config key, a flag (`reuse_buffers` is `--reuse-buffers`), a CSV column and a part of
+the case id. The default comes first. An axis with no effect on a case, such as `pp_rank` under
+`gpipe`, is put at its default."""
+
+_SECTIONS: dict[Role, tuple[str, str]] = {
+    "shape": (
+        "The pipeline",
+        """\
+In an order, `k` (`Fk`) is chunk k's next forward, `-k` (`Bk`) its oldest pending backward, and
+`-k.5` (`Wk`) the delayed weight gradient of its latest backward. Counts that Megatron would refuse,
+such as fewer microbatches than ranks, are allowed, because TE takes any consistent order.""",
+    ),
+    "feature": ("What both runs do", ""),
+    "graphing": ("Graphing", "Cases that differ only here share one eager run."),
+    "size": ("Sizes and numbers", ""),
+}
+
+_IDS = """\
+## Case ids
+
+`c2-m4-l3-recipe:delayed-reuse_buffers:true` gives the chunks, microbatches and layers, then each
+axis that is off its default. An id stays the same when a release adds an axis, and works with
+`pytest -k`. Its paths are relative to the working directory if they lie below it, and an unusual
+character in them is written as `+` and its hex code."""
+
+
+def page() -> str:
+    blocks = [_HEAD]
+    for role, (title, note) in _SECTIONS.items():
+        rows = [_row(name, axis) for name, axis in AXES.items() if axis.role == role]
+        table = "\n".join(["| Axis | Values | Meaning |", "|---|---|---|", *rows])
+        blocks += [f"## {title}", table, note]
+    refused = dict.fromkeys(reason for axis in AXES.values() for reason in axis.refuses)
+    gpu = [reason.format(value="FP8 or FP4") for a in AXES.values() for reason in a.needs_gpu]
+    blocks += [
+        "## Skipped combinations",
+        "These cases are `skipped` on any device. `coverage` grids and `hunt` avoid them.",
+        "\n".join(f"- {reason}" for reason in refused),
+        "These are `skipped` on the CPU engine.",
+        "\n".join(f"- {reason}" for reason in gpu),
+        _IDS,
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _row(name: str, axis: Axis) -> str:
+    unset = name in ("order", "group_size")
+    values = () if unset else dict.fromkeys([axis.default, *axis.kind.choices])
+    listed = ", ".join(f"`{axis.kind.write(value)}`" for value in values)
+    return f"| `{name}` | {listed} | {'. '.join(filter(None, (axis.help, axis.details)))} |"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,157 @@
+"""Shrink, bisect and hunt."""
+
+import re
+import subprocess
+from itertools import islice
+
+import pytest
+
+from gradcheck_harness.cases.draw import random_cases
+from gradcheck_harness.cases.ids import parse_id
+from gradcheck_harness.failure import Failure
+from gradcheck_harness.judge.results import CaseResult
+from gradcheck_harness.search import neighbours
+from gradcheck_harness.search.groups import Group
+from gradcheck_harness.sources.files import GRAPH_PY, resolve
+from gradcheck_harness.sources.releases import KNOWN_RELEASES
+
+from ..helpers import SMALL_FLAGS, edited, read_csv, verdicts
+
+
+def test_shrink_finds_the_smallest_case_and_the_workarounds(cli, tmp_path, device):
+    case = "c3-m4-l3-graph_source:1.13.0" + "-model:linear-hidden_size:64" * (device == "cpu")
+    finished = cli("shrink", "--case", case, "--device", device, "--out", "s")
+    [row] = read_csv("s/cases.csv")
+    assert finished.code == 1
+    assert [row[k] for k in ("chunks", "microbatches", "layers", "steps")] == ["1", "2", "2", "1"]
+    workarounds = re.findall(r"^  (--.*)", finished.out, re.MULTILINE)
+    assert workarounds == ["--microbatches 1", "--layers 1", "--graph-source installed"]
+    issue = (tmp_path / "s/issue.md").read_text()
+    assert (tmp_path / "s/repro.py").read_text() in issue
+    assert resolve("1.13.0").sha256 in issue
+    assert "lost microbatch 2" in issue
+
+
+def test_shrink_keeps_to_one_failure_and_drops_all_else(cli):
+    noise = (
+        "c3-m4-l1-schedule:gpipe-model:mlp-hidden_size:32-seq_len:8-dtype:bf16-outputs:with_none"
+    )
+    case = f"{noise}-grads:main_grad-delay_wgrad:late-reuse_buffers:true-warmups:1-seed:3"
+    cli("shrink", "--case", case, "--bias", "false", "--device", "cpu", "--out", "s")
+    [smallest] = verdicts("s")
+    # Without main_grad it would still fail, but as another defect.
+    assert smallest.endswith(
+        "bias:false-grads:main_grad-delay_wgrad:late-reuse_buffers:true-steps:1"
+    )
+    assert re.match(r"(c1-m2|c2-m1)-l1-model:linear", smallest)
+
+
+def test_shrink_has_nothing_to_do_for_a_passing_case(cli, tmp_path):
+    finished = cli("shrink", "--case", "c1-m1-l1", *SMALL_FLAGS, "--out", "s")
+    assert (finished.code, "nothing to shrink" in finished.out) == (0, True)
+    assert not (tmp_path / "s/repro.py").exists()
+
+
+def test_reductions_end_at_the_simplest_case():
+    for case in islice(random_cases(1, {}), 25):
+        seen = {case}
+        while simpler := [
+            c for r in neighbours.reductions(case) if (c := neighbours.apply(case, r))
+        ]:
+            case = simpler[-1]
+            assert case not in seen
+            seen.add(case)
+        assert (case.total_layers, case.microbatches, case.steps, case.model) == (1, 1, 1, "linear")
+
+
+def test_bisect_over_releases(cli):
+    releases = ("--graph-source", ",".join(KNOWN_RELEASES))
+    founding = cli("bisect", "--case", "c1-m2-l2", *SMALL_FLAGS)
+    assert "The case fails up to 1.13.0 and passes from 2.1.0." in founding.out
+    aliasing = cli("bisect", "--case", "c2-m2-l2-reuse_buffers:true", *SMALL_FLAGS, *releases)
+    assert "cannot run 1.9.0.post1 to 2.5.0" in aliasing.out
+    assert (
+        "fails from 2.6.0 to 2.18.0 and passes from 2.19.0. The fix came in 2.19.0." in aliasing.out
+    )
+
+
+def test_bisect_over_commits_leaves_the_checkout_alone(cli, tmp_path):
+    def git(*arguments):
+        identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+        command = ["git", "-C", tmp_path / "te", *identity, *arguments]
+        return subprocess.check_output(command, text=True).strip()
+
+    (file := tmp_path / "te" / GRAPH_PY).parent.mkdir(parents=True)
+    git("init", "--quiet")
+    commits = []
+    for content in (
+        resolve("2.1.0").content,
+        b"broken(",
+        resolve("1.13.0").content,
+        resolve("2.2.0").content,
+    ):
+        file.write_bytes(content)
+        git("add", ".")
+        git("commit", "--quiet", "-m", "change")
+        commits.append(git("rev-parse", "--short=10", "HEAD"))
+    file.write_text("unsaved work")
+    out = cli("bisect", "--case", "c1-m2-l2", *SMALL_FLAGS, "--checkout", "te").out
+    assert f"cannot run {commits[1]}" in out
+    assert (
+        f"passes up to {commits[0]} and fails on {commits[2]} and passes from {commits[3]}" in out
+    )
+    assert (file.read_text(), git("rev-parse", "--short=10", "HEAD")) == (
+        "unsaved work",
+        commits[3],
+    )
+
+
+def hunt_flags(**fixed):
+    """Narrow the draws to reuse, so that one second is enough."""
+    fixed |= {"reuse_buffers": "true", "recipe": "none", "weight_cache": "false", "layers": "1"}
+    fixed |= {"earlier_capture": "none", "warmups": "1", "delay_wgrad": "none", "steps": "1"}
+    fixed |= {"clone_grads": "true", "recompute": "false"}
+    return [*SMALL_FLAGS, *(part for name, value in fixed.items() for part in (f"--{name}", value))]
+
+
+@pytest.mark.parametrize(
+    ("known", "code", "standing"),
+    [((), 0, "known: reuse-drops-requires-grad"), (("--known", "none"), 1, "NEW")],
+)
+def test_hunt_groups_failures_and_sets_known_ones_apart(cli, tmp_path, known, code, standing):
+    flags = hunt_flags(order="1,2,-2,-1,1,2,-2,-1", input_grad="false")
+    finished = cli("hunt", "--seconds", "1", *flags, *known, "--out", "h")
+    assert finished.code == code
+    [title] = re.findall(r"^Group .*", finished.out, re.MULTILINE)
+    assert standing in title
+    assert "Needs: reuse_buffers = true, input_grad = false" in (tmp_path / "h/hunt.md").read_text()
+    assert (tmp_path / "h/group-1/repro.py").exists() == (standing == "NEW")
+
+
+def test_a_new_defect_does_not_pass_for_a_known_one(cli, tmp_path):
+    # It needs only reuse, and so also breaks the cases listed for the defects of reuse.
+    counted = "len(fwd_sample_qs[m_chunk]), "
+    source = edited(tmp_path, f"{counted}_num_layers_per_chunk[m_chunk]", f"{counted}99")
+    flags = hunt_flags(order="1,1,-1,1,1,-1,-1,-1", input_grad="true", graph_source=source)
+    finished = cli("hunt", "--seconds", "1", *flags, "--out", "h")
+    assert (finished.code, "1 new, 0 known" in finished.out) == (1, True), finished.out
+
+
+def test_groups_merge_across_shapes_but_not_across_a_way_out():
+    def group(case, *escapes):
+        return Group(
+            parse_id(f"{case}-model:linear-bias:false"),
+            CaseResult("", "fail", failure=Failure("raised", exception=case)),
+            list(escapes),
+        )
+
+    aliasing = group("c2-m2-l1-reuse_buffers:true-clone_grads:false", ("chunks", 1))
+    assert aliasing.includes(
+        group("c1-m3-l2-reuse_buffers:true-clone_grads:false-input_grad:false")
+    )
+    assert not aliasing.includes(group("c2-m2-l1-reuse_buffers:true-input_grad:false"))
+    unfused = group("c1-m1-l1-delay_wgrad:late", ("grads", "main_grad"))
+    assert not unfused.includes(
+        group("c1-m2-l1-grads:main_grad-delay_wgrad:late-reuse_buffers:true")
+    )
+    assert not group("c1-m2-l2").includes(aliasing)

@@ -1,0 +1,87 @@
+"""Does default.toml catch bugs that nobody has made yet? Each is an edit of a healthy graph.py."""
+
+import pytest
+
+from gradcheck_harness.cases.config import load_plan
+from gradcheck_harness.cases.estimates import cost
+from gradcheck_harness.sweep.pool import Pool
+
+from ..helpers import ROOT, edited
+
+# The edit, and what picks the cases to try first; the rest follow, so this only saves time.
+BUGS = {
+    "random state not restored": ("gen.set_state(state)", "pass", lambda c: c.dropout),
+    "keywords not copied": (
+        "for i in range(len_user_args):",
+        "for i in range(1):",
+        lambda c: c.mask != "none",
+    ),
+    "keywords matched by position": (
+        "[user_kwargs[key] for key in kwargs_keys]",
+        "list(user_kwargs.values())",
+        lambda c: "none" not in (c.mask, c.rotary),
+    ),
+    "second output's gradient dropped": (
+        "zip(static_grad_outputs, grads):",
+        "zip(static_grad_outputs[:1], grads):",
+        lambda c: c.outputs == "pair",
+    ),
+    "gradients never cloned": (
+        "grad_input.detach().clone()",
+        "grad_input.detach()",
+        lambda c: c.schedule == "shared",
+    ),
+    ".grad not restored": (
+        "input_tensor.grad = original_grad",
+        "pass",
+        lambda c: c.grads == "preallocated",
+    ),
+    "input gradient freed a backward early": (
+        "idx = previous_chunk_last_callable_bwd_idx",
+        "idx = per_callable_bwd_idx",
+        lambda c: c.reuse_buffers,
+    ),
+    "output gradient's buffer freed": (
+        "per_callable_static_grad_outputs[per_callable_bwd_idx] = static_grad_outputs",
+        "per_callable_static_grad_outputs[per_callable_bwd_idx] = "
+        "make_weak_ref(static_grad_outputs)",
+        lambda c: c.schedule != "shared",
+    ),
+    "input reused while in flight": (
+        "len(fwd_sample_qs[m_chunk]), _num_layers_per_chunk[m_chunk]",
+        "len(fwd_sample_qs[m_chunk]), 99",
+        lambda c: c.reuse_buffers,
+    ),
+    "uneven chunks taken for even": (
+        "tuple(callables[_prefix_num_layers[m_chunk] + l_no].parameters())",
+        "tuple(callables[min(m_chunk * _num_layers_per_chunk[0] + l_no, len(callables) - 1)]"
+        ".parameters())",
+        lambda c: len(c.layers) > 1,
+    ),
+    "weight gradient hooks not fired": (
+        "module._trigger_wgrad_accumulation_and_reduce_hooks()",
+        "pass",
+        lambda c: c.delay_wgrad != "none",
+    ),
+    "weight gradient graph not replayed": (
+        "bwd_dw_graph.replay()",
+        "pass",
+        lambda c: c.delay_wgrad != "none",
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_default_config_catches(bug, tmp_path):
+    old, new, promising = BUGS[bug]
+    source = str(edited(tmp_path, old, new))
+    cases = [
+        item.case for item in load_plan(ROOT / "configs/default.toml", {"graph_source": [source]})
+    ]
+    cases.sort(key=lambda case: (not promising(case), cost(case)))
+    with Pool("cpu", jobs=1) as pool:
+        pool.prepare(cases)
+        first_bad = next((r for _, r in pool.run([c] for c in cases) if r.status != "pass"), None)
+    assert first_bad is not None
+    assert first_bad.status in ("fail", "error")
+    assert first_bad.failure.run != "eager"
