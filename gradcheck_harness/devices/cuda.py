@@ -26,9 +26,11 @@ class CudaEngine(Engine):
 
         if source.name == "torch":
             return torch.cuda.make_graphed_callables
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            names = vars(te.graph) if source.name == "installed" else swap_in(source.code())
+        names = vars(te.graph)
+        if source.is_swapped:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)
+                names = swap_in(source.code())
         function: Callable[..., Any] = names["make_graphed_callables"]
         return function
 

@@ -35,7 +35,7 @@ class MemoryWatch:
         return nullcontext()
 
     def stray_write(self) -> StrayWrite | None:
-        """Call after training."""
+        """Call once, after training."""
         return None
 
 

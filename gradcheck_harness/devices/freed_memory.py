@@ -7,6 +7,8 @@ every floating type. A graph that reads it gives wrong numbers, and one that wri
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -47,13 +49,17 @@ class CudaMemoryWatch(MemoryWatch):
             yield
             gc.collect()  # what only a cycle holds is freed sooner or later
         self._claimed += claim_free_memory()
+        poison(self._claimed)
 
     def stray_write(self) -> StrayWrite | None:
-        lowest = torch.stack([t.min() for t in self._claimed]).tolist() if self._claimed else []
-        marked = [t for t, byte in zip(self._claimed, lowest, strict=True) if byte != POISON]
+        if not self._claimed:
+            return None
+        torch._foreach_add_(self._claimed, 1)  # which turns an intact byte into zero
+        highest = torch.stack(torch._foreach_max(self._claimed)).tolist()
+        marked = [tensor for tensor, byte in zip(self._claimed, highest, strict=True) if byte]
         if not marked:
             return None
-        addresses = [t.data_ptr() + int((t != POISON).nonzero()[0]) for t in marked]
+        addresses = [tensor.data_ptr() + int(tensor.nonzero()[0]) for tensor in marked]
         return find_write(addresses, self._frees)
 
     @contextmanager
@@ -68,16 +74,24 @@ class CudaMemoryWatch(MemoryWatch):
 
 
 def claim_free_memory() -> list[Tensor]:
-    """Take all free memory outside the graphs' pool, and fill it with NaN."""
+    """Take all free memory outside the graphs' pool."""
     torch.cuda.synchronize()
     claimed = []
-    for handle, size in requests_that_fill(torch.cuda.memory_snapshot()):
-        # A block goes only to the stream that it was first made for.
+    # A block goes only to the stream that it was first made for.
+    for handle, requests in groupby(
+        requests_that_fill(torch.cuda.memory_snapshot()), itemgetter(0)
+    ):
         stream = torch.cuda.ExternalStream(handle) if handle else torch.cuda.default_stream()
         with torch.cuda.stream(stream):
-            claimed.append(torch.full([size], POISON, dtype=torch.uint8, device="cuda"))
-    torch.cuda.synchronize()
+            claimed += [torch.empty(size, dtype=torch.uint8, device="cuda") for _, size in requests]
     return claimed
+
+
+def poison(claimed: list[Tensor]) -> None:
+    # In two launches, on the stream that replays: a launch and a wait per block cost 5% of a case.
+    if claimed:
+        torch._foreach_zero_(claimed)
+        torch._foreach_add_(claimed, POISON)
 
 
 def requests_that_fill(segments: Sequence[dict[str, Any]]) -> list[tuple[int, int]]:
@@ -88,7 +102,7 @@ def requests_that_fill(segments: Sequence[dict[str, Any]]) -> list[tuple[int, in
             piece = _LARGEST_SMALL_BLOCK if segment["segment_type"] == "small" else size
             requests += [(segment["stream"], min(piece, size - at)) for at in range(0, size, piece)]
     # The allocator takes the smallest block that fits, so split the large ones first.
-    return sorted(requests, key=lambda request: -request[1])
+    return sorted(requests, key=lambda request: (request[0], -request[1]))
 
 
 def find_write(addresses: Sequence[int], frees: Sequence[dict[str, Any]]) -> StrayWrite:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..cases.limits import STEPS_IN_MEMORY, TIMED_STEPS
-from ..devices.engine import StrayWrite
+from ..devices.engine import DTYPES, StrayWrite
 from ..failure import TensorKind
 from .digest import Digest, PendingDigests
 
@@ -70,6 +70,7 @@ class Recorder:
         self.question = request.question
         self._request, self._deliver = request, deliver
         self._tensors: dict[Key, Tensor | None] = {}
+        self._borrowed: dict[Key, Tensor] = {}
         self._waiting: list[Step] = []
         self._undigested: list[tuple[Step, Key, Tensor]] = []
         self._pending: list[tuple[list[tuple[Step, Key]], PendingDigests]] = []
@@ -79,15 +80,33 @@ class Recorder:
         """Whether the question is about the step that is under way."""
         return self.step in self._request.about
 
-    def add(self, name: str, kind: TensorKind, value: Tensor | None, role: Role = "value") -> None:
-        """Record a copy of the tensor as it is now. A name stands once in a step and role."""
+    def add(
+        self,
+        name: str,
+        kind: TensorKind,
+        value: Tensor | None,
+        role: Role = "value",
+        settled: bool = False,
+    ) -> None:
+        """Record the tensor as it is now. A name stands once in a step and role.
+
+        A `settled` tensor stays as it is until `end_step`, which spares it a copy of its own.
+        """
         key = Key(name, kind, self.rank, role)
         if key in self._tensors:
             raise ValueError(f"{name} was recorded twice in step {self.step}")
-        self._tensors[key] = None if value is None else _copy(value)
+        if value is None:
+            self._tensors[key] = None
+        elif settled and value.layout == torch.strided and value.dtype in DTYPES.values():
+            self._tensors[key] = self._borrowed[key] = value.detach()
+        else:
+            self._tensors[key] = _copy(value)
 
     def end_step(self) -> None:
-        tensors, self._tensors = self._tensors, {}
+        tensors, borrowed, self._tensors, self._borrowed = self._tensors, self._borrowed, {}, {}
+        if borrowed and self.step in self._request.whole:
+            copies = torch._foreach_mul(list(borrowed.values()), 1)  # one launch for them all
+            tensors.update(zip(borrowed, copies, strict=True))
         compared = {key: tensor for key, tensor in tensors.items() if key.role != "shares"}
         whole = tensors if self.step in self._request.whole else None
         step = Step(self.rank, self.step, dict.fromkeys(compared), whole)

@@ -179,7 +179,8 @@ class Pool:
         warm_up = self._job("warm up", case)
         worker = slot.worker or self._spares.take(slot.gpu, warm_up)
         self._start(slot, worker, case)
-        if slot.worker and slot.worker.jobs_sent > 1:  # not sooner, when all workers are starting
+        # Not while any worker starts, since the driver makes contexts one after another.
+        if not any(s.running and s.worker and s.worker.jobs_sent == 1 for s in self._slots):
             self._spares.refill(slot.gpu, warm_up)
 
     def _start(self, slot: _Slot, worker: Worker | None, case: Case) -> None:

@@ -155,7 +155,7 @@ def train(
         watches.look_again(recorder, held)
         observer.after_step()
         for name, parameter in parameters.items():
-            recorder.add(name, "param_grad", gradients.gradient_of(case, parameter))
+            recorder.add(name, "param_grad", gradients.gradient_of(case, parameter), settled=True)
         watches.record_buffers(recorder, modules, False)
         watches.record_scaling(case, recorder, modules)
         watches.record_hook_calls(recorder, parameters, hook_calls)

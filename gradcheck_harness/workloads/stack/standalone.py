@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...devices.cuda import swap_in
 from ...devices.engine import POISON
-from ...devices.freed_memory import claim_free_memory
+from ...devices.freed_memory import claim_free_memory, poison
 from ...sources.files import SWAPPED_FILE
 from .arguments import GraphApi
 from .capture import Examples
@@ -25,7 +25,7 @@ from .setup import Setup
 class Recorder(list):  # type: ignore[type-arg]
     step = 1
 
-    def add(self, name: str, kind: str, value: Tensor | None, role: str = "") -> None:
+    def add(self, name: str, kind: str, value: Tensor | None, *_: Any, **__: Any) -> None:
         self.append(((self.step, kind, name), None if value is None else value.detach().clone()))
 
     def end_step(self) -> None:
@@ -39,6 +39,7 @@ class Claims:
         vars(torch.cuda)["empty_cache"] = lambda: None
         yield
         self.claimed = claim_free_memory()
+        poison(self.claimed)
 
 
 def graph_under_test() -> Any:

@@ -20,7 +20,14 @@ Held = list[tuple[str, TensorKind, Tensor | None]]
 class Tape(Protocol):
     """What the loop needs of a recorder."""
 
-    def add(self, name: str, kind: TensorKind, value: Tensor | None, role: Role = ...) -> None: ...
+    def add(
+        self,
+        name: str,
+        kind: TensorKind,
+        value: Tensor | None,
+        role: Role = ...,
+        settled: bool = ...,
+    ) -> None: ...
 
     def end_step(self) -> None: ...
 
