@@ -3,7 +3,7 @@ PYTHON ?= python3
 CONFIG ?= configs/default.toml
 RUN = $(PYTHON) scripts/python.py
 
-.PHONY: verify matrix test lint docs bench
+.PHONY: verify matrix test lint docs operations bench
 
 verify: ## Check a config; ARGS passes flags on, and CONFIG= gives the bare 27-case grid
 	@$(RUN) run -m gradcheck_harness verify $(CONFIG) $(ARGS)
@@ -22,6 +22,9 @@ lint:
 
 docs: ## Write docs/axes.md from the declarations of the axes
 	@$(RUN) run -m scripts.axes_page
+
+operations: ## Hold this engine to a GPU's verdicts on torch's operations; ARGS=--renew on a GPU
+	@$(RUN) test -m scripts.operations $(ARGS)
 
 bench: ## The harness against a plain loop
 	@$(RUN) run -m benchmarks.throughput $(ARGS)

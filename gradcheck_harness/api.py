@@ -69,8 +69,8 @@ class Results:
             return
         summary = self._summary
         lines = [summary.verdict, summary.info.engine_note, summary.condition]
-        lines += [f"{count} {status}: {why}" for (status, why), count in summary.notes.items()]
-        lines += [failure_message(r, self.engine) for r in summary.troubles[:_SHOWN_FAILURES]]
+        lines += [*summary.not_checked, *summary.remarks]
+        lines += [failure_message(r, summary.info) for r in summary.troubles[:_SHOWN_FAILURES]]
         raise AssertionError("\n".join(filter(None, lines)))
 
 
@@ -81,6 +81,7 @@ def verify(
     jobs: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     out: str | os.PathLike[str] | None = None,
+    strict: bool = False,
     **axes: object,
 ) -> Results:
     """Run a config, or the 27-case grid. Each keyword is an axis with a value or a list.
@@ -88,7 +89,7 @@ def verify(
     Reports are written only if `out` is given. Bad input raises `UsageError`.
     """
     planned = load_plan(None if config is None else Path(config), read_keywords(axes, Path.cwd()))
-    return _run(planned, Pool(device, jobs, timeout), out)
+    return _run(planned, Pool(device, jobs, timeout), out, strict)
 
 
 def verify_case(
@@ -97,6 +98,7 @@ def verify_case(
     device: str = "auto",
     timeout: float = DEFAULT_TIMEOUT,
     out: str | os.PathLike[str] | None = None,
+    strict: bool = False,
     **axes: object,
 ) -> Results:
     """Run one case, given by its id, by a value per axis, or by both."""
@@ -106,7 +108,7 @@ def verify_case(
         raise UsageError(
             f"these values make {len(planned)} cases, not one. Use verify() for a grid."
         )
-    return _run(planned, Pool(device, 1, timeout), out)
+    return _run(planned, Pool(device, 1, timeout), out, strict)
 
 
 def read_keywords(axes: Mapping[str, object], folder: Path) -> dict[str, list[object]]:
@@ -132,10 +134,12 @@ def _model_name(model: object) -> object:
     return f"{module.__name__ if module.__package__ else module.__file__}:{name}"
 
 
-def _run(planned: Sequence[Planned], pool: Pool, out: str | os.PathLike[str] | None) -> Results:
+def _run(
+    planned: Sequence[Planned], pool: Pool, out: str | os.PathLike[str] | None, strict: bool
+) -> Results:
     with pool, tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch if out is None else out)
-        summary = run_plan(planned, pool, folder)
+        summary = run_plan(planned, pool, folder, strict=strict)
         if not summary.complete:
             raise KeyboardInterrupt  # only an interrupt ends this run early; the reports are saved
         return Results(summary, list(Journal(folder / JOURNAL).results()))

@@ -9,9 +9,11 @@ FailureKind = Literal[
     "wrong numbers",
     "unstable",
     "no reference",
+    "no replay",
     "freed memory",
     "raised",
     "host read",
+    "emulation gap",
     "usage",
     "time-out",
     "crash",
@@ -32,6 +34,16 @@ Symptom = Literal[
     "knock-on",
     "wrong values",
 ]
+CAUSES = (
+    *(f"{kind} {symptom}" for kind in get_args(TensorKind) for symptom in get_args(Symptom)),
+    *get_args(Symptom),
+    *get_args(FailureKind),
+)
+"""What a config's `cause` may be, besides `graphed` and the name of an exception."""
+
+
+def plain(cause: str) -> str:
+    return " ".join(cause.lower().replace("_", " ").replace("-", " ").split())
 
 
 def _detail(default: object) -> Any:
@@ -47,8 +59,9 @@ class Failure:
     """With `symptom`, for wrong numbers: the tensor that is to blame."""
     symptom: Symptom | None = None
     run: Run | None = None
-    """With `exception`, the name of its class, for what was raised."""
+    """The run that raised, crashed or hung."""
     exception: str = ""
+    """The name of its class."""
 
     step: int = _detail(0)
     rank: int = _detail(0)
@@ -59,7 +72,8 @@ class Failure:
     """Words that are not ours: an exception's message, or a line of source."""
     amount: float | None = _detail(None)
     """The knock-on effects of wrong numbers, the largest drift of an unstable case, the bytes
-    of freed memory, the seconds of a time-out, or the exit code of a crash."""
+    of freed memory, the calls that replayed nothing, the seconds of a time-out, or the exit code
+    of a crash."""
 
     @property
     def cause(self) -> str:
@@ -67,6 +81,16 @@ class Failure:
         if self.kind == "wrong numbers":
             return f"{self.tensor_kind} {self.symptom}"
         return f"{self.run or ''} {self.exception}".strip() if self.kind == "raised" else self.kind
+
+    @property
+    def concerns_graphs(self) -> bool:
+        """Whether it says anything about the graphs, so that a config may expect it."""
+        ours = self.kind in ("unstable", "no reference", "usage", "emulation gap")
+        return not ours and self.run in (None, "graphed")
+
+    def has_cause(self, cause: str) -> bool:
+        """Return whether it has this label, or this symptom or kind alone."""
+        return plain(cause) in map(plain, (self.cause, self.symptom or self.kind, self.kind))
 
     @classmethod
     def from_cause(cls, cause: str) -> "Failure | None":

@@ -2,7 +2,9 @@
 
 import json
 import re
-from dataclasses import asdict, replace
+import signal
+import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,14 @@ from .cases.grid import Planned
 from .cases.ids import case_id
 from .cases.limits import DEFAULT_TIMEOUT
 from .errors import UsageError
+from .failure import Failure
 from .judge.results import TROUBLE, CaseResult, ExitCode, RunInfo, Status
+from .judge.wording import failed
 from .pytest_plugin import FIXTURE
 from .report.folder import OutputFolder
 from .report.summary import Summary
 from .report.text import failure_message
-from .run import describe_run
+from .run import describe_run, uninterrupted
 from .sweep.pool import Pool
 
 
@@ -70,10 +74,12 @@ class _Session:
         )
         worker = getattr(config, "workerinput", {}).get("workerid", "")
         self.pool.first_gpu = int(re.sub(r"\D", "", worker) or 0)
+        self.ids = [case_id(case) for case in self.positions]
         config.add_cleanup(self.pool.close)
 
 
 _SESSION = pytest.StashKey[_Session]()
+_OUTCOME = pytest.StashKey[tuple[RunInfo, CaseResult]]()
 
 
 class CaseUnderTest:
@@ -81,8 +87,7 @@ class CaseUnderTest:
 
     def __init__(self, request: pytest.FixtureRequest) -> None:
         self._planned: Planned = request.param
-        self._session = request.session
-        self._payload = ""
+        self._session, self._item = request.session, request.node
         self.id = case_id(self._planned.case)
 
     def __repr__(self) -> str:
@@ -98,11 +103,9 @@ class CaseUnderTest:
             problem = str(error)
         if problem:
             pytest.fail(f"gradcheck: {problem}", pytrace=False)
-        self._payload = json.dumps([asdict(info), result.to_json()])
+        self._item.stash[_OUTCOME] = info, result
         if result.status in TROUBLE:
-            message = (
-                f"{info.engine_note}\n{result.traceback}{failure_message(result, info.engine)}"
-            )
+            message = f"{info.engine_note}\n{result.traceback}{failure_message(result, info)}"
             pytest.fail(message, pytrace=False)
         if result.status == "skipped":
             pytest.skip(result.reason)
@@ -113,19 +116,33 @@ class CaseUnderTest:
         if _SESSION not in self._session.stash:
             self._session.stash[_SESSION] = _Session(self._session)
         session, case = self._session.stash[_SESSION], self._planned.case
-        info = replace(describe_run(session.pool, [self._planned]), planned=len(session.positions))
+        strict = self._session.config.getoption("gradcheck_strict")
+        info = replace(describe_run(session.pool, [self._planned]), strict=strict)
         result = session.pool.results([case])[case]
         return info, result.placed(replace(self._planned, position=session.positions[case]))
 
-    def annotate(self, report: pytest.TestReport) -> None:
-        """Attach the result, which xdist then carries to the controller with the report."""
-        vars(report)["gradcheck"], verified = self._payload, bool(self._payload)
-        self._payload = ""
-        if report.passed and not verified:
-            report.outcome = "failed"
-            report.longrepr = (
-                f"gradcheck: nothing was checked. Call {FIXTURE}.verify() in the test."
-            )
+
+def annotate(item: pytest.Item, report: pytest.TestReport) -> None:
+    """Attach the result, which xdist then carries to the controller with the report."""
+    info, result = item.stash.get(_OUTCOME, (None, None))
+    if report.when == "call" and report.passed and result is None:
+        report.outcome = "failed"
+        report.longrepr = f"gradcheck: nothing was checked. Call {FIXTURE}.verify() in the test."
+    if report.failed and not (result and result.status in TROUBLE):
+        case = vars(item)["callspec"].params[FIXTURE].case
+        text = f"The test {item.nodeid} failed outside its case, in its {report.when}."
+        result = result or CaseResult(case_id(case), "error", settings=case.settings())
+        result = failed(result, Failure("usage", text=text))
+    elif report.when != "call" or result is None:
+        return
+    if info:  # each process names the planned cases once, since there may be very many
+        session = item.session.stash[_SESSION]
+        info, session.ids = info.planning(session.ids), []
+    vars(report)["gradcheck"] = json.dumps([info and vars(info), result.to_json()])
+
+
+def _restore_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 class Reporter:
@@ -134,6 +151,8 @@ class Reporter:
         self._out: Path | None = config.rootpath / default if default else None
         if chosen:
             self._out = config.invocation_params.dir / chosen
+        self._config = config
+        self._waiting: list[CaseResult] = []  # for a result that says what ran, and where
         self._folder: OutputFolder | None = None
         self._summary: Summary | None = None
         self._seen: set[tuple[str, Status]] = set()
@@ -144,12 +163,24 @@ class Reporter:
         except UsageError as error:
             pytest.exit(f"gradcheck: {error}", ExitCode.USAGE)
 
-    def _add(self, about: dict[str, Any], data: dict[str, Any]) -> None:
-        info, result = RunInfo(**about), CaseResult.from_json(data)
+    def _add(self, about: dict[str, Any] | None, data: dict[str, Any]) -> None:
+        self._waiting.append(CaseResult.from_json(data))
+        if about:
+            self._describe(RunInfo(**about))
+        while self._summary and self._waiting:
+            result = self._waiting.pop(0)
+            if (result.case, result.status) not in self._seen:  # two tests may share a case
+                self._seen.add((result.case, result.status))
+                self._summary.add(result)
+                if self._folder:
+                    self._folder.journal.append(result)
+
+    def _describe(self, info: RunInfo) -> None:
         if self._summary is None:
             if self._out:
                 self._folder = OutputFolder(self._out)
                 self._folder.start(info)
+                self._end_in_order_on_sigterm()
             self._summary = Summary(info)
         before = self._summary.info
         if changed := replace(before, device=info.device).differences(info):
@@ -157,24 +188,30 @@ class Reporter:
         self._summary.info = before.joined(info)
         if self._folder and self._summary.info != before:
             self._folder.journal.resume(self._summary.info)
-        if (result.case, result.status) not in self._seen:  # two tests may share a case
-            self._seen.add((result.case, result.status))
-            self._summary.add(result)
-            if self._folder:
-                self._folder.journal.append(result)
+
+    def _end_in_order_on_sigterm(self) -> None:
+        main = threading.current_thread() is threading.main_thread()
+        if main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            self._config.add_cleanup(_restore_sigterm)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._folder:
-            with self._folder:
+            with self._folder, uninterrupted(discard=True):
                 self._folder.finish()
-        if session.exitstatus == 0 and {status for _, status in self._seen} == {"skipped"}:
-            session.exitstatus = int(ExitCode.INCONCLUSIVE)  # comparing nothing is never a success
+        summary = self._summary
+        if session.exitstatus == 0 and summary:
+            nothing = summary.total == summary.counts["skipped"]  # which is never a success
+            if nothing or (summary.info.strict and (summary.not_checked or not summary.complete)):
+                session.exitstatus = int(ExitCode.INCONCLUSIVE)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if summary := self._summary:
             terminalreporter.section("gradcheck")
             where = f"Reports: {self._out}" if self._out else None
             lines = summary.condition, summary.incompleteness, summary.info.engine_note, where
-            for line in filter(None, (*lines, summary.verdict)):
+            for line in filter(
+                None, (*summary.info.remarks, *summary.not_checked, *lines, summary.verdict)
+            ):
                 terminalreporter.line(line)

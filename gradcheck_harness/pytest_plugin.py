@@ -22,6 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     add("--gradcheck-device", metavar="DEVICE", default="auto", help="auto, cuda or cpu")
     add("--gradcheck-timeout", metavar="SECONDS", type=float, help="the limit for one case")
+    add("--gradcheck-strict", action="store_true", help="exit 3 if anything was not checked")
     add("--gradcheck-out", metavar="DIR", help="write the CSV files and other reports here")
     parser.addini("gradcheck_out", "the default of --gradcheck-out, relative to the root folder")
 
@@ -52,9 +53,10 @@ def gradcheck_case(request: pytest.FixtureRequest) -> "CaseUnderTest":
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Any:
     report = yield
-    case = (getattr(item, "funcargs", None) or {}).get(FIXTURE)
-    if case is not None and call.when == "call":
-        case.annotate(report)
+    if FIXTURE in getattr(getattr(item, "callspec", None), "params", ()):
+        from .pytest_matrix import annotate
+
+        annotate(item, report)
     return report
 
 

@@ -4,26 +4,32 @@ import hashlib
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from . import provenance
 from .cases.case import Case
-from .cases.grid import Planned
+from .cases.grid import Planned, ignored_values
 from .cases.ids import case_id
 from .errors import UsageError
 from .judge.results import TROUBLE, CaseResult, RunInfo
 from .report.folder import OutputFolder
 from .report.summary import Summary
+from .sources.files import installed_file
+from .sources.releases import NEWEST_TESTED
 from .sweep import balance
 from .sweep.messages import Stepped
 from .sweep.pool import Pool
 
+_NAMED_FILES = 12
+
 
 class Progress:
     """Told how a run goes. This one says nothing."""
+
+    def loading(self, file: str) -> None: ...
 
     def started(self, info: RunInfo, already_done: int) -> None: ...
 
@@ -33,11 +39,31 @@ class Progress:
 
 
 def describe_run(pool: Pool, planned: Sequence[Planned], **settings: Any) -> RunInfo:
+    info = pool.prepare([item.case for item in planned])
+    remarks = ignored_values(planned)
+    if "installed" in info.graph_sources and not installed_file():
+        remarks.append(
+            f"Transformer Engine is not installed, so `installed` is the graph.py of "
+            f"{NEWEST_TESTED}, the newest tested release."
+        )
     return replace(
-        pool.prepare([item.case for item in planned]),
-        planned=len(planned),
+        info.planning(case_id(item.case) for item in planned),
         settings={"jobs": pool.jobs, **settings},
-        started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        started=provenance.now(),
+        command=provenance.command(),
+        unchecked=[line for name in info.graph_sources if (line := _unused(pool, name))],
+        remarks=remarks,
+    )
+
+
+def _unused(pool: Pool, source: str) -> str | None:
+    if not (files := pool.unused_changes(source)):
+        return None
+    names = [file.removeprefix("transformer_engine/") for file in files[:_NAMED_FILES]]
+    more = f" and {len(files) - len(names)} more" if files[_NAMED_FILES:] else ""
+    return (
+        f"Only the graph.py of {source} ran. These files there differ from the installed TE's, and "
+        f"were not used: {', '.join(names)}{more}. Install it, and run on a GPU, to check them."
     )
 
 
@@ -49,12 +75,13 @@ def run_plan(
     shard: tuple[int, int] | None = None,
     resume: bool = False,
     fail_fast: bool = False,
+    strict: bool = False,
     progress: Progress | None = None,
     settings: dict[str, Any] | None = None,
 ) -> Summary:
     """Check the cases and write the reports, which are marked incomplete after an interrupt."""
     progress = progress or Progress()
-    pool.on_step = progress.stepped
+    pool.on_step, pool.on_load = progress.stepped, progress.loading
     digest = hashlib.sha256()
     for item in planned:
         digest.update(case_id(item.case).encode() + b"\n")
@@ -62,12 +89,12 @@ def run_plan(
     with OutputFolder(out) as folder:
         info = describe_run(pool, planned, fail_fast=fail_fast, **settings or {})
         shards = ["{}/{}".format(*shard)] if shard else []
-        info = replace(info, grid=digest.hexdigest()[:16], shards=shards)
+        info = replace(info, grid=digest.hexdigest()[:16], shards=shards, strict=strict)
         resume = resume and _has_results(folder)
         to_do = {
             item.case: item for item in (_missing(folder, info, planned) if resume else planned)
         }
-        with suppress(KeyboardInterrupt):
+        try:
             with uninterrupted():
                 folder.start(info, resume)
             progress.started(info, len(planned) - len(to_do))
@@ -78,6 +105,11 @@ def run_plan(
                     progress.finished(result)
                     if fail_fast and result.status in TROUBLE:
                         break
+        except KeyboardInterrupt:
+            pass
+        except UsageError:  # the machine gave out midway
+            folder.finish()
+            raise
         with uninterrupted(discard=True):
             return folder.finish()
 
@@ -105,7 +137,9 @@ def _missing(folder: OutputFolder, info: RunInfo, planned: Sequence[Planned]) ->
         item = missing.pop(result.case, None)
         if item is None:
             raise refuse(f"it holds {result.case}, which is not in this grid")
-        if result.expected != (item.expected.reason if item.expected else ""):
+        expected = item.expected.reason if item.expected else ""
+        conditional = item.expected and item.expected.capabilities and not result.expected
+        if result.expected != expected and not conditional:
             raise refuse(f"the config now expects something else of {result.case}")
     return list(missing.values())
 

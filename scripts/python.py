@@ -18,7 +18,8 @@ CONSTRAINTS = ROOT / "constraints.txt"
 
 _RUN = {
     "torch": "torch",
-    "transformer_engine": "transformer-engine",
+    "numpy": "numpy",
+    "charset_normalizer": "charset-normalizer",
     "jinja2": "jinja2",
     "pandas": "pandas",
     "pytest": "pytest",
@@ -29,9 +30,13 @@ _RUN = {
 }
 _TEST = {
     **_RUN,
+    "expecttest": "expecttest",
+    "hatchling": "hatchling",
     "hypothesis": "hypothesis",
+    "peft": "peft",
     "psutil": "psutil",
     "transformers": "transformers",
+    "uv": "uv",
     **({"playwright": "playwright"} if shutil.which("chromium") else {}),
 }
 PACKAGES = {  # by the name under which each is imported

@@ -3,12 +3,16 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from gradcheck_harness.cases.config import load_plan
 from gradcheck_harness.judge.recorder import Recorder, Request
 from gradcheck_harness.judge.recording import Recording
 from gradcheck_harness.sources.files import resolve
+from gradcheck_harness.sweep.pool import Pool
 from gradcheck_harness.sweep.ranks import run_ranks
 
 ROOT = Path(__file__).parents[1]
@@ -95,7 +99,7 @@ _real = make_graphed_callables
 
 @functools.wraps(_real)
 def make_graphed_callables(modules, samples, **options):
-    order = options["_order"]
+    order = options.get("_order") or [1]
     chunks = max(order)
     microbatches, layers = order.count(1), len(modules) // chunks
 {textwrap.indent(textwrap.dedent(before), "    ")}
@@ -126,3 +130,28 @@ def hook(p):
 p.register_post_accumulate_grad_hook(hook)
 """
     return wrapped(folder, after=hook)
+
+
+def unconfirmed(cases, device="cpu"):
+    """Return each case's result, without the cost of repeating failures in fresh processes."""
+    with Pool(device) as pool:
+        pool.prepare(cases)
+        results = pool.results(cases, confirm=False)
+    return [results[case] for case in cases]
+
+
+@cache
+def shipped(config):
+    """Return the plan of a shipped config. Covering its combinations takes seconds."""
+    return load_plan(ROOT / f"configs/{config}.toml", {})
+
+
+def git(folder, *arguments):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+    return subprocess.check_output(["git", "-C", folder, *identity, *arguments], text=True).strip()
+
+
+def wait_for_lines(journal, count, process):
+    while not journal.exists() or journal.read_bytes().count(b"\n") < count:
+        assert process.poll() is None
+        time.sleep(0.05)

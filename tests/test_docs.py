@@ -20,6 +20,7 @@ COMMANDS = [
     for block in re.findall(r"```sh\n(.*?)```", README, re.DOTALL)
     for line in block.splitlines()
 ]
+QUICK = "--hidden-size 16 --seq-len 4 --warmups 1"  # which changes no verdict
 RUN_ELSEWHERE = {
     "make verify": ".ci/run",
     "make test": ".ci/run",
@@ -30,7 +31,7 @@ RUN_ELSEWHERE = {
 def test_the_readme_shows_what_its_first_example_prints(tmp_path):
     command, *shown = re.search(r"```console\n\$ (.*?)```", README, re.DOTALL)[1].splitlines()
     *words, flags = shlex.split(command)
-    printed = run(*words, f"{flags} --device cpu --out {tmp_path}").out
+    printed = run(*words, f"{flags} --device cpu --out {tmp_path} {QUICK}").out
     for line in filter(lambda line: line != "...", shown):
         # The last digit of an error depends on the processor.
         pattern = re.sub(r"0\\\.\d+", r"[\\d.]+", re.escape(line.rstrip()))
@@ -42,10 +43,7 @@ def test_readme_command(cli, tmp_path, command):
     program, *arguments = shlex.split(command)
     assert program == "gradcheck"
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    # Smaller tensors keep the suite quick, and change no verdict.
-    finished = cli(
-        *arguments, *(() if "doctor" in command else ("--hidden-size", 16, "--seq-len", 4))
-    )
+    finished = cli(*arguments, *(() if "doctor" in command else QUICK.split()))
     assert finished.code == (1 if arguments[0] in ("shrink", "bisect") else 0), finished
 
 

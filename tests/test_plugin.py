@@ -9,7 +9,7 @@ import pytest
 
 from gradcheck_harness import verify
 
-from .helpers import ROOT, SMALL, environment, read_csv, verdicts, wrapped
+from .helpers import ROOT, SMALL, environment, read_csv, verdicts, wait_for_lines, wrapped
 
 SUITE = """
 import pytest
@@ -63,7 +63,7 @@ def test_a_grid_becomes_tests_and_one_set_of_reports(suite, pytester, serial, wo
     outcome = suite(SUITE.format('graph_source="1.13"'), "--gradcheck-out=out", *workers)
     outcome.assert_outcomes(passed=5, failed=4)
     outcome.stdout.fnmatch_lines(
-        ["*lost microbatch*", "*gradcheck verify --device cpu --case c1-*"]
+        ["*lost microbatch*", "*gradcheck verify --out * --device cpu --case c1-*"]
     )
     outcome.stdout.fnmatch_lines(["*fails exactly when*", "CPU engine*"])
     assert_same_reports(pytester.path / "out", serial)
@@ -110,6 +110,26 @@ def test_nothing_checked_is_never_green(suite):
     forgot.assert_outcomes(failed=9)
     unused = suite(SUITE.format("").replace("(gradcheck_case)", "()"))
     unused.stdout.fnmatch_lines(["*must take `gradcheck_case`*"])
+
+
+def test_the_banner_agrees_with_a_test_that_fails_outside_its_case(suite, pytester):
+    text = SUITE.format("microbatches=1") + "    assert 'l2' not in gradcheck_case.id\n"
+    outcome = suite(text, "--gradcheck-out=out")
+    outcome.assert_outcomes(passed=2, failed=1)
+    outcome.stdout.fnmatch_lines(["INCONCLUSIVE: 1 error, 2 pass"])
+
+
+@pytest.mark.usefixtures("suite")
+def test_sigterm_leaves_incomplete_reports_that_no_merge_completes(pytester, cli, serial):
+    wrapped(pytester.path, before="if layers == 3: time.sleep(99)")
+    pytester.makepyfile(test_theirs=SUITE.format('graph_source="graph.py", microbatches=1'))
+    out = pytester.path / "out"
+    command = [sys.executable, "-m", "pytest", *OPTIONS, "-n", "1", f"--gradcheck-out={out}"]
+    with subprocess.Popen(command, cwd=pytester.path, stdout=subprocess.DEVNULL) as process:
+        wait_for_lines(out / "journal.jsonl", 3, process)
+        process.terminate()
+    assert "1 of 3 cases did not run" in (out / "summary.md").read_text()
+    assert "1 of 12 cases did not run" in cli("report", out, serial, "--out", "merged").out
 
 
 def test_a_bad_grid_is_one_plain_error(suite):

@@ -17,19 +17,23 @@ permissions:
 jobs:
   cpu:
     runs-on: ubuntu-latest
-    timeout-minutes: 20
+    timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
           cache: pip
           cache-dependency-path: constraints.txt
-      - run: make verify ARGS="--device cpu"
+      - name: Install actionlint
+        run: |
+          go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.8
+          echo "$(go env GOPATH)/bin" >> "$GITHUB_PATH"
+      - run: .ci/run
       - name: Fill the step summary
         if: always() && hashFiles('reports/latest/summary.md') != ''
         run: cat reports/latest/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: reports-cpu
@@ -46,12 +50,12 @@ jobs:
       matrix:
         config: [default, megatron, full, known-defects]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
       - run: make verify CONFIG=configs/${{ matrix.config }}.toml ARGS="--device cuda"
       - name: Fill the step summary
         if: always() && hashFiles('reports/latest/summary.md') != ''
         run: cat reports/latest/summary.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: reports-gpu-${{ matrix.config }}

@@ -32,6 +32,10 @@ def _interleaved(case: "Case") -> bool:
     return case.schedule == "interleaved"
 
 
+def _splits_into_blocks(tokens: int, block: int) -> bool:
+    return tokens >= 2 * block and tokens % block == 0
+
+
 def _shallower(case: "Case") -> Iterator[tuple[int, ...]]:
     yield from ((count,) for count in fewer(max(case.layers)))
     if len(case.layers) > 1:
@@ -163,7 +167,14 @@ class Case:
         refuses={
             "the grouped model needs a token for each of its two experts": lambda c: (
                 c.model == "grouped" and c.seq_len * c.batch_size < 2
-            )
+            ),
+            "each of the two experts needs a multiple of 32 tokens in MXFP8, and 128 in NVFP4": (
+                lambda c: (
+                    c.model == "grouped"
+                    and c.recipe in ("mxfp8", "nvfp4")
+                    and not _splits_into_blocks(c.seq_len * c.batch_size, c.expert_block)
+                )
+            ),
         },
         always_drawn=True,
         plainest="linear",
@@ -466,6 +477,11 @@ class Case:
     @property
     def quantized(self) -> bool:
         return self.recipe != "none"
+
+    @property
+    def expert_block(self) -> int:
+        """The multiple that TE asks of each expert's tokens, under the recipe."""
+        return {"mxfp8": 32, "nvfp4": 128}.get(self.recipe, 16)
 
     @property
     def delayed(self) -> bool:

@@ -1,6 +1,5 @@
 """Config files and flags, read into grids."""
 
-import codecs
 import re
 import sys
 from collections.abc import Mapping
@@ -8,17 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError, suggest
+from ..failure import CAUSES, plain
+from ..text import decode
 from .case import AXES, flag_name
 from .grid import DEFAULT_GRID, Expectation, Grid, Planned, plan
 from .limits import MAX_CONFIG_BYTES
-from .values import choice
+from .values import Kind, choice, whole
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-_GRID_KEYS = ("expect", "reason", "raises", "coverage", "exclude")
+_GRID_KEYS = ("expect", "reason", "raises", "cause", "capability", "coverage", "exclude")
 _EXPECT = choice("pass", "fail")
 _COVERAGE = choice(
     "full",
@@ -99,9 +100,25 @@ def _expectation(keys: dict[str, Any], folder: Path) -> Expectation | None:
         raise UsageError(
             'expect = "fail" needs a reason. Add reason = "what is known to be wrong".'
         )
-    if raises and expect != "fail":
-        raise UsageError('raises needs expect = "fail". Add that, or remove raises.')
-    return Expectation(reason, raises) if expect == "fail" else None
+    causes = _listed(Kind(_cause), "cause", keys, folder)
+    capabilities = _listed(whole(1, 99), "capability", keys, folder)
+    for key, given in ("raises", raises), ("cause", causes), ("capability", capabilities):
+        if given and expect != "fail":
+            raise UsageError(f'{key} needs expect = "fail". Add that, or remove {key}.')
+    return Expectation(reason, raises, causes, capabilities) if expect == "fail" else None
+
+
+def _listed(kind: Kind, key: str, keys: dict[str, Any], folder: Path) -> tuple[Any, ...]:
+    try:
+        return tuple(kind.read_all(keys.pop(key), folder)) if key in keys else ()
+    except UsageError as error:
+        raise UsageError(f"{key}: {error}") from None
+
+
+def _cause(text: str, _: Path) -> str:
+    if plain(text) not in map(plain, CAUSES) and not re.fullmatch(r"(?i)graphed \w+", text):
+        raise UsageError(f"unknown value {text!r}. {suggest(text, CAUSES)}")
+    return text
 
 
 def _one_of(kind: Any, key: str, raw: object, folder: Path) -> str:
@@ -140,10 +157,4 @@ def _read_text(path: Path) -> str:
             f"{path} is over the limit of {MAX_CONFIG_BYTES:,} bytes for a config. "
             "Use lists and ranges in place of many grids."
         )
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
-    return re.sub(r"\r\n?", "\n", text)
+    return re.sub(r"\r\n?", "\n", decode(data, path))

@@ -1,13 +1,14 @@
 """Grids: lists of values per axis, and the cases that they stand for."""
 
 import math
+from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 from typing import Any
 
 from ..errors import UsageError
-from .case import AXES, Case
+from .case import AXES, Case, flag_name
 from .covering import covering_cases
 from .ids import case_id, id_values
 from .limits import MAX_CASES, MAX_COMBINATIONS
@@ -22,6 +23,10 @@ class Expectation:
 
     reason: str
     raises: str = ""
+    causes: tuple[str, ...] = ()
+    """If any are given, the failure has one of them."""
+    capabilities: tuple[int, ...] = ()
+    """If any are given, a GPU of another major compute capability is expected to pass."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +36,8 @@ class Planned:
     case: Case
     position: int = 0
     expected: Expectation | None = None
+    ignored: tuple[str, ...] = ()
+    """The axes that were given a value for its grid, and have no effect on any case there."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +89,14 @@ def plan(grids: Sequence[Grid]) -> list[Planned]:
             cases = _cases(grid, pairing)
             if not grid.flags:
                 pairing.check(grid.values, bool(cases))
+            ignored = tuple(
+                name
+                for name, values in grid.values.items()
+                if values != [AXES[name].default] and not any(map(AXES[name].has_effect, cases))
+            )
             for case in cases:
-                earlier = planned.setdefault(case, Planned(case, len(planned), grid.expected))
+                item = Planned(case, len(planned), grid.expected, ignored)
+                earlier = planned.setdefault(case, item)
                 if (earlier.expected is None) != (grid.expected is None):
                     raise UsageError(
                         f"{case_id(case)} is expected to fail in one grid and to pass in another. "
@@ -93,6 +106,16 @@ def plan(grids: Sequence[Grid]) -> list[Planned]:
             raise UsageError(f"{_prefix(grid)}{error}") from None
     of_flags.check({name for grid in grids for name in grid.flags}, bool(planned))
     return list(planned.values())
+
+
+def ignored_values(planned: Sequence[Planned]) -> list[str]:
+    """Return a line for each axis whose typed value changed nothing in some grid."""
+    counts = Counter(name for item in planned for name in item.ignored)
+    return [
+        f"{flag_name(name)} has no effect on {'these' if count == len(planned) else count} "
+        f"cases, and was left at its default there. See `{name}` in docs/axes.md."
+        for name, count in counts.items()
+    ]
 
 
 class _Pairing:

@@ -13,11 +13,22 @@ from ..cases.draw import random_cases
 from ..cases.grid import Planned, plan
 from ..cases.limits import DEFAULT_TIMEOUT
 from ..errors import UsageError
+from ..judge.results import RunInfo
 from ..report.text import failure_message, fenced
 from ..search.groups import Group, trigger
-from .options import Device, Jobs, Out, Timeout, axis_values, with_axis_flags
+from .options import (
+    DEFAULT_FOLDERS,
+    Device,
+    Jobs,
+    Out,
+    Strict,
+    Timeout,
+    axis_values,
+    with_axis_flags,
+)
 
 _PACKAGE = Path(__file__).parents[1]
+_UNFINISHED = "the rest of the hunt"  # planned like a case, so that a killed hunt is incomplete
 _SHIPPED = (_PACKAGE / "known-defects.toml", _PACKAGE.parent / "configs/known-defects.toml")
 
 
@@ -29,16 +40,17 @@ def hunt(
         str | None,
         typer.Option(metavar="FILE|none", help="A config of known defects; else the shipped one."),
     ] = None,
-    out: Out = Path("reports/hunt"),
+    out: Out = DEFAULT_FOLDERS["hunt"],
     device: Device = "auto",
     jobs: Jobs = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
+    strict: Strict = False,
     **axes: Any,
 ) -> None:
     """Draw random legal cases for a time, shrink what fails, and group it by cause."""
     from ..report.folder import OutputFolder
     from ..run import describe_run, uninterrupted
-    from ..search import bug_report
+    from ..search.bug_report import bug_report
     from ..search.hunt import Hunt
     from ..sweep.pool import Pool
     from .output import ProgressBar, say
@@ -51,29 +63,33 @@ def hunt(
         search = Hunt(pool, random_cases(seed, fixed), listed)
         info = describe_run(pool, _one_of_each_file(fixed), seconds=seconds, seed=seed)
         folder.remove_added_files()
-        folder.start(replace(info, planned=10**9))  # incomplete, should the hunt be killed
+        info = replace(info, strict=strict)
+        folder.start(info.planning([_UNFINISHED]))
         count, interrupted = 0, True
         with ProgressBar() as progress, suppress(KeyboardInterrupt):
-            progress.started(replace(info, planned=0), 0)
+            progress.started(info.planning([]), 0)
+            pool.on_step = progress.stepped
             for count, result in enumerate(search.run(seconds), 1):
                 folder.journal.append(replace(result, position=count))
                 progress.finished(result)
             interrupted = False
         with uninterrupted(discard=True):
-            for result in search.failures():
-                count += 1
-                folder.journal.append(replace(result, position=count))
-            folder.journal.resume(replace(info, planned=count + interrupted))
-            summary = folder.finish()
+            known_cases = {result.case: result for result in search.failures() if result.expected}
+            ran = [result.case for result in folder.journal.results()]
+            results = (
+                replace(known_cases.get(result.case, result), position=result.position)
+                for result in folder.journal.results()
+            )
+            summary = folder.record(info.planning(ran + [_UNFINISHED] * interrupted), results)
             groups = sorted(search.groups, key=lambda group: (bool(group.known), not group.shrunk))
-            text = _describe(groups, count, info.engine)
+            text = _describe(groups, count, info)
             folder.add_files(
                 {"hunt.md": f"# Hunt\n\n{info.engine_note}\n\n{fenced(text)}\n".encode()}
             )
-        say(f"{text}\n{info.engine_note}\nReports: {out}")
+        say("\n".join([text, *info.remarks, *info.unchecked, info.engine_note, f"Reports: {out}"]))
         for number, group in enumerate(groups, 1):
             if group.shrunk and not group.known and not interrupted:
-                files = bug_report.files(pool, info, group.case, group.result, group.escapes)
+                files = bug_report(pool, info, group.case, group.result, group.escapes).files
                 folder.add_files({f"group-{number}/{name}": data for name, data in files.items()})
     raise typer.Exit(summary.exit_code)
 
@@ -95,7 +111,7 @@ def _known_defects(known: str | None) -> list[Planned]:
     return [item for item in plan(read_config(path)) if item.expected]
 
 
-def _describe(groups: list[Group], cases: int, engine: str) -> str:
+def _describe(groups: list[Group], cases: int, info: RunInfo) -> str:
     lines = []
     for number, group in enumerate(groups, 1):
         standing = "NEW" if group.shrunk else "not shrunk in time"
@@ -106,7 +122,7 @@ def _describe(groups: list[Group], cases: int, engine: str) -> str:
         if group.shrunk:
             needs = [f"{k} = {AXES[k].kind.write(v)}" for k, v in trigger(group.case).items()]
             lines.append(f"Needs: {', '.join(needs) or 'no special setting'}")
-        lines += [failure_message(group.result, engine, most=2), ""]
+        lines += [failure_message(group.result, info, most=2), ""]
     known = sum(bool(group.known) for group in groups)
     tally = f"{cases} cases ran. Groups of failures: {len(groups) - known} new, {known} known."
     return "\n".join([*lines, tally])

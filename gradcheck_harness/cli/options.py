@@ -11,7 +11,11 @@ import typer
 from ..cases.case import AXES, COUNTS, flag_name
 from ..cases.values import FLAG
 
-LATEST = Path("reports/latest")
+DEFAULT_FOLDERS = {
+    "verify": Path("reports/latest"),
+    "shrink": Path("reports/shrunk"),
+    "hunt": Path("reports/hunt"),
+}
 
 Config = Annotated[Path | None, typer.Argument(help="A TOML file of grids; else the 27-case grid.")]
 Device = Annotated[str, typer.Option(metavar="auto|cuda|cpu", help="The engine; auto takes a GPU.")]
@@ -23,6 +27,7 @@ Timeout = Annotated[
     float,
     typer.Option(metavar="SECONDS", help="The limit for a case, or for each 10 of its steps."),
 ]
+Strict = Annotated[bool, typer.Option("--strict", help="Exit 3 if anything was not checked.")]
 CaseId = Annotated[str, typer.Option("--case", metavar="ID", help="A case's id, from any report.")]
 Shard = Annotated[str | None, typer.Option(metavar="I/N", help="Only this share of the cases.")]
 

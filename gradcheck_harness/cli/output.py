@@ -47,6 +47,9 @@ class ProgressBar(Progress):
         self._bar.update(self._task, visible=error_type is None)
         self._bar.stop()
 
+    def loading(self, file: str) -> None:
+        terminal.say(self._bar.console, f"Loading {file}")
+
     def started(self, info: RunInfo, already_done: int) -> None:
         self._label = f"{info.engine.upper()} engine"
         total = info.planned or None

@@ -1,32 +1,43 @@
 """`gradcheck shrink` and `bisect`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ..cases.case import Case
 from ..cases.grid import Planned, case_grid, plan
 from ..cases.limits import DEFAULT_TIMEOUT
 from ..errors import UsageError
 from ..judge.results import ExitCode
-from .options import CaseId, Device, Jobs, Out, Timeout, axis_values, with_axis_flags
+from .options import (
+    DEFAULT_FOLDERS,
+    CaseId,
+    Device,
+    Jobs,
+    Out,
+    Strict,
+    Timeout,
+    axis_values,
+    with_axis_flags,
+)
 
 
 @with_axis_flags
 def shrink(
     case: CaseId,
-    out: Out = Path("reports/shrunk"),
+    out: Out = DEFAULT_FOLDERS["shrink"],
     device: Device = "auto",
     jobs: Jobs = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
+    strict: Strict = False,
     **axes: Any,
 ) -> None:
     """Reduce a failing case, list its workarounds, and write repro.py and issue.md."""
     from ..report.folder import OutputFolder
     from ..report.text import failure_message
     from ..run import describe_run
-    from ..search import bug_report
+    from ..search.bug_report import FILES, bug_report
     from ..search.neighbours import as_flag
     from ..search.shrink import shrink as shrink_all
     from ..search.shrink import workarounds
@@ -34,15 +45,17 @@ def shrink(
     from ..sweep.pool import Pool
     from .output import say
 
-    original = _one_case(case, axes)
+    item = _one_case(case, axes)
+    original = item.case
     with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
-        folder.check_room(bug_report.FILES)
-        info = describe_run(pool, [Planned(original)], shrunk_from=case)
-        result, files = pool.results([original])[original], {}
+        folder.check_room(FILES)
+        info = replace(describe_run(pool, [item], shrunk_from=case), strict=strict)
+        result = pool.results([original])[original]
+        files: dict[str, bytes] = {}
         if result.status in BAD:
             say(f"{result.case}: {result.reason}\nShrinking...")
             [(smallest, result)] = shrink_all(pool, [(original, result)])
-            say(f"\n{failure_message(result, info.engine)}\n")
+            say(f"\n{failure_message(result, info)}\n")
             for_original, for_smallest = workarounds(pool, [original, smallest])
             flags = "".join(f"\n  {as_flag(setting)}" for setting in for_original)
             say(
@@ -50,12 +63,15 @@ def shrink(
                 if flags
                 else "No single setting makes your case pass."
             )
-            files = bug_report.files(pool, info, smallest, result, for_smallest)
+            files, trial = bug_report(pool, info, smallest, result, for_smallest)
+            say(trial)
         else:
             say(f"There is nothing to shrink: {result.case} is `{result.status}`. {result.reason}")
         folder.remove_added_files()
-        summary = folder.record(info, [result])
+        summary = folder.record(info.planning([result.case]), [result])
         folder.add_files(files)
+    for line in (*info.remarks, *info.unchecked):
+        say(line)
     say(f"{info.engine_note}\nWritten to {out}: {', '.join([*files, 'the reports'])}")
     raise typer.Exit(summary.exit_code)
 
@@ -69,6 +85,7 @@ def bisect(
     device: Device = "auto",
     jobs: Jobs = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
+    strict: Strict = False,
     **axes: Any,
 ) -> None:
     """Run a case over TE's releases, or those of --graph-source, and name the failing ranges."""
@@ -78,7 +95,7 @@ def bisect(
     from .output import say
 
     chosen = axis_values({"graph_source": axes.pop("graph_source")}).get("graph_source", [])
-    subject = _one_case(case, axes)
+    subject = _one_case(case, axes).case
     if not checkout and len(names := chosen or [subject.graph_source]) == 1:
         checkout = Path(names[0]) if Path(names[0], ".git").exists() else None
     with Pool(device, jobs, timeout) as pool:
@@ -94,11 +111,13 @@ def bisect(
     verdicts = {span.verdict for span in spans}
     if "fails" in verdicts:
         raise typer.Exit(ExitCode.FAILED)
-    raise typer.Exit(ExitCode.VERIFIED if "passes" in verdicts else ExitCode.INCONCLUSIVE)
+    # The newest version is the one in question.
+    passes = verdicts == {"passes"} if strict else spans[-1].verdict == "passes"
+    raise typer.Exit(ExitCode.VERIFIED if passes else ExitCode.INCONCLUSIVE)
 
 
-def _one_case(text: str, axes: dict[str, Any]) -> Case:
+def _one_case(text: str, axes: dict[str, Any]) -> Planned:
     planned = plan([case_grid(text).overridden(axis_values(axes))])
     if len(planned) > 1:
         raise UsageError(f"the flags make {len(planned)} cases of this one. Give each one value.")
-    return planned[0].case
+    return planned[0]

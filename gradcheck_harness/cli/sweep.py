@@ -1,6 +1,7 @@
 """`gradcheck verify`, `list` and `report`."""
 
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,11 +9,22 @@ from typing import Annotated, Any
 import typer
 
 from ..cases.config import load_plan
-from ..cases.grid import Planned, case_grid, plan
+from ..cases.grid import Planned, case_grid, ignored_values, plan
 from ..cases.ids import case_id
 from ..cases.limits import DEFAULT_TIMEOUT
 from ..sweep import balance
-from .options import LATEST, Config, Device, Jobs, Out, Shard, Timeout, axis_values, with_axis_flags
+from .options import (
+    DEFAULT_FOLDERS,
+    Config,
+    Device,
+    Jobs,
+    Out,
+    Shard,
+    Strict,
+    Timeout,
+    axis_values,
+    with_axis_flags,
+)
 
 CaseIds = Annotated[
     list[str] | None, typer.Option("--case", metavar="ID", help="Only this case; may be repeated.")
@@ -23,13 +35,14 @@ CaseIds = Annotated[
 def verify(
     config: Config = None,
     device: Device = "auto",
-    out: Out = LATEST,
+    out: Out = DEFAULT_FOLDERS["verify"],
     jobs: Jobs = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     fail_fast: Annotated[
         bool, typer.Option("--fail-fast", help="Stop at the first bad case.")
     ] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Run only what --out lacks.")] = False,
+    strict: Strict = False,
     shard: Shard = None,
     case: CaseIds = None,
     **axes: Any,
@@ -49,6 +62,7 @@ def verify(
             shard=balance.parse_shard(shard) if shard is not None else None,
             resume=resume,
             fail_fast=fail_fast,
+            strict=strict,
             progress=progress,
             settings={"config": config and str(config), "flags": flags, "timeout": timeout},
         )
@@ -67,6 +81,8 @@ def list_cases(
     planned = _select(config, case, axes)
     if shard is not None:
         planned = balance.shard(planned, *balance.parse_shard(shard))
+    for line in ignored_values(planned):
+        print(line, file=sys.stderr)
     cases = (item.case for item in planned)
     if not as_json:
         print("\n".join(map(case_id, cases)))
@@ -80,13 +96,14 @@ def report(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where the reports go; else the one input.")
     ] = None,
+    strict: Strict = False,
 ) -> None:
     """Merge runs or shards, or render one run again."""
     from ..report.merge import merge
     from .output import conclude
 
     out = out or (folders[0] if len(folders) == 1 else Path("reports/merged"))
-    conclude(merge(folders, out), out)
+    conclude(merge(folders, out, strict), out)
 
 
 def _select(config: Path | None, ids: list[str] | None, axes: dict[str, Any]) -> list[Planned]:

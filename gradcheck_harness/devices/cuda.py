@@ -20,6 +20,22 @@ class CudaEngine(Engine):
         self.device = torch.device("cuda")
         # Backward then runs on the calling thread: the same kernels, without a hand-over each time.
         torch.autograd.set_multithreading_enabled(False)
+        self._replays, replay = 0, torch.cuda.CUDAGraph.replay
+
+        def counted(graph: torch.cuda.CUDAGraph) -> None:
+            self._replays += 1
+            replay(graph)
+
+        torch.cuda.CUDAGraph.replay = counted  # type: ignore[assignment,method-assign]
+
+    def replays(self) -> int:
+        return self._replays
+
+    def host_random_state(self) -> bytes:
+        return torch.get_rng_state().numpy().tobytes()
+
+    def capability(self) -> int | None:
+        return torch.cuda.get_device_capability()[0] if torch.cuda.is_initialized() else None
 
     def graph_function(self, source: GraphSource) -> Callable[..., Any]:
         import transformer_engine.pytorch as te

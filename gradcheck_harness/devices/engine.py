@@ -52,6 +52,22 @@ class Engine(ABC):
     def graph_function(self, source: GraphSource) -> Callable[..., Any]:
         """Return the source's `make_graphed_callables`."""
 
+    @abstractmethod
+    def replays(self) -> int:
+        """Return how many graphs this process has replayed."""
+
+    @abstractmethod
+    def host_random_state(self) -> bytes:
+        """Return the state of torch's generator for tensors on the host."""
+
+    def running_own_code(self, seed: int) -> AbstractContextManager[list[str]]:
+        """Surround a run of the user's code. The list gathers what the engine cannot know of it."""
+        return nullcontext([])
+
+    def capability(self) -> int | None:
+        """Return the major compute capability of the GPU in use."""
+        return None
+
     def release_memory(self) -> None:  # noqa: B027
         """Give back what finished cases left in caches."""
 

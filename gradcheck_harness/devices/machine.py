@@ -3,6 +3,7 @@
 import os
 import platform
 import subprocess
+import sys
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -43,7 +44,13 @@ def visible_gpus() -> list[Gpu]:
         return []
     rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines()]
     rows = [row for row in rows if len(row) == 4]
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(row[0] for row in rows))
+    # nvidia-smi counts along the bus. CUDA puts the fastest first, unless it is told otherwise.
+    reordered = (
+        len({row[2] for row in rows}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    )
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(row[reordered] for row in rows))
+    if reordered and any(token.strip().isdigit() for token in chosen.split(",")):
+        chosen = _uuids_by_cuda() or chosen
     gpus = []
     for token in filter(None, map(str.strip, chosen.split(","))):
         if token.startswith("MIG-") and rows:
@@ -54,6 +61,16 @@ def visible_gpus() -> list[Gpu]:
             break  # CUDA too ignores everything from the first entry that names no device
         gpus.append(Gpu(token, row[2], int(row[3]) << 20 if row[3].isdigit() else None))
     return gpus
+
+
+def _uuids_by_cuda() -> str:
+    """Return the GPUs that CUDA shows, in its order. A process that has asked cannot fork."""
+    code = (
+        "from torch.cuda import device_count, get_device_properties as about\n"
+        "print(','.join(f'GPU-{about(index).uuid}' for index in range(device_count())))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    return done.stdout.strip()
 
 
 def usable_cores() -> int:

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
+from unittest import mock
 
 from ..errors import UsageError
 from . import machine
@@ -28,6 +30,32 @@ def load_engine(device: str) -> tuple[Callable[[], "Engine"], list[machine.Gpu]]
         raise UsageError(f"torch does not load: {error}. Run `pip install torch`.") from None
 
     torch.set_num_threads(1)
+    with nullcontext() if device == "cpu" else _counting_without_the_driver():
+        return _choose(device, gpus)
+
+
+def _counting_without_the_driver() -> AbstractContextManager[object]:
+    """Where NVML cannot count devices, as under MIG, torch would ask the driver, and every fork
+    after that would fail. So a child asks, and torch is given its answer."""
+    import torch
+
+    if not torch.cuda._is_compiled() or torch.cuda._device_count_nvml() >= 0:
+        return nullcontext()
+    if not (child := os.fork()):
+        count = 0
+        try:
+            count = torch._C._cuda_getDeviceCount()
+        finally:
+            os._exit(count)
+    count = max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    return mock.patch.object(torch.cuda, "_device_count_nvml", return_value=count)
+
+
+def _choose(
+    device: str, gpus: list[machine.Gpu]
+) -> tuple[Callable[[], "Engine"], list[machine.Gpu]]:
+    import torch
+
     if device != "cpu" and not gpus and torch.cuda.is_available():
         gpus = [machine.Gpu(os.environ.get("CUDA_VISIBLE_DEVICES", "0"), "a CUDA device", None)]
     if not gpus:

@@ -24,7 +24,7 @@ from .listing import listed_steps
 from .recorder import Recorder, Remarks, Request, Step
 from .recording import Recording, compared_tensors
 from .results import CaseResult, severity
-from .wording import failed
+from .wording import failed, on_rank
 from .workload import Workload
 
 Deliver = Callable[[Step], None]
@@ -60,7 +60,8 @@ class Checker:
         except Raised as raised:
             self.poisoned = True
             result = failed(replace(result, traceback=raised.trace), raised.failure)
-        return replace(result, seconds=round(time.perf_counter() - started, 3))
+        seconds = round(time.perf_counter() - started, 3)
+        return replace(result, seconds=seconds, capability=workload.engine.capability())
 
     def _judge(self, case: Case, result: CaseResult) -> CaseResult:
         emulated = self._workload.engine.device.type == "cpu"
@@ -78,12 +79,22 @@ class Checker:
         result = replace(
             result,
             tensors=compared_tensors(eager, graphed),
+            replays={
+                on_rank(part, rank, result.ranks): count
+                for rank, remarks in enumerate(graphed.remarks)
+                for part, count in remarks.replays.items()
+            },
             listed_steps=listed if len(listed) < len(steps) else [],
         )
         result = self._look_closer(case, eager, graphed, listed, result)
-        if result.status == "pass" and any(remarks.stray_write for remarks in graphed.remarks):
+        if result.status != "pass":
+            return result
+        if _writes_astray(graphed):
             return failed(result, self._stray_write(case, graphed))
-        return result
+        if unproved := _why_unproved(graphed):
+            return failed(result, unproved)
+        notes = [note for run in (eager, graphed) for rank in run.remarks for note in rank.notes]
+        return replace(result, reason=" ".join(dict.fromkeys([result.reason, *notes])).strip())
 
     def _look_closer(
         self,
@@ -95,19 +106,29 @@ class Checker:
     ) -> CaseResult:
         asking = Request(_kept_at_once(case) or listed, "shares", listed)
         again = None
-        if not _kept_at_once(case) and any(compare.suspects(eager, graphed, s) for s in listed):
+        if not _kept_at_once(case) and any(
+            compare.differences(eager, graphed, s, 0) for s in listed
+        ):
             # Only digests were kept, so both runs are repeated for the tensors of those steps.
             again = self._record(case, "second eager", asking)
             eager = eager.with_tensors_of(again)
             graphed = graphed.with_tensors_of(self._record(case, "graphed", Request(listed)))
         by_step = (compare.differences(eager, graphed, step, case.tolerance) for step in listed)
         rows = [pair for found in by_step for pair in found.items()]
-        result = replace(passed, differences=[row for _, row in rows])
+        idle = {key[:3] for key in compare.suspects(eager, graphed, 1)} - {k[:3] for k, _ in rows}
+        result = replace(
+            passed,
+            tensors=[t for t in passed.tensors if (t.name, t.kind, t.rank) not in idle],
+            differences=[row for _, row in rows],
+        )
         if worthless := compare.why_worthless(eager):
             return failed(result, worthless)
         if not result.wrong:
             note = f"Equal within the tolerance of {case.tolerance}, not exactly." if rows else ""
             return replace(result, reason=note)
+
+        if _writes_astray(graphed) and all(key.role in ("initial", "attribute") for key, _ in rows):
+            return failed(result, self._stray_write(case, graphed))  # these are the freed tensors
 
         again = again or self._record(case, "second eager", asking)
         if unstable := self._instability(case, eager, again, listed):
@@ -175,7 +196,11 @@ class Checker:
             if step.rank == 0 and step.number % TIMED_STEPS == 0:
                 self._progress(run, step.number)
 
-        recording.remarks = self._run_ranks(train, ranks, receive)
+        self._progress(run, 0)
+        try:
+            recording.remarks = self._run_ranks(train, ranks, receive)
+        except Raised as raised:  # a rank that crashed could not say in which run
+            raise Raised(replace(raised.failure, run=run), raised.trace) from None
         return recording
 
 
@@ -186,6 +211,20 @@ def _kept_at_once(case: Case) -> range:
     """
     keeps = case.steps <= STEPS_IN_MEMORY or case.tolerance
     return range(1, case.steps + 1) if keeps else range(0)
+
+
+def _writes_astray(graphed: Recording) -> bool:
+    return any(remarks.stray_write for remarks in graphed.remarks)
+
+
+def _why_unproved(graphed: Recording) -> Failure | None:
+    """Two eager runs that agree are no verdict."""
+    if not any(remarks.replays.total() for remarks in graphed.remarks):
+        return Failure("no replay")
+    for rank, remarks in enumerate(graphed.remarks):
+        for part, calls in remarks.unreplayed.items():
+            return Failure("no replay", rank=rank, tensor=part, amount=calls)
+    return None
 
 
 def _require_same_kernels(eager: Recording, graphed: Recording) -> None:

@@ -1,7 +1,7 @@
 """Comparing two runs, tensor by tensor. NaN never equals NaN, and None never equals zeros."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import torch
 from torch import Tensor
@@ -36,6 +36,8 @@ def _agree(key: Key, expected: Digest | None, actual: Digest | None) -> bool:
 
 
 def _is_bad(key: Key, peak: float) -> bool:
+    if key.role in ("initial", "attribute"):
+        return False
     # A buffer may hold infinities on purpose, as an additive mask does.
     return math.isnan(peak) if key.kind == "state" else not math.isfinite(peak)
 
@@ -52,9 +54,8 @@ def why_worthless(eager: Recording) -> Failure | None:
         for key, digest in digests.items():
             if digest and _is_bad(key, digest.peak):
                 return Failure("no reference", step=step, rank=key.rank, tensor=key.name)
-        has_parameters = any(key.kind == "param_grad" for key in digests)
-        kind = "param_grad" if has_parameters else "input_grad"
-        if not any(digest and digest.peak for key, digest in digests.items() if key.kind == kind):
+        gradients = (d for key, d in digests.items() if key.kind in ("param_grad", "input_grad"))
+        if not any(digest and digest.peak for digest in gradients):
             return Failure("no reference", step=step)
     return None
 
@@ -71,7 +72,18 @@ def differences(eager: Recording, other: Recording, step: int, tolerance: float)
         if later in theirs and (row is None or row.status == "ok"):
             row = compare(step, key, expected, theirs[later], tolerance) or row
         rows[key] = row or rows[key]
-    return rows
+    return _without_idle_starts(rows, eager.digests(step)) if step == 1 else rows
+
+
+def _without_idle_starts(rows: Rows, eager: Container[Key]) -> Rows:
+    """Drop state that differs before the first step to no effect, or that eager makes lazily."""
+    felt = any(
+        row.status != "ok"
+        and key.kind in ("output", "state")
+        and key.role in ("value", "attribute")
+        for key, row in rows.items()
+    )
+    return {k: row for k, row in rows.items() if k.role != "initial" or (felt and k in eager)}
 
 
 def wrong_rows(eager: Recording, other: Recording, tolerance: float) -> Iterator[TensorRow]:

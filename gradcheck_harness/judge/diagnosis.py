@@ -1,5 +1,6 @@
 """Saying what went wrong with each tensor, and with the case, from the numbers alone."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -58,7 +59,10 @@ def diagnose(
         if feeds_others and findings[row] != _OVERWRITTEN:
             upstream.setdefault((row.step, row.rank), row)
 
-    variation = evidence.asked.remarks[first.rank].varying_python
+    varying = evidence.asked.remarks[first.rank].varying_python
+    variation = next(
+        (v for layer, v in varying.items() if first.tensor.startswith(f"{layer}.")), ""
+    )
     if first.kind == "output" and variation:
         text = f"Python state or control flow was frozen at capture: {variation}"
         findings[first] = Finding("frozen Python", text)
@@ -102,7 +106,9 @@ class _Reader:
         if not same_form(expected, actual):
             return Finding("wrong type", f"{actual.dtype} {list(actual.shape)} in the graph")
         if key.role == "initial":
-            return Finding("advanced", "a buffer that warm-up advanced; restore it after capture")
+            return Finding(
+                "advanced", "a buffer that warm-up advanced; restore it in `after_capture`"
+            )
         if key.role == "hook_calls":
             ours, theirs = next((a, b) for a, b in zip(expected, actual, strict=True) if a != b)
             return Finding("hooks", f"an accumulation hook fired {theirs} times, not {ours}")
@@ -132,7 +138,7 @@ class _Reader:
         if not actual.any():
             return Finding("lost", "all zeros")
         if (factor := constant_factor(actual, expected, self._eps)) is not None:
-            return Finding("scaled", f"scaled by a constant factor of {factor:.4g}")
+            return Finding("scaled", f"scaled by a constant factor of {factor:.{_digits(factor)}g}")
         for find in (self._previous, self._peers):
             if not (others := find(key, step, len(actual))):
                 continue
@@ -160,6 +166,11 @@ class _Reader:
             for part in self._shares(other, step) or [wide(value)]
         ]
         return peers if len(peers) <= _MOST_PARTS else []
+
+
+def _digits(factor: float) -> int:
+    """Return enough to tell the factor from 1, or from -1."""
+    return max(4, 2 - math.floor(math.log10(abs(abs(factor) - 1) or 1)))
 
 
 def _mixed_in(key: Key, step: int, used: Sequence[str], with_own: bool) -> Finding:

@@ -5,12 +5,14 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 
+from ..devices.emulation.errors import Gap, Refused
 from ..errors import UsageError
 from ..failure import Failure, Run
 from ..sources.files import GraphSource
 
 _HOST_READ = ("not permitted when stream is capturing", "Cannot copy between CPU and CUDA")
 _PACKAGE = str(Path(__file__).parents[1])
+_EMULATION = str(Path(_PACKAGE, "devices/emulation"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -48,8 +50,14 @@ def as_data(error: BaseException, run: Run, source: GraphSource, rank: int = 0) 
     frame = (telling or frames)[-1]
     place = f"{Path(frame.filename).name}:{frame.lineno}"
     message = str(error).strip().partition("\n")[0][:400]
+    if isinstance(error, Gap):
+        failure = Failure("emulation gap", text=message)
+    elif frames[-1].filename.startswith(_EMULATION) and not isinstance(
+        error, Refused | AttributeError
+    ):
+        failure = Failure("emulation gap", text=f"what raised {type(error).__name__} ({message})")
     # CUDA's errors are all of one class, so only their words tell them apart.
-    if any(text in message for text in _HOST_READ):
+    elif any(text in message for text in _HOST_READ):
         failure = Failure("host read", run=run, text=frame.line or "")
     else:
         failure = Failure("raised", run=run, exception=type(error).__name__, text=message)

@@ -1,5 +1,6 @@
 """What a workload hands its tensors to. It keeps digests, and whole tensors only on request."""
 
+from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -12,8 +13,9 @@ from ..devices.engine import DTYPES, StrayWrite
 from ..failure import TensorKind
 from .digest import Digest, PendingDigests
 
-Role = Literal["value", "initial", "hook_calls", "later", "shares"]
-"""`initial`: state before the first step. `hook_calls`: counts of a gradient hook's calls.
+Role = Literal["value", "initial", "attribute", "hook_calls", "later", "shares"]
+"""`initial`: state before the first step, which counts only if it has an effect. `attribute`: state
+that may hold NaN as a mark. `hook_calls`: counts of a gradient hook's calls.
 `later`: a value again, at the last moment when it must be valid. `shares`: evidence, which is not
 compared: a row per microbatch that sum to a gradient."""
 
@@ -47,10 +49,22 @@ class Remarks:
     kernels: dict[str, str] = field(default_factory=dict)
     """For an axis that was left to the library, the value that it chose."""
     stray_write: StrayWrite | None = None
-    varying_python: str = ""
-    """Where the model's operations change from call to call, which a graph's cannot."""
+    varying_python: dict[str, str] = field(default_factory=dict)
+    """For a layer whose operations change from call to call, which a graph's cannot: where."""
+    replays: Counter[str] = field(default_factory=Counter)
+    """By part and direction, such as `chunk1.layer2 backward`. A graphed run must have some."""
+    unreplayed: Counter[str] = field(default_factory=Counter)
+    """The calls of each that replayed nothing."""
+    notes: list[str] = field(default_factory=list)
+    """What a pass does not show."""
     overwritten: set[tuple[int, str]] = field(default_factory=set)
     """The steps and names of gradients that changed between one accumulation and the next."""
+
+    def count_replays(self, part: str, count: int) -> None:
+        """Note one call that should have replayed a graph."""
+        self.replays[part] += count
+        if not count:
+            self.unreplayed[part] += 1
 
 
 class Step(NamedTuple):

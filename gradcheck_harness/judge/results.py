@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
 from ..cases.case import COUNTS, Case
-from ..cases.grid import Planned
+from ..cases.grid import Expectation, Planned
 from ..failure import Failure, TensorKind
 
 FORMAT_VERSION = 2
@@ -80,6 +80,10 @@ class CaseResult:
     listed_steps: list[int] = field(default_factory=list)
     """The steps that have rows, if not all do. Every step was compared."""
     ranks: int = 1
+    replays: dict[str, int] | None = None
+    """By layer and direction. None if the graphed run did not end, and in format 1."""
+    capability: int | None = None
+    """The GPU's major compute capability."""
     traceback: str = ""
     seconds: float = 0.0
     position: int = 0
@@ -121,20 +125,33 @@ class CaseResult:
 
     def placed(self, planned: Planned) -> "CaseResult":
         """Return the result at its place in the run, judged against what the config expects."""
-        expected = planned.expected
+        result, expected = replace(self, position=planned.position), planned.expected
         if expected is None:
-            return replace(self, position=planned.position)
-        status, reason = self.status, self.reason
-        as_announced = expected.raises in reason and status == (
-            "error" if expected.raises else "fail"
-        )
-        if as_announced:
-            status = "xfail"
-        elif status == "pass":
-            status, reason = "xpass", f"It passed, but the config expects: {expected.reason}"
-        return replace(
-            self, status=status, reason=reason, position=planned.position, expected=expected.reason
-        )
+            return result
+        if expected.capabilities and self.capability not in (None, *expected.capabilities):
+            return result
+        result = replace(result, expected=expected.reason)
+        if self.status == "pass":
+            reason = f"It passed, but the config expects: {expected.reason}"
+            return replace(result, status="xpass", reason=reason)
+        if self._fails_as(expected):
+            return replace(result, status="xfail")
+        if (
+            self.failure
+            and expected.causes
+            and not any(map(self.failure.has_cause, expected.causes))
+        ):
+            other = f"The config expects {' or '.join(expected.causes)}, and this is {self.cause}."
+            return replace(result, reason=f"{self.reason} {other}")
+        return result
+
+    def _fails_as(self, expected: Expectation) -> bool:
+        failure = self.failure
+        if failure is None or not failure.concerns_graphs or expected.raises not in self.reason:
+            return False
+        if expected.causes:
+            return any(map(failure.has_cause, expected.causes))
+        return self.status == ("error" if expected.raises else "fail")
 
     def to_json(self) -> dict[str, Any]:
         data = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -181,6 +198,13 @@ class RunInfo:
     settings: dict[str, Any] = field(default_factory=dict)
     started: str = ""
     missing_shards: list[str] = field(default_factory=list)
+    cases: list[str] = field(default_factory=list)
+    """The id of each planned case. The run is complete when each has a result."""
+    command: str = ""
+    unchecked: list[str] = field(default_factory=list)
+    """What was asked for and left out, other than skipped cases."""
+    remarks: list[str] = field(default_factory=list)
+    strict: bool = False
     format_version: int = FORMAT_VERSION
 
     def differences(self, other: "RunInfo") -> list[str]:
@@ -211,7 +235,17 @@ class RunInfo:
             device=" and ".join(sorted(devices)),
             graph_sources=self.graph_sources | other.graph_sources,
             model_files=self.model_files | other.model_files,
+            unchecked=list(dict.fromkeys(self.unchecked + other.unchecked)),
+            remarks=list(dict.fromkeys(self.remarks + other.remarks)),
         )
+
+    def planning(self, cases: Iterable[str]) -> "RunInfo":
+        ids = list(dict.fromkeys(cases))
+        return replace(self, cases=ids, planned=len(ids))
+
+    @property
+    def provenance(self) -> str:
+        return f"Started {self.started}" + (f" by: {self.command}" if self.command else "")
 
     @property
     def engine_note(self) -> str:

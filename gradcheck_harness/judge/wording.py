@@ -37,6 +37,19 @@ def _sentence(failure: Failure, result: CaseResult) -> str:
             why = f"the eager run itself is not finite, from {name}"
             why = why if failure.tensor else "every eager gradient is zero or None"
             return f"This case proves nothing: {why} at step {failure.step}."
+        case "no replay":
+            part = on_rank(failure.tensor, failure.rank, result.ranks)
+            what = (
+                f"{part} ran without a graph in {failure.amount:.0f} calls"
+                if failure.tensor
+                else "nothing was replayed"
+            )
+            return f"This case proves nothing: {what}, so eager was compared with eager."
+        case "emulation gap":
+            return (
+                f"The CPU engine cannot emulate {failure.text}{place}. That is a gap in "
+                "gradcheck-harness, and no fault of the code under test: run this case on a GPU."
+            )
         case "freed memory":
             what = "a tensor from before the capture"
             if failure.amount is not None:
@@ -50,8 +63,9 @@ def _sentence(failure: Failure, result: CaseResult) -> str:
             return f"{who} raised {failure.exception}{place}: {failure.text}"
         case "host read":
             return (
-                f"Host read during capture{place} (`{failure.text}`): a graph cannot wait for a "
-                "value, as .item(), .tolist() or `if tensor:` do. Keep the value on the device."
+                f"Host read during capture{place} (`{failure.text}`): a graph cannot wait for "
+                "the device, as .item(), `if tensor:`, a copy from the host and some operations "
+                "do. Keep the value on the device."
             )
         case "usage":
             return failure.text

@@ -4,7 +4,6 @@ import json
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
@@ -30,7 +29,7 @@ def write_reports(folder: Path, info: RunInfo, results: Iterable[CaseResult]) ->
             summary.add(result)
             cases.extend([tables.case_row(result)])
             gradients.extend(tables.gradient_rows(result))
-            test_cases.write(junit.case_element(result, info.engine))
+            test_cases.write(junit.case_element(result, info))
             page_lines.write(page.line(result))
         cases.flush()
         gradients.flush()
@@ -47,10 +46,13 @@ def write_run_json(folder: Path, summary: Summary) -> None:
     outcome = {
         "complete": summary.complete,
         "exit_code": summary.exit_code,
+        "verdict": summary.verdict,
         "counts": summary.counts,
+        "unfinished": summary.unfinished,
     }
+    about = {name: value for name, value in vars(summary.info).items() if name != "cases"}
     with replacing(folder / "run.json") as file:
-        json.dump(asdict(summary.info) | outcome, file, indent=2)
+        json.dump(about | outcome, file, indent=2)
         file.write("\n")
 
 

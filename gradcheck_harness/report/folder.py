@@ -2,9 +2,13 @@
 
 import fcntl
 import json
+import os
 import re
+import shutil
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ..errors import UsageError
 from ..judge.results import CaseResult, RunInfo
@@ -12,6 +16,7 @@ from ..sweep.journal import JOURNAL, Journal
 from .files import REPORT_FILES, write_reports, write_run_json
 from .summary import Summary
 
+EARLIER = "earlier-run"
 _LOCK = ".gradcheck.lock"
 _EXTRAS = ".gradcheck.files"  # the other files that we wrote, which alone we may replace
 
@@ -42,7 +47,7 @@ class OutputFolder:
             ) from None
         except OSError:
             pass  # some cluster file systems have no locks, and refusing would help nobody
-        if not self.journal.exists() and not self._has_our_run_json():
+        if not self.journal.exists() and not stored_run(self.path):
             _refuse_to_replace(self.path / name for name in (JOURNAL, *REPORT_FILES))
 
     def __enter__(self) -> "OutputFolder":
@@ -55,7 +60,14 @@ class OutputFolder:
         self._lock.close()
 
     def start(self, info: RunInfo, resume: bool = False) -> None:
-        """Begin a run. Earlier reports go, or a killed run would leave their verdict."""
+        """Begin a run. Earlier reports step aside until the new ones are whole: in their place,
+        a killed run would pass their verdict off as its own."""
+        if (self.path / "cases.csv").exists():
+            (self.path / EARLIER).mkdir(exist_ok=True)
+            for name in (name for name in (*REPORT_FILES, JOURNAL) if (self.path / name).exists()):
+                # These two mark the folder as ours, and so are never absent.
+                keep = shutil.copyfile if name in ("run.json", JOURNAL) else os.replace
+                keep(self.path / name, self.path / EARLIER / name)
         write_run_json(self.path, Summary(info))
         for name in REPORT_FILES:
             if name != "run.json":
@@ -85,21 +97,25 @@ class OutputFolder:
 
     def record(self, info: RunInfo, results: Iterable[CaseResult]) -> Summary:
         """Write a whole run whose results are already known."""
-        self.start(info)
-        for result in results:
-            self.journal.append(result)
+        self.journal.rewrite(info, results)
         return self.finish()
 
     def finish(self) -> Summary:
-        return write_reports(self.path, self.journal.info(), self.journal.results())
+        summary = write_reports(self.path, self.journal.info(), self.journal.results())
+        for name in (*REPORT_FILES, JOURNAL):
+            (self.path / EARLIER / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            (self.path / EARLIER).rmdir()
+        return summary
 
-    def _has_our_run_json(self) -> bool:
-        try:
-            return (
-                "gradcheck_harness" in json.loads((self.path / "run.json").read_bytes())["versions"]
-            )
-        except (OSError, ValueError, KeyError, TypeError):
-            return False
+
+def stored_run(folder: Path) -> dict[str, Any]:
+    """Return the folder's run.json if it is ours, and else nothing."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        run: dict[str, Any] = json.loads((folder / "run.json").read_bytes())
+        if "gradcheck_harness" in run["versions"]:
+            return run
+    return {}
 
 
 def _refuse_to_replace(paths: Iterable[Path]) -> None:

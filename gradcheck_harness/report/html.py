@@ -17,8 +17,6 @@ from .summary import Summary
 from .text import printable, rerun_command
 
 _DATA_MARK = "__CASES__"
-_MOST_PASSES = 2000  # a longer timeline is cut
-_DIAGNOSES = 128  # tensors per case whose diagnosis is kept; gradients.csv has all
 
 
 class PageData:
@@ -28,35 +26,28 @@ class PageData:
         self._shared: dict[str, int] = {}
 
     def line(self, result: CaseResult) -> str:
-        order: list[float] = []
+        order: tuple[float, ...] = ()
         with suppress(UsageError):  # an id with an axis from a later release
-            order = list(parse_id(result.case).full_order()[:_MOST_PASSES])
-        rows = {(t.name, t.kind, t.rank): index for index, t in enumerate(result.tensors)}
-        columns = {step: index for index, step in enumerate(result.steps)}
-        cells = bytearray(b"." * (len(rows) * len(columns)) if result.differences else b"")
-        for row in result.differences:
-            place = rows[row.tensor, row.kind, row.rank] * len(columns) + columns[row.step]
-            cells[place] = ord(_cell(row))
+            order = parse_id(result.case).full_order()
         tensors = [(on_rank(t.name, t.rank, result.ranks), *t[1:3]) for t in result.tensors]
-        wrong = result.wrong
-        causes = [row for row in wrong if row.step == wrong[0].step][:_DIAGNOSES]
-        return (
-            _json(
-                [
-                    result.case,
-                    result.status,
-                    self._share(printable(result.reason)),
-                    [result.settings.get(name) for name in AXES],
-                    self._share(order),
-                    self._share(tensors),
-                    self._share(list(columns)),
-                    cells.decode(),
-                    [[rows[r.tensor, r.kind, r.rank], self._share(r.diagnosis)] for r in causes],
-                    self._share(printable(result.traceback)),
-                ]
-            )
-            + ",\n"
-        )
+        texts = result.reason, result.cause, result.expected, result.traceback
+        parts = *map(printable, texts), order, tensors, list(result.steps), result.replays
+        settings = [result.settings.get(name) for name in AXES]
+        shared = list(map(self._share, parts))
+        return _json([result.case, result.status, settings, self._rows(result), *shared]) + ",\n"
+
+    def _rows(self, result: CaseResult) -> list[list[Any]]:
+        """Return each tensor that differs, in the order of going wrong: its index, its first
+        diagnosis, and its error at each listed step."""
+        places = {(t.name, t.kind, t.rank): index for index, t in enumerate(result.tensors)}
+        columns = {step: index for index, step in enumerate(result.steps)}
+        rows: dict[int, list[Any]] = {}
+        for row in (*result.wrong, *(row for row in result.differences if row.status == "ok")):
+            index = places[row.tensor, row.kind, row.rank]
+            if index not in rows:
+                rows[index] = [index, self._share(printable(row.diagnosis)), [0] * len(columns)]
+            rows[index][2][columns[row.step]] = _cell(row)
+        return list(rows.values())
 
     def _share(self, value: object) -> int:
         return self._shared.setdefault(_json(value), len(self._shared))
@@ -69,7 +60,7 @@ class PageData:
             "axes": list(AXES),
             "worstFirst": WORST_FIRST,
             "trouble": TROUBLE,
-            "command": rerun_command("CASE", summary.info.engine),
+            "command": rerun_command("CASE", summary.info),
         }
         file.write(f'{head}{{"constants":{_json(constants)},"cases":[\n')
         shutil.copyfileobj(lines, file)
@@ -78,11 +69,11 @@ class PageData:
         file.write(f"null]}}{tail}")
 
 
-def _cell(row: TensorRow) -> str:
-    """Return N, M or t (within tolerance), or a digit d for a relative error near 1e-d."""
-    if row.status != "mismatch":
-        return {"nan": "N", "missing": "M", "ok": "t"}[row.status]
-    return str(min(9, round(-math.log10(min(row.rel_error or 1, 1)))))
+def _cell(row: TensorRow) -> float | str:
+    """Return the relative error, negative if within the tolerance, or a word if it has no size."""
+    if row.rel_error is None or not math.isfinite(row.rel_error):
+        return {"nan": "NaN", "missing": "missing"}.get(row.status, "differs")
+    return float(f"{row.rel_error:.6g}") * (-1 if row.status == "ok" else 1) or "differs"
 
 
 def _json(value: Any) -> str:

@@ -4,7 +4,7 @@ import shutil
 from typing import IO
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from ..judge.results import TROUBLE, CaseResult, ExitCode
+from ..judge.results import TROUBLE, CaseResult, ExitCode, RunInfo
 from .summary import Summary
 from .text import failure_message, printable
 
@@ -18,14 +18,12 @@ _TAGS = {
 }
 
 
-def case_element(result: CaseResult, engine: str) -> str:
-    element = _test_case(result.case, engine, result.seconds)
+def case_element(result: CaseResult, info: RunInfo) -> str:
+    element = _test_case(result.case, info.engine, result.seconds)
     if tag := _TAGS.get(result.status):
         detail = SubElement(element, tag, type=result.status, message=printable(result.reason))
         if result.status in TROUBLE:
-            detail.text = (
-                f"{printable(result.traceback)}\n{failure_message(result, engine)}".lstrip()
-            )
+            detail.text = f"{printable(result.traceback)}\n{failure_message(result, info)}".lstrip()
     return tostring(element, encoding="unicode") + "\n"
 
 
@@ -44,7 +42,10 @@ def write(file: IO[str], summary: Summary, case_elements: IO[str]) -> None:
         f'skipped="{totals["skipped"]}">\n'
     )
     properties = Element("properties")
-    SubElement(properties, "property", name="engine", value=printable(summary.info.engine_note))
+    info = summary.info
+    facts = {"engine": info.engine_note, "started": info.started, "command": info.command}
+    for name, value in (facts | {"verdict": summary.verdict}).items():
+        SubElement(properties, "property", name=name, value=printable(value))
     file.write(tostring(properties, encoding="unicode") + "\n")
     shutil.copyfileobj(case_elements, file)
     if problem:

@@ -1,7 +1,7 @@
 """summary.md, for a CI job's summary page."""
 
 from .summary import SHOWN_TENSORS, Summary
-from .text import bullets, fenced, markdown, rerun_command, tensor_lines
+from .text import bullets, fenced, first_few, markdown, rerun_command, tensor_lines
 
 _SHOWN_NOTES = 30
 
@@ -9,7 +9,7 @@ _SHOWN_NOTES = 30
 def render(summary: Summary) -> str:
     info = summary.info
     header, *rows = summary.table()
-    blocks = [f"# {summary.verdict}", markdown(info.engine_note)]
+    blocks = [f"# {summary.verdict}", markdown(info.engine_note), markdown(info.provenance)]
     blocks += [
         f"**{markdown(text)}**" for text in (summary.incompleteness, summary.condition) if text
     ]
@@ -19,12 +19,12 @@ def render(summary: Summary) -> str:
         blocks += [f"## {result.status.upper()} {markdown(result.case)}", markdown(result.reason)]
         if lines := tensor_lines(result, SHOWN_TENSORS):
             blocks.append(bullets(lines))
-        blocks.append(fenced(rerun_command(result.case, info.engine), "sh"))
+        blocks.append(fenced(rerun_command(result.case, info), "sh"))
     if summary.unshown_troubles:
         blocks.append(f"{summary.unshown_troubles} more are in cases.csv and report.html.")
-    if summary.notes:
-        notes = summary.notes.most_common(_SHOWN_NOTES)
-        blocks += ["## Notes", bullets(f"{n} {s}: {why}" for (s, why), n in notes)]
+    for title, lines in ("Not checked", summary.not_checked), ("Notes", summary.remarks):
+        if lines:
+            blocks += [f"## {title}", bullets(first_few(lines, _SHOWN_NOTES))]
     facts = [f"{name} {version}" for name, version in info.versions.items()]
     facts += [f"graph.py of {name}: SHA-256 {sha[:16]}" for name, sha in info.graph_sources.items()]
     blocks += ["## Environment", bullets(facts)]

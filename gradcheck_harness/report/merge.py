@@ -2,20 +2,24 @@
 
 import json
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 
+from ..cases.limits import MAX_CASES
 from ..errors import UsageError
-from ..judge.results import WORST_FIRST, CaseResult, RunInfo
+from ..judge.results import FORMAT_VERSION, WORST_FIRST, CaseResult, RunInfo
 from ..sweep.journal import JOURNAL, Journal, run_info
 from .folder import OutputFolder
 from .reading import read_tables
 from .summary import Summary
 
+_Part = tuple[str, ...]
 
-def merge(folders: Sequence[Path], out: Path) -> Summary:
+
+def merge(folders: Sequence[Path], out: Path, strict: bool = False) -> Summary:
     runs = {folder: _open(folder) for folder in dict.fromkeys(folders)}
     infos = {folder: info for folder, (info, _) in runs.items()}
     _check_alike(infos)
@@ -24,23 +28,38 @@ def merge(folders: Sequence[Path], out: Path) -> Summary:
     with tempfile.TemporaryDirectory() as scratch:
         staged = Journal(Path(scratch, JOURNAL))
         ranks: dict[str, int] = {}
-        unfinished = offset = 0
+        finished: defaultdict[_Part, set[str]] = defaultdict(set)
+        offset = 0
         for info, results in runs.values():
-            count = last = 0
+            last = 0
             for result in results:
-                count, last = count + 1, max(last, result.position + 1)
+                last = max(last, result.position + 1)
+                finished[_part(info)].add(result.case)
                 rank = WORST_FIRST.index(result.status)
                 if rank < ranks.get(result.case, len(WORST_FIRST)):
                     ranks[result.case] = rank
                     staged.append(replace(result, position=offset + result.position))
-            unfinished += max(0, info.planned - count)
             offset += 0 if one_grid else last
-        planned = len(ranks) + unfinished
-        if one_grid and (whole := [i.planned for i in infos.values() if not i.shards]):
-            planned = max(len(ranks), *whole)
+        planned = [
+            case for info in infos.values() for case in _planned(info, finished[_part(info)])
+        ]
+        combined = _combined(list(infos.values()), one_grid, strict).planning([*ranks, *planned])
         with OutputFolder(out) as folder:
-            results = _worst_of_each(staged.results(), ranks) if ranks else ()
-            return folder.record(_combined(list(infos.values()), planned), results)
+            return folder.record(combined, _worst_of_each(staged.results(), ranks) if ranks else ())
+
+
+def _part(info: RunInfo) -> _Part:
+    """Return what a run has in common with its retries."""
+    return info.grid or info.started, *info.shards
+
+
+def _planned(info: RunInfo, finished: set[str]) -> list[str]:
+    """Format 1 has only a count, so what it did not run gets a name that no result has."""
+    unknown = 0 if info.format_version > 1 else min(info.planned - len(finished), MAX_CASES)
+    return [
+        *info.cases,
+        *(f"case {n + 1} not run in {' '.join(_part(info))}" for n in range(unknown)),
+    ]
 
 
 def _worst_of_each(results: Iterable[CaseResult], ranks: dict[str, int]) -> Iterator[CaseResult]:
@@ -54,7 +73,8 @@ def _open(folder: Path) -> tuple[RunInfo, Iterable[CaseResult]]:
     path = folder / "run.json"
     try:
         data = json.loads(path.read_bytes())
-        return run_info(data, path), read_tables(folder, dict(data["counts"]))
+        info = replace(run_info(data, path), cases=list(data.get("unfinished", [])))
+        return info, read_tables(folder, dict(data["counts"]))
     except OSError:
         raise UsageError(
             f"{folder} holds neither {JOURNAL} nor run.json, so what ran is unknown. Give the "
@@ -86,13 +106,16 @@ def _count(info: RunInfo) -> int:
     return int(info.shards[0].partition("/")[2]) if info.shards else 0
 
 
-def _combined(infos: Sequence[RunInfo], planned: int) -> RunInfo:
+def _combined(infos: Sequence[RunInfo], one_grid: bool, strict: bool) -> RunInfo:
     count = _count(infos[0])
     present = {shard for info in infos for shard in info.shards}
     every = [f"{index}/{count}" for index in range(1, count + 1)]
     return replace(
         reduce(RunInfo.joined, infos),
-        planned=planned,
+        grid=infos[0].grid if one_grid else "",
+        command=" and ".join(dict.fromkeys(filter(None, (info.command for info in infos)))),
+        strict=strict or any(info.strict for info in infos),
+        format_version=FORMAT_VERSION,
         shards=[shard for shard in every if shard in present],
         missing_shards=[shard for shard in every if shard not in present],
     )

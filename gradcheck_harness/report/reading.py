@@ -1,7 +1,7 @@
 """Reading the CSV files back, also after a spreadsheet has saved them again."""
 
-import codecs
 import csv
+import io
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,7 @@ from ..cases.ids import parse_id
 from ..errors import UsageError
 from ..failure import Failure, TensorKind
 from ..judge.results import CaseResult, Compared, Status, TensorRow, TensorStatus
+from ..text import decode
 from .text import FORMULA_STARTS
 
 _HEADER_SEARCH_LINES = 20
@@ -70,6 +71,7 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
                 listed_steps=listed if listed and listed[-1] > len(listed) else [],
                 ranks=1 + max((rank for *_, rank in tensors[case]), default=0),
                 differences=sorted(differences[case], key=lambda row: row.step),
+                replays={"all": cells.whole("replays")} if cells.text("replays") else None,
                 seconds=cells.number("seconds") or 0.0,
                 position=len(results),
                 expected=cells.text("expected"),
@@ -119,7 +121,7 @@ class _Cells:
 
 def _rows(path: Path, required: Sequence[str]) -> Iterator[_Cells]:
     try:
-        with path.open(encoding=_encoding(path), errors="replace", newline="") as file:
+        with io.StringIO(decode(path.read_bytes(), path), newline="") as file:
             start, delimiter, header = _header(path, list(islice(file, _HEADER_SEARCH_LINES)))
             if absent := [name for name in required if name not in header]:
                 raise UsageError(f"{path} lacks the column {absent[0]!r}. {_RESTORE}")
@@ -148,16 +150,3 @@ def _header(path: Path, lines: Sequence[str]) -> tuple[int, str, list[str]]:
     raise UsageError(
         f"{path} has no header with `case` and `status`. Save it as CSV, with its header."
     )
-
-
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            return "utf-16"
-        file.seek(0)
-        try:
-            for line in file:
-                line.decode()
-        except UnicodeDecodeError:
-            return "cp1252"
-    return "utf-8-sig"

@@ -25,19 +25,24 @@ class Summary:
         self._cells: defaultdict[tuple[Any, ...], Counter[Status]] = defaultdict(Counter)
         self._settings: list[tuple[Any, ...]] = []
         self._failed: list[bool] = []
+        self._without_verdict = 0
+        self._unfinished = dict.fromkeys(info.cases)
         self._shared: dict[tuple[str, Any], Any] = {}
 
     def add(self, result: CaseResult) -> None:
         status = result.status
         self.counts[status] += 1
+        self._unfinished.pop(result.case, None)
         self._cells[tuple(result.settings[name] for name in COUNTS)][status] += 1
         if status in TROUBLE:
             if len(self.troubles) < SHOWN_FAILURES:
                 worst = result.worst_parameters(SHOWN_TENSORS)
                 self.troubles.append(replace(result, tensors=[], differences=worst))
-        elif result.reason:
+        elif result.reason or status == "skipped":
             self.notes[status, result.expected if status == "xfail" else result.reason] += 1
-        if status != "skipped":
+        if result.failure and result.failure.kind != "wrong numbers":
+            self._without_verdict += 1
+        elif status != "skipped":
             values = ((name, result.settings.get(name)) for name in AXES)
             self._settings.append(tuple(self._shared.setdefault(pair, pair[1]) for pair in values))
             self._failed.append(status in ("fail", "xfail"))
@@ -48,11 +53,33 @@ class Summary:
 
     @property
     def complete(self) -> bool:
-        return self.total >= self.info.planned and not self.info.missing_shards
+        return not self._unfinished and not self.info.missing_shards
 
     @property
     def exit_code(self) -> ExitCode:
-        return exit_code(self.counts, self.complete)
+        code = exit_code(self.counts, self.complete)
+        falls_short = code == ExitCode.VERIFIED and self.info.strict and self.not_checked
+        return ExitCode.INCONCLUSIVE if falls_short else code
+
+    @property
+    def unfinished(self) -> list[str]:
+        return list(self._unfinished)
+
+    @property
+    def not_checked(self) -> list[str]:
+        """Return a line for each thing that was asked for and left out."""
+        skipped = [(why, n) for (status, why), n in self.notes.most_common() if status == "skipped"]
+        return [*self.info.unchecked, *(f"{count} skipped: {why}" for why, count in skipped)]
+
+    @property
+    def remarks(self) -> list[str]:
+        """Return the notes that leave nothing unchecked."""
+        notes = [
+            f"{n} {status}: {why}"
+            for (status, why), n in self.notes.most_common()
+            if status != "skipped"
+        ]
+        return [*self.info.remarks, *notes]
 
     @property
     def unshown_troubles(self) -> int:
@@ -61,26 +88,35 @@ class Summary:
     @cached_property
     def condition(self) -> str | None:
         found = failure_condition(list(AXES), self._settings, self._failed)
-        return f"This grid {found}." if found and self.counts["fail"] else None
+        if not found or not self.counts["fail"]:
+            return None
+        unknown = f" That leaves aside {self._without_verdict} without a verdict on their numbers."
+        return f"This grid {found}.{unknown if self._without_verdict else ''}"
 
     @property
     def incompleteness(self) -> str | None:
         parts = []
-        if self.total < self.info.planned:
-            parts.append(
-                f"{self.info.planned - self.total} of {self.info.planned} cases did not run"
-            )
+        if self._unfinished:
+            parts.append(f"{len(self._unfinished)} of {self.info.planned} cases did not run")
         if self.info.missing_shards:
             parts.append(f"missing shards: {', '.join(self.info.missing_shards)}")
         return f"The run is incomplete: {'; '.join(parts)}." if parts else None
 
     @property
     def verdict(self) -> str:
-        word = {ExitCode.VERIFIED: "VERIFIED", ExitCode.FAILED: "FAILED"}.get(self.exit_code)
+        code = exit_code(self.counts, self.complete)
+        word = "FAILED" if code == ExitCode.FAILED else "INCONCLUSIVE"
+        if code == ExitCode.VERIFIED:
+            word = "PARTLY VERIFIED" if self.not_checked else "VERIFIED"
+            word = "AS EXPECTED" if self.counts["xfail"] else word
         tally = ", ".join(f"{self.counts[s]} {s}" for s in WORST_FIRST if self.counts[s])
         if self.total == self.counts["skipped"]:
             tally += "; nothing was compared" if tally else "nothing was compared"
-        return f"{word or 'INCONCLUSIVE'}: {tally}"
+        if self.info.unchecked:
+            tally += "; changes outside graph.py were not checked"
+        if code != self.exit_code:
+            tally += "; --strict wants all checked"
+        return f"{word}: {tally}"
 
     def table(self) -> list[list[str]]:
         """Return the verdicts with a row per chunks and microbatches, and a column per layers."""

@@ -12,10 +12,10 @@ from .text import spreadsheet_safe
 CASE_COLUMNS = (
     *("case", "status", "reason", *AXES),
     *("tensors", "mismatch", "nan", "missing", "max_abs_error", "rel_error", "worst_tensor"),
-    *("cause", "expected", "seconds"),
+    *("cause", "expected", "seconds", "replays"),
 )
 GRADIENT_COLUMNS = ("case", *TensorRow._fields)
-_ERRORS = {"max_abs_error": float, "rel_error": float}
+_TYPES: dict[str, Any] = {"max_abs_error": float, "rel_error": float, "replays": "Int64"}
 _CELLS_PER_SLICE = 50_000
 
 
@@ -33,6 +33,7 @@ def case_row(result: CaseResult) -> tuple[Any, ...]:
         worst.rel_error if worst else 0.0 if result.tensors else None,
         worst.tensor if worst else "",
         *(result.cause, result.expected, result.seconds),
+        None if result.replays is None else sum(result.replays.values()),
     )
 
 
@@ -41,7 +42,9 @@ def gradient_rows(result: CaseResult) -> Iterable[tuple[Any, ...]]:
 
 
 def frame(rows: Iterable[tuple[Any, ...]], columns: Sequence[str]) -> pandas.DataFrame:
-    return pandas.DataFrame(list(rows), columns=list(columns)).astype(_ERRORS)
+    return pandas.DataFrame(list(rows), columns=list(columns)).astype(
+        {name: kind for name, kind in _TYPES.items() if name in columns}
+    )
 
 
 class CsvWriter:

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from ..judge.results import TROUBLE, ExitCode
 from .summary import Summary
-from .text import failure_message, printable
+from .text import failure_message, first_few, printable
 
 _TENSORS_PER_FAILURE = 3
 _SHOWN_NOTES = 15
@@ -21,9 +21,7 @@ def say(console: Console, text: str = "", style: str = "") -> None:
 
 def show(console: Console, summary: Summary) -> None:
     for result in summary.troubles:
-        title, _, rest = failure_message(
-            result, summary.info.engine, _TENSORS_PER_FAILURE
-        ).partition("\n")
+        title, _, rest = failure_message(result, summary.info, _TENSORS_PER_FAILURE).partition("\n")
         say(console, title, "bold red")
         say(console, rest + "\n")
     if summary.unshown_troubles:
@@ -37,8 +35,10 @@ def show(console: Console, summary: Summary) -> None:
         table.width = width - 3  # never squeezed: a verdict cut short is worse than a long line
         console.print(table, crop=False)
         say(console)
-    for (status, why), count in summary.notes.most_common(_SHOWN_NOTES):
-        say(console, f"{count} {status}: {why}", "dim")
+    for line in first_few(summary.remarks, _SHOWN_NOTES):
+        say(console, line, "dim")
+    if summary.not_checked:
+        say(console, "\n  ".join(["Not checked:", *first_few(summary.not_checked, _SHOWN_NOTES)]))
     for text in filter(None, (summary.condition, summary.incompleteness)):
         say(console, text, "bold")
     say(console, summary.info.engine_note)

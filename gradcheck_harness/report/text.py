@@ -2,9 +2,10 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Sequence
 
-from ..judge.results import CaseResult, TensorRow
+from ..judge.results import CaseResult, RunInfo, TensorRow
 from ..judge.wording import on_rank
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -33,13 +34,23 @@ def bullets(lines: Iterable[str]) -> str:
     return "\n".join(f"- {markdown(line)}" for line in lines)
 
 
+def first_few(lines: Sequence[str], most: int) -> list[str]:
+    rest = [f"and {len(lines) - most} more, which report.html lists"] if lines[most:] else []
+    return [*lines[:most], *rest]
+
+
 def fenced(text: str, language: str = "") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{printable(text).rstrip()}\n{fence}"
 
 
-def rerun_command(case: str, engine: str) -> str:
-    return f"gradcheck verify --device {engine} --case {shlex.quote(case)}"
+def rerun_command(case: str, info: RunInfo) -> str:
+    """Its reports get a folder of their own, so that they replace none that is being read."""
+    run = zlib.crc32(info.provenance.encode(errors="replace"))
+    return (
+        f"gradcheck verify --out reports/rerun-{run:08x} --device {info.engine} "
+        f"--case {shlex.quote(case)}"
+    )
 
 
 def error_size(row: TensorRow) -> str:
@@ -56,8 +67,8 @@ def tensor_lines(result: CaseResult, most: int) -> list[str]:
     ]
 
 
-def failure_message(result: CaseResult, engine: str, most: int = 5) -> str:
+def failure_message(result: CaseResult, info: RunInfo, most: int = 5) -> str:
     """Return all that is needed to understand one bad result. It ends with the line to paste."""
     lines = [f"{result.status.upper()} {result.case}", f"  {result.reason}"]
     lines += [f"    {line}" for line in tensor_lines(result, most) if result.status != "unstable"]
-    return printable("\n".join([*lines, f"  {rerun_command(result.case, engine)}"]))
+    return printable("\n".join([*lines, f"  {rerun_command(result.case, info)}"]))

@@ -88,6 +88,8 @@ def conclusion(spans: Sequence[Span]) -> str:
     if not clauses:
         return "No version could run the case."
     sentence = f"The case {' and '.join(clauses)}."
+    if spans[-1].verdict == "cannot run":
+        sentence += f" The newest, {spans[-1].last}, has no verdict."
     if [span.verdict for span in spans[-2:]] == ["fails", "passes"]:
         sentence += f" The fix came in {spans[-1].first}."
     return sentence

@@ -1,11 +1,14 @@
 """The files that make a shrunk case a report that upstream can act on."""
 
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from ..cases.case import Case
 from ..failure import Failure
 from ..judge.results import CaseResult, RunInfo
-from ..report.text import bullets, fenced, markdown, rerun_command, tensor_lines
+from ..report.text import bullets, fenced, markdown, printable, rerun_command, tensor_lines
 from ..sources.files import SWAPPED_FILE, GraphSource
 from ..sweep.pool import Pool
 from .neighbours import Setting, apply, as_flag
@@ -14,26 +17,53 @@ FILES = ("repro.py", "control.py", "issue.md", SWAPPED_FILE)
 _SHOWN_TENSORS = 8
 
 
-def files(
+class BugReport(NamedTuple):
+    files: dict[str, bytes]
+    trial: str
+    """What came of running repro.py, or that it was not run."""
+
+
+def bug_report(
     pool: Pool, info: RunInfo, case: Case, failure: CaseResult, workarounds: Sequence[Setting]
-) -> dict[str, bytes]:
-    """Return the files by name. `control.py` is the same script with one of the workarounds."""
+) -> BugReport:
+    """`control.py` is the same script with one of the workarounds."""
     source = pool.source(case.graph_source)
-    texts = {"repro.py": pool.reproducer(case, failure)}
+    script = pool.reproducer(case, failure)
+    trial = _trial(pool, info, case, script) if script else ""
+    texts = {"repro.py": script and f"# {printable(trial)}\n{script}"}
     # The last, because a feature turned off says more than a smaller pipeline.
     control = [setting for setting in workarounds if setting[0] != "graph_source"][-1:]
     control = control if texts["repro.py"] else []
     if control and (passing := apply(case, dict(control))):
         texts["control.py"] = pool.reproducer(passing, failure)
     flags = [f"`{as_flag(s)}`" + " (control.py)" * (s in control) for s in workarounds]
-    texts["issue.md"] = _issue(info, source, failure, flags, texts["repro.py"])
+    texts["issue.md"] = _issue(info, source, failure, flags, texts["repro.py"], trial)
     written = {name: text.encode(errors="backslashreplace") for name, text in texts.items() if text}
     swapped = source.is_swapped and texts["repro.py"]
-    return written | ({SWAPPED_FILE: source.content} if swapped else {})
+    return BugReport(written | ({SWAPPED_FILE: source.content} if swapped else {}), trial)
+
+
+def _trial(pool: Pool, info: RunInfo, case: Case, script: str) -> str:
+    if info.engine == "cpu":
+        return (
+            "repro.py was not run: this was found on emulated graphs, and a GPU may spare so small "
+            "a case. Run it before you file this."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, SWAPPED_FILE).write_bytes(pool.source(case.graph_source).content)
+        (path := Path(folder, "repro.py")).write_text(script, encoding="utf-8")
+        code, line = pool.run_script(case, path)
+    shows = "exits 1" if code else "does NOT show the failure"
+    return f"repro.py was run on {info.device}, and {shows}: {line}"
 
 
 def _issue(
-    info: RunInfo, source: GraphSource, failure: CaseResult, passing: list[str], script: str | None
+    info: RunInfo,
+    source: GraphSource,
+    failure: CaseResult,
+    passing: list[str],
+    script: str | None,
+    trial: str,
 ) -> str:
     symptom = "raises" if failure.status == "error" else "differs from eager training"
     expected = "Graphed and eager training agree bit for bit."
@@ -49,8 +79,8 @@ def _issue(
         blocks.append(fenced(failure.traceback))
     blocks.append("## To reproduce")
     if script:
-        blocks += [_how_to_run(info, source), fenced(script, "python")]
-    blocks += ["With gradcheck-harness:", fenced(rerun_command(failure.case, info.engine), "sh")]
+        blocks += [_how_to_run(source), markdown(trial), fenced(script, "python")]
+    blocks += ["With gradcheck-harness:", fenced(rerun_command(failure.case, info), "sh")]
     blocks += ["## Expected", expected]
     if passing:
         blocks[-1] += " They do with any one of these changes:"
@@ -62,10 +92,8 @@ def _issue(
     return "\n\n".join(blocks) + "\n"
 
 
-def _how_to_run(info: RunInfo, source: GraphSource) -> str:
+def _how_to_run(source: GraphSource) -> str:
     text = "On a GPU this prints what goes wrong, and exits 1."
     if source.is_swapped:
         text += f" Put the graph.py of {markdown(source.name)} beside it as `{SWAPPED_FILE}`."
-    if info.engine == "cpu":
-        text += " The failure was found on emulated graphs: run the script before you file this."
     return text

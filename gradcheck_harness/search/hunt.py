@@ -27,13 +27,13 @@ class Hunt:
         self._unsorted: list[Outcome] = []
 
     def run(self, seconds: float) -> Iterator[CaseResult]:
-        """Yield the passes as they come. `failures` has the rest afterwards."""
+        """Yield each result as it comes. `failures` has the bad ones again, once sorted."""
         deadline, size = time.monotonic() + seconds, _FIRST_ROUND
         while time.monotonic() < deadline and (cases := self._draw(size)):
             for case, result in self._pool.run(batches(cases)):
                 if result.status in BAD:
                     self._unsorted.append((case, result))
-                elif result.status != "skipped":
+                if result.status != "skipped":
                     yield result
                 if time.monotonic() > deadline:
                     break

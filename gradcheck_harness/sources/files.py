@@ -13,7 +13,7 @@ from types import CodeType
 
 from ..cases.values import RELEASE
 from ..errors import UsageError, suggest
-from .releases import fetch_wheel
+from .releases import NEWEST_TESTED, fetch_wheel
 
 GRAPH_PY = "transformer_engine/pytorch/graph.py"
 SWAPPED_FILE = "graph_under_test.py"
@@ -39,6 +39,10 @@ class GraphSource:
     def is_swapped(self) -> bool:
         return self.name not in ("installed", "torch")
 
+    def names(self) -> frozenset[str]:
+        """Return the names that the code binds, uses or looks up. Comments have none."""
+        return _names(self.content)
+
     def code(self) -> CodeType:
         return _compile(self.content, self.origin)
 
@@ -51,14 +55,23 @@ def _compile(content: bytes, origin: str) -> CodeType:
     return compile(content, origin, "exec", dont_inherit=True)
 
 
+@lru_cache(maxsize=64)
+def _names(content: bytes) -> frozenset[str]:
+    fields = ("id", "attr", "name", "asname", "value")
+    found = (
+        getattr(node, field, None) for node in ast.walk(ast.parse(content)) for field in fields
+    )
+    return frozenset(text for text in found if isinstance(text, str) and text.isidentifier())
+
+
 def resolve(name: str, folder: Path = Path()) -> GraphSource:
     """Read the file once, so that an edit during a run cannot mix two versions."""
     try:
-        if name in ("installed", "torch"):
-            path = _installed(name)
+        if name in ("installed", "torch") and (path := installed_file(name)):
             return GraphSource(name, str(path), path.read_bytes())
-        if RELEASE.fullmatch(name):
-            return GraphSource(name, f"{name}/{GRAPH_PY}", _from_wheel(fetch_wheel(name)))
+        if name == "installed" or RELEASE.fullmatch(name):
+            release = NEWEST_TESTED if name == "installed" else name
+            return GraphSource(name, f"{release}/{GRAPH_PY}", _from_wheel(fetch_wheel(release)))
         source = _from_path(name, folder)
     except OSError as error:
         raise UsageError(f"cannot read the graph_source {name}: {error}") from None
@@ -77,16 +90,16 @@ def git(checkout: Path, *arguments: str) -> bytes:
     return done.stdout
 
 
-def _installed(name: str) -> Path:
+def installed_file(name: str = "installed") -> Path | None:
+    """Return torch's file, or TE's if TE is installed."""
     package, file = ("torch", "cuda/graphs.py") if name == "torch" else GRAPH_PY.split("/", 1)
     spec = importlib.util.find_spec(package)
     for folder in (spec and spec.submodule_search_locations) or ():
         if (path := Path(folder, file)).is_file():
             return path
-    raise UsageError(
-        f"{package} is not installed. Run `pip install {package.replace('_', '-')}`, or name a "
-        "release, as in --graph-source 2.21.0."
-    )
+    if name == "torch":
+        raise UsageError("torch is not installed. Run `pip install torch`.")
+    return None
 
 
 def _from_path(name: str, folder: Path) -> GraphSource:
@@ -124,8 +137,8 @@ def _from_wheel(wheel: Path) -> bytes:
 
 def _check_defines_function(source: GraphSource) -> None:
     try:
-        ast.parse(source.content)
+        names = source.names()
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"{source.origin} is not valid Python: {error}. Fix that first.") from None
-    if b"make_graphed_callables" not in source.content:
+    if "make_graphed_callables" not in names:
         raise UsageError(f"{source.origin} has no make_graphed_callables. Give TE's graph.py.")

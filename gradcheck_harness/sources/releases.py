@@ -2,17 +2,26 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 from ..cases.values import RELEASE
 from ..errors import UsageError, suggest
 
 _PARALLEL_FETCHES = 4
+# Rules for what may be installed, such as the pin of TE in NGC's containers, do not concern a wheel
+# that is only read. These override them, also where a config file sets them. The index stays.
+_NOT_AN_INSTALL = {
+    **dict.fromkeys(("PIP_CONSTRAINT", "UV_CONSTRAINT", "UV_OVERRIDE"), os.devnull),
+    **dict.fromkeys(("PIP_REQUIRE_VIRTUALENV", "PIP_REQUIRE_HASHES", "UV_REQUIRE_HASHES"), "false"),
+}
 # Earlier releases have no wheel. `all_releases` asks pip for later ones.
 KNOWN_RELEASES = (
     *("1.9.0.post1", "1.10.0", "1.11.0", "1.12.0", "1.13.0"),
@@ -20,6 +29,8 @@ KNOWN_RELEASES = (
     *("2.9.0", "2.10.0", "2.11.0", "2.12.0", "2.13.0", "2.14.0", "2.14.1", "2.15.0", "2.16.0"),
     *("2.16.1", "2.17.0", "2.17.1", "2.18.0", "2.19.0", "2.20.2", "2.21.0"),
 )
+NEWEST_TESTED = KNOWN_RELEASES[-1]
+"""What `installed` means where TE is not."""
 
 
 def cache_folder() -> Path:
@@ -32,19 +43,41 @@ def fetch_wheel(release: str) -> Path:
     folder, pattern = cache_folder(), f"transformer_engine-{release}-*.whl"
     if cached := sorted(folder.glob(pattern)):
         return cached[0]
+    if _numbers(release) < _numbers(KNOWN_RELEASES[0]):
+        raise UsageError(
+            f"Transformer Engine {release} has no wheel: none exists before {KNOWN_RELEASES[0]}. "
+            f"Use a checkout, as in --graph-source TransformerEngine@v{release.removesuffix('.0')}."
+        )
     folder.mkdir(parents=True, exist_ok=True)
     # Renamed into place, so that another run never finds half a wheel.
     with tempfile.TemporaryDirectory(dir=folder) as staging:
-        options = "--no-deps", "--only-binary=:all:", "--ignore-requires-python", "--retries=2"
-        done = _pip("download", *options, "--dest", staging, f"transformer-engine=={release}")
+        done = _download(release, Path(staging))
         for wheel in Path(staging).glob(pattern):
             return wheel.replace(folder / wheel.name)
-    detail = done.stderr.strip().rpartition("\n")[2]
+    detail = done.stderr.strip().rpartition("\n")[2].strip()
     hint = "" if release in KNOWN_RELEASES else f" {suggest(release, KNOWN_RELEASES)}"
     raise UsageError(
-        f"cannot fetch Transformer Engine {release} ({detail or 'pip found no wheel'}).{hint} "
+        f"cannot fetch Transformer Engine {release} ({detail or 'no wheel was found'}).{hint} "
         f"Without a network, put its wheel in {folder} or in the folder that GRADCHECK_CACHE names."
     )
+
+
+def _download(release: str, folder: Path) -> subprocess.CompletedProcess[str]:
+    wanted = "--no-deps", "--only-binary=:all:", f"transformer-engine=={release}"
+    if find_spec("pip") or not (uv := os.environ.get("UV") or shutil.which("uv")):
+        return _pip(
+            "download", "--ignore-requires-python", "--retries=2", f"--dest={folder}", *wanted
+        )
+    # An environment of uv's has no pip, and its index is in uv's settings. uv can only unpack.
+    unpacked = folder / "unpacked"
+    done = _run(uv, "pip", "install", f"--python={sys.executable}", f"--target={unpacked}", *wanted)
+    if not done.returncode:
+        with zipfile.ZipFile(
+            folder / f"transformer_engine-{release}-py3-none-any.whl", "w"
+        ) as wheel:
+            for path in unpacked.rglob("*"):
+                wheel.write(path, path.relative_to(unpacked))
+    return done
 
 
 def prefetch(releases: Sequence[str]) -> dict[str, UsageError]:
@@ -68,5 +101,11 @@ def _numbers(release: str) -> list[int]:
 
 
 def _pip(*arguments: str) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, "-m", "pip", "--disable-pip-version-check", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    other = None if find_spec("pip") else shutil.which("pip3") or shutil.which("pip")
+    pip = [other] if other else [sys.executable, "-m", "pip"]
+    return _run(*pip, "--disable-pip-version-check", *arguments)
+
+
+def _run(*command: str) -> subprocess.CompletedProcess[str]:
+    environment = dict(os.environ) | _NOT_AN_INSTALL
+    return subprocess.run(command, capture_output=True, text=True, check=False, env=environment)

@@ -4,8 +4,8 @@ A line holds either `run`, a `RunInfo` of which the last one counts, or a `CaseR
 """
 
 import json
-from collections.abc import Iterator
-from dataclasses import asdict, fields
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,7 @@ def run_info(data: dict[str, Any], origin: Path) -> RunInfo:
             f"{origin} has format {data['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade gradcheck-harness."
         )
-    # What is read is migrated, so whatever is written from it has today's format.
-    names = [field.name for field in fields(RunInfo) if field.name != "format_version"]
-    return RunInfo(**{name: data[name] for name in names if name in data})
+    return RunInfo(**{f.name: data[f.name] for f in fields(RunInfo) if f.name in data})
 
 
 class Journal:
@@ -40,12 +38,23 @@ class Journal:
             return file.readline().startswith(_HEADER)
 
     def start(self, info: RunInfo) -> None:
-        self.path.write_bytes(_line({"run": asdict(info)}))
+        self.path.write_bytes(_line({"run": vars(info)}))
+
+    def rewrite(self, info: RunInfo, results: Iterable[CaseResult]) -> None:
+        """Replace it at one stroke. The results may come from the file that is replaced."""
+        staged = Journal(self.path.with_name(f".{self.path.name}.gradcheck-partial"))
+        try:
+            staged.start(info)
+            for result in results:
+                staged.append(result)
+            staged.path.replace(self.path)
+        finally:
+            staged.path.unlink(missing_ok=True)
 
     def resume(self, info: RunInfo) -> None:
         with self.path.open("r+b") as file:
             file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
-        self._write({"run": asdict(info)})
+        self._write({"run": vars(info)})
 
     def append(self, result: CaseResult) -> None:
         self._write({"position": result.position} | result.to_json())

@@ -4,7 +4,6 @@ from typing import Any, Literal, NamedTuple
 
 from ..cases.case import Case
 from ..failure import Run
-from ..judge.results import CaseResult
 from ..sources.files import GraphSource
 
 IN_WORKER = "GRADCHECK_IN_WORKER"
@@ -22,19 +21,27 @@ class Kill(NamedTuple):
     """Whether to wait for their end, and answer with their exit codes."""
 
 
+class Ended(NamedTuple):
+    """Asks which of these workers have ended."""
+
+    pids: tuple[int, ...]
+
+
 class Job(NamedTuple):
     """Work for a worker. All but `warm up` are answered with a `Reply`."""
 
-    task: Literal["check", "fingerprint", "reproducer", "warm up"]
+    task: Literal["check", "fingerprint", "reproducer", "run script", "warm up"]
     workload: str
     """`module:class`."""
     case: Case
     source: GraphSource
-    result: CaseResult | None = None
+    extra: Any = None
+    """For a fingerprint, all cases whose models lie in one file; for a reproducer, the result to
+    show; for a script, its path."""
 
 
 class Stepped(NamedTuple):
-    """A long case has finished this step of one of its runs."""
+    """A case has finished this step of one of its runs, or with 0 begins that run."""
 
     run: Run
     step: int

@@ -18,15 +18,17 @@ from ..errors import UsageError, suggest
 from ..judge.results import CaseResult, RunInfo
 from ..judge.wording import failed
 from ..sources import files as sources
+from ..sources.surroundings import unused_changes
 from .balance import batches
 from .confirm import Confirmer, Outcome
 from .messages import Job, Reply, Stepped
 from .placement import place_workers
-from .processes import ForkServer, Worker, fork_server
+from .processes import ForkServer, ServerDied, Worker, fork_server
 from .spares import Spares
 
 DEVICES = ("auto", "cuda", "cpu")
 _CUDA_START_SECONDS = 30  # on top of the time-out, for a worker's first case
+_ROLL_CALL_SECONDS = 1.0
 _CASES_PER_WORKER = 500  # then it is replaced, so that no leak in the code under test adds up
 
 
@@ -59,8 +61,12 @@ class Pool:
         self.sources: dict[str, sources.GraphSource] = {}
         self.first_gpu = 0
         self.on_step: Callable[[Case, Stepped], None] = lambda case, stepped: None
+        self.on_load: Callable[[str], None] = lambda file: None
         self._folder = folder or Path.cwd()
         self._models: dict[str, str] = {}
+        self._unused: dict[str, list[str]] = {}
+        self._orphaned: set[Case] = set()
+        self._next_roll_call = 0.0
         self._slots: list[_Slot] = []
         self._stopped: list[int] = []
         self._server: ForkServer  # from the first `prepare`
@@ -87,15 +93,18 @@ class Pool:
         """Fetch and load all that the cases name, so that bad input stops a run at its start."""
         for name in dict.fromkeys(case.graph_source for case in cases):
             self.source(name)
-        if not self._slots or not self._server.alive:
-            self._server, self._stopped = fork_server(self._device), []
+        if not self._slots:
+            self._server = fork_server(self._device)
             places, room = place_workers(self._server.gpus, cases, self._jobs, self.first_gpu)
             self._slots = [_Slot(gpu) for gpu in places]
-            self._spares = Spares(room, lambda gpu: Worker(self._server, gpu, self._folder))
-        for model, case in {case.model: case for case in cases if case.own_model}.items():
-            if model not in self._models:
-                job = self._job("fingerprint", case)
-                self._models[model] = self._ask(job, f"load the model {model}")
+            self._spares = Spares(room, self._fork)
+        by_file: dict[str, dict[str, Case]] = {}
+        for case in (c for c in cases if c.own_model and c.model not in self._models):
+            by_file.setdefault(case.model.rpartition(":")[0], {})[case.model] = case
+        for file, models in by_file.items():
+            self.on_load(file)
+            job = self._job("fingerprint", next(iter(models.values())), list(models.values()))
+            self._models |= zip(models, self._ask(job, f"load the model {file}"), strict=True)
         gpus = self._server.gpus
         return RunInfo(
             engine="cuda" if gpus else "cpu",
@@ -110,6 +119,11 @@ class Pool:
         if name not in self.sources:
             self.sources[name] = sources.resolve(name, self._folder)
         return self.sources[name]
+
+    def unused_changes(self, source: str) -> list[str]:
+        if source not in self._unused:
+            self._unused[source] = unused_changes(source, self._folder)
+        return self._unused[source]
 
     def results(self, cases: Iterable[Case], confirm: bool = True) -> dict[Case, CaseResult]:
         return dict(self.run(batches(dict.fromkeys(cases)), confirm))
@@ -145,14 +159,32 @@ class Pool:
         script: str | None = self._ask(self._job("reproducer", case, result), "write a script")
         return script
 
-    def _job(self, task: Any, case: Case, result: CaseResult | None = None) -> Job:
-        return Job(task, WORKLOADS[case.workload], case, self.source(case.graph_source), result)
+    def run_script(self, case: Case, path: Path) -> tuple[int, str]:
+        """Run a reproducer in a fresh worker. Return its exit code and its last line."""
+        try:
+            code, line = self._ask(self._job("run script", case, str(path)), "finish")
+        except UsageError as crash:
+            return 1, str(crash)
+        return code, line
+
+    def _job(self, task: Any, case: Case, extra: object = None) -> Job:
+        return Job(task, WORKLOADS[case.workload], case, self.source(case.graph_source), extra)
+
+    def _fork(self, gpu: machine.Gpu | None) -> Worker:
+        with suppress(ServerDied):
+            return Worker(self._server, gpu, self._folder)
+        self._server, self._stopped = fork_server(self._device), []
+        return Worker(self._server, gpu, self._folder)
 
     def _ask(self, job: Job, purpose: str) -> Any:
         """Have a job done in a process of its own."""
-        worker = Worker(self._server, self._slots[0].gpu, self._folder)
+        worker = self._fork(self._slots[0].gpu)
         worker.send(job)
-        reply = self._receive(worker, worker.channel.poll(max(self._timeout, DEFAULT_TIMEOUT)))
+        deadline = time.monotonic() + max(self._timeout, DEFAULT_TIMEOUT)
+        while not worker.channel.poll(_ROLL_CALL_SECONDS) and not worker.server.ended(worker.pid):
+            if time.monotonic() > deadline:
+                break
+        reply = self._receive(worker, timed_out=time.monotonic() > deadline)
         if isinstance(reply, CaseResult):
             raise UsageError(f"cannot {purpose}. {reply.reason}")
         self._stop(worker)
@@ -184,7 +216,7 @@ class Pool:
             self._spares.refill(slot.gpu, warm_up)
 
     def _start(self, slot: _Slot, worker: Worker | None, case: Case) -> None:
-        slot.worker = worker or Worker(self._server, slot.gpu, self._folder)
+        slot.worker = worker or self._fork(slot.gpu)
         start = _CUDA_START_SECONDS if slot.gpu and not slot.worker.jobs_sent else 0
         slot.running, slot.deadline = case, time.monotonic() + self._timeout + start
         slot.worker.send(self._job("check", case))
@@ -192,18 +224,29 @@ class Pool:
     def _collect(self) -> Iterator[tuple[Case, CaseResult, bool]]:
         """Wait for answers or time-outs. Yield each with whether its process was fresh."""
         busy = [(s, s.worker, s.running) for s in self._slots if s.worker and s.running]
-        patience = min(slot.deadline for slot, _, _ in busy) - time.monotonic()
-        ready = wait([worker.channel for _, worker, _ in busy], min(max(patience, 0), 3600))
-        now = time.monotonic()
+        wake_up = min(self._next_roll_call, *(slot.deadline for slot, _, _ in busy))
+        ready = wait([worker.channel for _, worker, _ in busy], max(wake_up - time.monotonic(), 0))
+        now, ended = time.monotonic(), set()
+        if now >= self._next_roll_call:  # a dead worker's channel stays open while its child lives
+            self._next_roll_call = now + _ROLL_CALL_SECONDS
+            ended = {worker for _, worker, _ in busy if worker.server.ended(worker.pid)}
         for slot, worker, case in busy:
-            if worker.channel not in ready and now < slot.deadline:
+            silent = worker.channel not in ready and worker not in ended
+            if silent and now < slot.deadline:
                 continue
-            reply = self._receive(worker, worker.channel in ready)
+            reply = self._receive(worker, timed_out=silent)
             if isinstance(reply, Stepped):
-                slot.deadline = max(slot.deadline, now + self._timeout)
-                self.on_step(case, reply)
+                worker.run = reply.run
+                if reply.step:
+                    slot.deadline = max(slot.deadline, now + self._timeout)
+                    self.on_step(case, reply)
             elif isinstance(reply, CaseResult):
                 slot.worker = slot.running = None
+                # A case that loses its server twice is taken to be what kills it.
+                if not worker.server.alive and case not in self._orphaned:
+                    self._orphaned.add(case)
+                    self._start(slot, None, case)
+                    continue
                 yield case, self._of_case(reply, case), worker.jobs_sent == 1
             elif reply.value is None:
                 self._retire(slot)
@@ -214,13 +257,13 @@ class Pool:
                     self._retire(slot)
                 yield case, reply.value, worker.jobs_sent == 1
 
-    def _receive(self, worker: Worker, ready: bool) -> Reply | Stepped | CaseResult:
+    def _receive(self, worker: Worker, timed_out: bool) -> Reply | Stepped | CaseResult:
         """Return the worker's message, or a result that says how it was lost."""
-        if ready:
-            with suppress(EOFError, OSError):
+        with suppress(EOFError, OSError):
+            if not timed_out and worker.channel.poll():
                 message: Reply | Stepped = worker.channel.recv()
                 return message
-        failure, output = worker.autopsy(None if ready else self._timeout)
+        failure, output = worker.autopsy(self._timeout if timed_out else None)
         return failed(CaseResult("", "error", traceback=output), failure)
 
     def _of_case(self, lost: CaseResult, case: Case) -> CaseResult:
@@ -236,7 +279,8 @@ class Pool:
 
     def _stop(self, worker: Worker) -> None:
         worker.stop()
-        self._stopped.append(worker.pid)
+        if worker.server is self._server:
+            self._stopped.append(worker.pid)
         if len(self._stopped) > 4 * self.jobs:
             self._reap(keep=2 * self.jobs)  # the older ones have ended, so this does not wait
 

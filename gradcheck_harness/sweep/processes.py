@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.reduction import send_handle
 from pathlib import Path
@@ -18,12 +18,16 @@ from typing import IO
 
 from ..devices.machine import Gpu, numeric_environment
 from ..errors import UsageError
-from ..failure import Failure
-from .messages import IN_WORKER, Fork, Job, Kill
+from ..failure import Failure, Run
+from .messages import IN_WORKER, Ended, Fork, Job, Kill
 
 _LOG_TAIL_BYTES = 4000
 # glibc would otherwise map and unmap every large tensor, and a third of the time goes to faults.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+
+
+class ServerDied(UsageError):
+    pass
 
 
 class ForkServer:
@@ -63,11 +67,16 @@ class ForkServer:
             return int(self._control.recv())
 
     def kill(self, *pids: int, wait: bool) -> list[int]:
-        if not self.alive:
-            return [-signal.SIGKILL] * len(pids)  # its workers died with it
-        with self._exchange():
-            self._control.send(Kill(pids, wait))
+        return self._ask(Kill(pids, wait), [-signal.SIGKILL] * len(pids))
+
+    def ended(self, *pids: int) -> list[int]:
+        return self._ask(Ended(pids), list(pids))
+
+    def _ask(self, request: Kill | Ended, if_dead: list[int]) -> list[int]:
+        with suppress(ServerDied), self._exchange():
+            self._control.send(request)
             return list(self._control.recv())
+        return if_dead  # its workers died with it
 
     def close(self) -> None:
         self._control.close()
@@ -86,7 +95,7 @@ class ForkServer:
             except BaseException as error:
                 self.close()  # half an exchange leaves the two sides out of step
                 if isinstance(error, EOFError | OSError):
-                    raise UsageError(f"{explain()}\nRun `gradcheck doctor`.") from None
+                    raise ServerDied(f"{explain()}\nRun `gradcheck doctor`.") from None
                 raise
 
 
@@ -110,24 +119,32 @@ def fork_server(device: str) -> ForkServer:
 
 class Worker:
     def __init__(self, server: ForkServer, gpu: Gpu | None, folder: Path) -> None:
-        self._server = server
+        self.server = server
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `stop`
         self.channel, theirs = Pipe()
         self.jobs_sent = 0
+        self.run: Run | None = None
+        """The run that its case has reached."""
         environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": gpu.id} if gpu else {})
-        with theirs:
+        with theirs, ExitStack() as unless_forked:
+            unless_forked.callback(self._close)
             request = Fork(str(folder), sys.path, environment)
             self.pid = server.fork(request, theirs.fileno(), self._log.fileno())
+            unless_forked.pop_all()
 
     def send(self, job: Job) -> None:
         self.jobs_sent += job.task != "warm up"
+        self.run = None
         self._log.truncate(0)
         with suppress(OSError):  # a dead worker shows when its answer is read
             self.channel.send(job)
 
     def stop(self) -> None:
         """Kill it without waiting: a GPU takes a second to let a process go."""
-        self._server.kill(self.pid, wait=False)
+        self.server.kill(self.pid, wait=False)
+        self._close()
+
+    def _close(self) -> None:
         self.channel.close()
         self._log.close()
 
@@ -137,15 +154,14 @@ class Worker:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGUSR1)
             time.sleep(0.1)
-        [code] = self._server.kill(self.pid, wait=True)
+        [code] = self.server.kill(self.pid, wait=True)
         output = _tail(self._log)
-        self.channel.close()
-        self._log.close()
+        self._close()
         frame = re.search(r'most recent call first\):\n\s+File "(.+)", line (\d+)', output)
         place = f"{Path(frame[1]).name}:{frame[2]}" if frame else ""
         if timed_out_after is not None:
-            return Failure("time-out", place=place, amount=timed_out_after), output
-        return Failure("crash", place=place, amount=code), output
+            return Failure("time-out", run=self.run, place=place, amount=timed_out_after), output
+        return Failure("crash", run=self.run, place=place, amount=code), output
 
 
 def _tail(log: IO[bytes]) -> str:

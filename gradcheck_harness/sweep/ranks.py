@@ -21,6 +21,7 @@ from ..judge.recorder import Remarks, Step
 from ..judge.recording import Packed
 
 _PR_SET_PDEATHSIG = 1
+_ROLL_CALL_SECONDS = 1.0
 _GRACE_MILLISECONDS = 50  # a dying rank closes its connections one by one
 
 
@@ -56,7 +57,10 @@ def run_ranks(train: TrainRank, ranks: int, deliver: Deliver) -> list[Remarks]:
 def _gather(channels: list[Connection], pids: list[int], deliver: Deliver) -> list[Remarks]:
     finished: dict[int, Remarks] = {}
     while running := [c for rank, c in enumerate(channels) if rank not in finished]:
-        ready = wait(running)
+        ready = wait(running, _ROLL_CALL_SECONDS)
+        for rank, pid in enumerate(() if ready else pids):  # its child may hold its channel open
+            if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | os.WNOHANG):
+                raise _crash(rank, pid)
         for rank, channel in ((r, c) for r, c in enumerate(channels) if c in ready):
             try:
                 message = pickle.loads(channel.recv_bytes())

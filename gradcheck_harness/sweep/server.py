@@ -22,7 +22,7 @@ from typing import NoReturn
 from ..cases.values import WORKLOADS
 from ..devices.startup import load_engine
 from ..errors import UsageError
-from .messages import IN_WORKER, Fork, Kill
+from .messages import IN_WORKER, Ended, Fork, Kill
 
 
 def main() -> None:
@@ -55,6 +55,9 @@ def main() -> None:
                 os.close(log)
                 children.add(pid)
                 control.send(pid)
+            elif isinstance(request, Ended):
+                flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+                control.send([pid for pid in request.pids if os.waitid(os.P_PID, pid, flags)])
             else:
                 control.send(_kill(request, children))
     _kill(Kill(tuple(children), wait=True), children)

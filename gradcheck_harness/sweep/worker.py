@@ -1,9 +1,11 @@
 """What a worker process does with its jobs."""
 
 import gc
+import io
 import pkgutil
+import runpy
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from functools import cache
 from multiprocessing.connection import Connection
 
@@ -40,8 +42,25 @@ def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
 
 def _answer(workload: Workload, job: Job) -> object:
     try:
-        if job.result:
-            return workload.reproducer(job.case, job.source, job.result)
-        return workload.fingerprint(job.case)
+        if job.task == "reproducer":
+            return workload.reproducer(job.case, job.source, job.extra)
+        if job.task == "run script":
+            return _run_script(job.extra)
+        return list(map(workload.fingerprint, job.extra))
     except UsageError as error:
         return error
+
+
+def _run_script(path: str) -> tuple[int, str]:
+    """Return its exit code and its last line. A process of its own would import TE again."""
+    torch.autograd.set_multithreading_enabled(True)
+    with redirect_stdout(io.StringIO()) as printed:
+        try:
+            runpy.run_path(path, run_name="__main__")
+        except SystemExit as end:
+            if isinstance(end.code, str):
+                return 1, end.code
+            return end.code or 0, printed.getvalue().strip().rpartition("\n")[2]
+        except Exception as error:
+            return 1, f"{type(error).__name__}: {error}".partition("\n")[0]
+    return 0, ""

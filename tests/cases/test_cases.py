@@ -19,7 +19,7 @@ from gradcheck_harness.cases.rules import conflict, make_case
 from gradcheck_harness.errors import UsageError
 from gradcheck_harness.sweep.balance import shard
 
-from ..helpers import ROOT
+from ..helpers import ROOT, shipped
 
 
 def cases(config=None, **flags):
@@ -99,8 +99,10 @@ def test_an_axis_without_effect_makes_no_new_cases():
     assert cases(schedule="gpipe", pp_rank="all") == cases(schedule="gpipe")
 
 
-def test_a_flag_may_suit_only_some_grids_of_a_config():
-    config = ROOT / "configs/default.toml"
+def test_a_flag_may_suit_only_some_grids_of_a_config(tmp_path):
+    (config := tmp_path / "c.toml").write_text(
+        '[[grid]]\nchunks = [1, 2]\n[[grid]]\nlayers = "1+2"\n[[grid]]\norder = [1, 2, -2, -1]'
+    )
     assert {c.chunks for c in cases(config, chunks="1")} == {1}
     assert {c.layers for c in cases(config, layers="2")} == {(2,)}
 
@@ -129,13 +131,13 @@ def test_coverage_meets_every_combination_that_the_product_does(strength):
 def test_shipped_configs_have_the_promised_size_and_no_misuse():
     sizes = {}
     for path in (ROOT / "configs").glob("*.toml"):
-        planned = load_plan(path, {})
+        planned = shipped(path.stem)
         assert [case_id(p.case) for p in planned if conflict(p.case)] == []
         sizes[path.stem] = sum(
             p.case.attention != "flash" and p.case.recipe not in ("mxfp8", "nvfp4") for p in planned
         )
     assert sizes["full"] >= 800
-    assert cases(ROOT / "configs/default.toml")[:27] == cases()
+    assert [item.case for item in shipped("default")[:27]] == cases()
 
 
 @pytest.mark.parametrize("count", [1, 3, 7])

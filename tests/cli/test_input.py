@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from gradcheck_harness.cases.config import load_plan
+
 from ..helpers import COMMAND, LAYERS, ONE_CASE, SMALL_FLAGS, environment, run
 
 CLEAN = """[[grid]]
@@ -23,6 +25,7 @@ graph_source = ["1.13.0", "2.10.0"]
         b"\xef\xbb\xbf" + CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.encode("utf-16"),
+        f"# café\n{CLEAN}".encode("cp1252"),
         *(
             CLEAN.replace(clean, messy).encode()
             for clean, messy in [
@@ -50,6 +53,14 @@ def test_a_messy_config_gives_the_clean_result(cli, tmp_path, typed):
     clean = cli("list", "clean.toml", "--json")
     assert len(json.loads(clean.out)) == 24
     assert cli("list", "typed.toml", "--json") == clean
+
+
+@pytest.mark.parametrize("text", ["é", "Größe ≥ 2", "層", "a “quoted” € word", "ä" * 300])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_text_survives_its_encoding(tmp_path, text, encoding):
+    saved = f'[[grid]]\nexpect = "fail"\nreason = "{text}"\n'.encode(encoding, "replace")
+    (config := tmp_path / "c.toml").write_bytes(saved)
+    assert f'"{load_plan(config, {})[0].expected.reason}"' in saved.decode(encoding)
 
 
 def test_flags_as_people_type_them(cli):
@@ -98,6 +109,8 @@ BILLION = '[[grid]]\nseed = "1-1000"\nsteps = "1-1000"\nseq_len = "1-1000"'
         ("[[grid]]\norder = [1, -1]\nchunks = 2", "the order implies chunks = 1"),
         ('[[grid]]\nchunks = 2\nlayers = [1, "1+2+3"]', "describes 3 chunks"),
         ('[[grid]]\nexpect = "fail"', "needs a reason"),
+        ('[[grid]]\ncause = "lost"', 'cause needs expect = "fail"'),
+        ('[[grid]]\nexpect = "fail"\nreason = "x"\ncause = "lsot"', "Did you mean 'lost'"),
         ('[[grid]]\n[[grid]]\nexpect = "fail"\nreason = "x"', "to pass in another"),
         ("[[grid]]\nexclude = [{chunks = 2}]", "the grid is empty"),
         ("[[grid]]\npp_size = 2\npp-size = 4", "given twice"),
@@ -134,6 +147,7 @@ def test_a_bad_config_exits_2_with_its_cause(cli, tmp_path, config, message):
         (["verify", "--case", "oops"], "not a case id"),
         (["verify", "--case", "c1-m1-l1-sed:1"], "Did you mean 'seed'"),
         (["verify", "--graph-source", "instaled"], "Did you mean 'installed'"),
+        (["verify", "--graph-source", "1.7.0"], "none exists before 1.9.0.post1. Use a checkout"),
         (["verify", "--graph-source", "."], "there is no file"),
         (["verify", "--graph-source", LAYERS], "has no make_graphed_callables"),
         (["verify", "--graph-source", sys.executable], "not valid Python"),

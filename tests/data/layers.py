@@ -150,6 +150,12 @@ class Hooked(Healthy):
         self.linear.weight.register_hook(lambda gradient: gradient / 2)
 
 
+class HookedLate(Healthy):
+    @staticmethod
+    def after_capture(spec, layer):
+        layer.linear.weight.register_hook(lambda gradient: gradient / 2)
+
+
 class ReturnsText(Healthy):
     def forward(self, hidden):
         return self.linear(hidden), "done"

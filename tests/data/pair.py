@@ -27,6 +27,7 @@ class Pair(Workload):
             layer = self.engine.graph_function(source)(layer, (sample,))
         for step in range(1, case.steps + 1):
             hidden = (receive(0) if rank else torch.randn(4, 8)).to(**options).requires_grad_()
+            before = self.engine.replays()
             output = layer(hidden)
             recorder.add("output", "output", output)
             if not rank:
@@ -34,6 +35,8 @@ class Pair(Workload):
             output.backward((torch.randn(4, 8) if rank else receive(1)).to(**options))
             if rank:
                 distributed.send(hidden.grad.cpu(), 0)
+            if graphs:
+                recorder.remarks.count_replays("layer", self.engine.replays() - before)
             at = SimpleNamespace(rank=rank, step=step, graphs=graphs, grad=layer.weight.grad)
             exec(os.environ.get("PAIR_FAULT", ""), vars(at))
             recorder.add("weight", "param_grad", layer.weight.grad)

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from gradcheck_harness.devices.emulation import loader
-from gradcheck_harness.devices.emulation.graph import FreedMemory, Graph, HostRead, capture
+from gradcheck_harness.devices.emulation.errors import FreedMemory, HostRead
+from gradcheck_harness.devices.emulation.graph import Graph, capture
 from gradcheck_harness.devices.emulation.pool import Pool, address
 from gradcheck_harness.sources.files import resolve
 

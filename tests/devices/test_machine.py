@@ -21,6 +21,7 @@ def fake_gpus(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,33 @@ def test_visible_gpus(fake_gpus, monkeypatch, visible, names):
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert [gpu.name.split()[1] for gpu in machine.visible_gpus()] == names
+
+
+def test_unlike_gpus_are_numbered_as_cuda_numbers_them(fake_gpus, monkeypatch):
+    monkeypatch.delenv("CUDA_DEVICE_ORDER")
+    assert [gpu.id for gpu in machine.visible_gpus()] == ["GPU-aa", "GPU-bb"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(machine, "_uuids_by_cuda", lambda: "GPU-bb")
+    assert [(gpu.id, gpu.name) for gpu in machine.visible_gpus()] == [("GPU-bb", "NVIDIA H200")]
+
+
+@pytest.mark.gpu
+def test_cuda_and_the_driver_name_a_gpu_alike():
+    assert (
+        machine._uuids_by_cuda().partition(",")[0] in run("nvidia-smi", "-L").out.split("UUID")[1]
+    )
+
+
+@pytest.mark.gpu
+def test_workers_fork_where_nvml_cannot_count(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nif 'server' in ' '.join(sys.orig_argv):\n"
+        "    import torch\n    torch.cuda._device_count_nvml = lambda: -1\n"
+    )
+    finished = run(
+        *COMMAND, "verify", *ONE_CASE, cwd=tmp_path, env=environment(PYTHONPATH=tmp_path)
+    )
+    assert (finished.code, "CUDA engine" in finished.out) == (0, True), finished
 
 
 def test_a_gpu_without_working_te_stops_the_run(fake_gpus, tmp_path):

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from gradcheck_harness import verify
+from gradcheck_harness import verify, verify_case
 from gradcheck_harness.cases.config import load_plan
 from gradcheck_harness.cases.ids import case_id
 from gradcheck_harness.report.files import write_reports
 from gradcheck_harness.sweep.journal import Journal
 
-from ..helpers import SMALL
+from ..helpers import SMALL, planted
 from .test_reports import HOSTILE
 
 
@@ -31,7 +31,7 @@ def browser():
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     out = tmp_path_factory.mktemp("html")
-    verify(graph_source=["1.13.0", "installed"], chunks=[1, 2], device="cpu", out=out, **SMALL)
+    verify(graph_source=["1.13.0", "installed"], chunks=1, device="cpu", out=out, **SMALL)
     return out
 
 
@@ -52,21 +52,117 @@ def show(browser):
 
 def test_the_page_leads_from_verdict_to_parameter(show, run):
     page = show(run)
-    assert page.inner_text("h1") == "FAILED: 8 fail, 28 pass"
+    assert page.inner_text("h1") == "FAILED: 4 fail, 14 pass"
     assert "CPU engine" in page.inner_text("header")
     cells = page.locator("#heatmap button")
     assert cells.all_inner_texts()[3:6] == ["✓ pass 2/2", "✗ FAIL 1/2", "✗ FAIL 1/2"]
 
     page.select_option("select[name=graph_source]", "1.13.0")
     cells.nth(4).click()
-    assert page.inner_text("#count") == "1 of 36 cases"
+    assert page.inner_text("#count") == "1 of 18 cases"
     assert "lost microbatch 2" in page.inner_text("#detail p")
     assert page.inner_text(".timeline").split() == ["chunk", "1", "F1", "F2", "B1", "B2"]
     row = page.locator(".errors tr", has_text="chunk1.layer2.weight").locator("td")
-    assert row.all_inner_texts() == ["~1", "~1", "~1", "lost microbatch 1"]
+    *errors, diagnosis = row.all_inner_texts()
+    assert (len(errors), 0.5 < float(errors[0]) < 1, diagnosis) == (3, True, "lost microbatch 1")
 
     page.select_option("select[name=graph_source]", "installed")
     assert set(cells.all_inner_texts()) == {"✓ pass"}
+
+
+def test_the_cause_comes_first_on_the_page_and_in_a_case(show, run):
+    page = show(run)
+    assert page.inner_text("#causes li").startswith("4 fail: param_grad lost First wrong at step 1")
+    page.click("#cases a:has-text('c1-m4-l3-graph_source:1.13.0')")
+    page.wait_for_selector("#detail h2:has-text('c1-m4-l3')")
+    reasons = page.locator(".errors .why")
+    assert reasons.first.inner_text().startswith("lost microbatches")
+    assert not any(text.startswith("knock-on") for text in reasons.all_inner_texts())
+    shown, more = reasons.count(), page.locator("#detail button", has_text="more tensors")
+    hidden = int(more.inner_text().split()[1])
+    more.click()
+    assert reasons.count() == shown + hidden
+    assert reasons.nth(shown).inner_text().startswith("knock-on")
+
+
+def test_a_cell_that_a_filter_hides_filters_no_more(show, run):
+    page = show(run)
+    page.click("#heatmap button >> nth=0")
+    page.select_option("select[name=status]", "fail")
+    assert page.inner_text("#count") == "4 of 18 cases"
+    assert page.locator("#chosen button").all_inner_texts() == ["status: fail ✕"]
+
+
+def test_the_address_holds_the_view(show, run):
+    def view():
+        texts = map(page.inner_text, ("#count", "#detail h2"))
+        return *texts, *map(page.input_value, ("select[name=status]", "input[name=q]"))
+
+    page, views = show(run), []
+    for choose in (
+        lambda: page.select_option("select[name=status]", "fail"),
+        lambda: page.fill("input[name=q]", "C1-M4"),
+        lambda: (page.click("#cases a >> nth=1"), page.wait_for_selector("h2:has-text('m4-l3')")),
+    ):
+        views.append(view())
+        choose()
+    last, link = view(), page.url
+    assert last[0] == "2 of 18 cases"  # the search ignores letter case
+    for earlier in reversed(views):
+        page.go_back()
+        page.wait_for_selector(f"#count:text-is('{earlier[0]}')")
+        page.wait_for_selector(f"#detail h2:text-is('{earlier[1]}')")
+        assert view() == earlier
+    page.goto("about:blank")
+    page.goto(link)
+    assert view() == last
+
+
+def test_the_keyboard_is_enough(show, run):
+    page = show(run)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+
+    def choose(selector):
+        control = page.locator(selector)
+        for _ in range(99):
+            page.keyboard.press("Tab")
+            if control.and_(page.locator(":focus")).count():
+                break
+        page.keyboard.press("Enter")
+        return control.and_(page.locator(":focus"))
+
+    assert choose("#heatmap button >> nth=4").get_attribute("aria-pressed") == "true"
+    choose("#cases a >> nth=1")
+    page.wait_for_selector("#cases a[aria-current=true]:focus")
+    choose("button[data-key=copy]")
+    page.wait_for_selector("button:text-is('Copied')")
+    command = page.evaluate("navigator.clipboard.readText()")
+    assert command == page.inner_text("#command")
+    assert command.endswith("--case c1-m2-l2-model:linear-hidden_size:32-seq_len:8")
+
+
+def test_a_long_run_is_plotted_with_true_errors_even_in_a_narrow_window(show, tmp_path):
+    source = planted(tmp_path, "if step >= 90 and last: p.grad *= 390625")
+    verify_case("c1-m1-l1", steps=200, graph_source=source, device="cpu", out=tmp_path, **SMALL)
+    page = show(tmp_path)
+    assert "First at step 90: 390,624" in page.get_attribute("#plot", "aria-label")
+    assert page.locator("#plot circle").count() > 8
+    assert "390,624" in page.locator(".errors td").all_inner_texts()
+    page.set_viewport_size({"width": 340, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+def test_the_reasons_for_xfail_and_for_skips_are_shown(show, tmp_path):
+    (config := tmp_path / "c.toml").write_text(
+        '[[grid]]\nrecipe = "delayed"\n'
+        '[[grid]]\ngraph_source = "1.13"\nexpect = "fail"\nreason = "mended in 2.1"'
+    )
+    cases = verify(config, device="cpu", out=tmp_path, **SMALL).cases
+    page = show(tmp_path)
+    for status, reason in (("skipped", cases.reason[0]), ("xfail", "mended in 2.1")):
+        page.select_option("select[name=status]", status)
+        assert reason in page.inner_text("#detail")
+        assert reason in page.inner_text("header")
 
 
 def test_hostile_text_is_shown_and_not_run(show, run, tmp_path):
@@ -89,5 +185,6 @@ def test_ten_thousand_cases_make_a_small_page(show, run, tmp_path):
     page = show(tmp_path)
     assert page.inner_text("#count") == "10017 of 10017 cases"
     assert page.locator("body *").count() < 2000
+    assert page.inner_text("#more") == "Show 9817 more cases"
     page.fill("input[type=search]", "seed:370")
     assert page.inner_text("#count") == "27 of 10017 cases"

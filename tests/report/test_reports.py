@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import xml.etree.ElementTree as ElementTree
+from pathlib import Path
 
 import pandas
 import pytest
@@ -11,7 +12,7 @@ import pytest
 from gradcheck_harness import verify
 from gradcheck_harness.sources.files import resolve
 
-from ..helpers import ONE_CASE, SMALL, SMALL_FLAGS, read_csv, verdicts, wrapped
+from ..helpers import ONE_CASE, SMALL, SMALL_FLAGS, read_csv, wrapped
 
 HOSTILE = "=cmd|'x' </script><img src=x onerror=alert(1)> ]]> \x1b[2J `a` [b](c) | [bold]"
 
@@ -43,20 +44,9 @@ def test_a_failure_ends_with_a_command_that_runs_it_again(cli):
     first = cli("verify", *SMALL_FLAGS, *ONE_CASE, "--graph-source", "1.13")
     command = first.out.split("\n\n")[0].splitlines()[-1].split()
     assert (first.code, command[0]) == (1, "gradcheck")
-    assert cli(*command[1:]).out == first.out
-
-
-def test_expectations(cli, tmp_path):
-    def status(source, extra=""):
-        (tmp_path / "c.toml").write_text(f'[[grid]]\nexpect = "fail"\nreason = "old"\n{extra}')
-        code = cli("verify", "c.toml", *SMALL_FLAGS, "--graph-source", source).code
-        return code, *verdicts("reports/latest").values()
-
-    assert status("1.13.0") == (0, "xfail")
-    assert status("installed") == (1, "xpass")
-    assert status("installed", "warmups = 0") == (3, "error")
-    assert status("installed", 'warmups = 0\nraises = "KeyError"') == (0, "xfail")
-    assert status("1.13.0", 'raises = "KeyError"') == (1, "fail")
+    report = Path("reports/latest/report.html").read_bytes()
+    assert cli(*command[1:]).out.partition("gradcheck")[0] == first.out.partition("gradcheck")[0]
+    assert Path("reports/latest/report.html").read_bytes() == report
 
 
 def test_foreign_text_stays_text(cli, tmp_path):

@@ -1,7 +1,9 @@
 """Shrink, bisect and hunt."""
 
 import re
+import signal
 import subprocess
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -15,7 +17,8 @@ from gradcheck_harness.search.groups import Group
 from gradcheck_harness.sources.files import GRAPH_PY, resolve
 from gradcheck_harness.sources.releases import KNOWN_RELEASES
 
-from ..helpers import SMALL_FLAGS, edited, read_csv, verdicts
+from .. import helpers
+from ..helpers import COMMAND, SMALL_FLAGS, edited, environment, read_csv, verdicts
 
 
 def test_shrink_finds_the_smallest_case_and_the_workarounds(cli, tmp_path, device):
@@ -30,6 +33,9 @@ def test_shrink_finds_the_smallest_case_and_the_workarounds(cli, tmp_path, devic
     assert (tmp_path / "s/repro.py").read_text() in issue
     assert resolve("1.13.0").sha256 in issue
     assert "lost microbatch 2" in issue
+    trial = "repro.py was not run" if device == "cpu" else "and exits 1: "
+    for text in (finished.out, issue, (tmp_path / "s/repro.py").read_text()):
+        assert trial in text
 
 
 def test_shrink_keeps_to_one_failure_and_drops_all_else(cli):
@@ -76,11 +82,7 @@ def test_bisect_over_releases(cli):
 
 
 def test_bisect_over_commits_leaves_the_checkout_alone(cli, tmp_path):
-    def git(*arguments):
-        identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
-        command = ["git", "-C", tmp_path / "te", *identity, *arguments]
-        return subprocess.check_output(command, text=True).strip()
-
+    git = partial(helpers.git, tmp_path / "te")
     (file := tmp_path / "te" / GRAPH_PY).parent.mkdir(parents=True)
     git("init", "--quiet")
     commits = []
@@ -106,6 +108,12 @@ def test_bisect_over_commits_leaves_the_checkout_alone(cli, tmp_path):
     )
 
 
+def test_bisect_does_not_pass_when_the_newest_version_raises(cli, tmp_path):
+    helpers.wrapped(tmp_path, before="raise ValueError")
+    finished = cli("bisect", "--case", "c1-m1-l1", *SMALL_FLAGS, "--graph-source", "2.1.0,graph.py")
+    assert (finished.code, "The newest, graph.py, has no verdict." in finished.out) == (3, True)
+
+
 def hunt_flags(**fixed):
     """Narrow the draws to reuse, so that one second is enough."""
     fixed |= {"reuse_buffers": "true", "recipe": "none", "weight_cache": "false", "layers": "1"}
@@ -126,6 +134,16 @@ def test_hunt_groups_failures_and_sets_known_ones_apart(cli, tmp_path, known, co
     assert standing in title
     assert "Needs: reuse_buffers = true, input_grad = false" in (tmp_path / "h/hunt.md").read_text()
     assert (tmp_path / "h/group-1/repro.py").exists() == (standing == "NEW")
+
+
+def test_a_killed_hunt_keeps_the_failures_that_it_found(cli, tmp_path):
+    flags = hunt_flags(order="1,2,-2,-1,1,2,-2,-1", input_grad="false")
+    journal, command = tmp_path / "h/journal.jsonl", [*COMMAND, "hunt", *flags, "--out", "h"]
+    with subprocess.Popen(command, env=environment(), stderr=subprocess.DEVNULL) as process:
+        helpers.wait_for_lines(journal, 2, process)
+        process.send_signal(signal.SIGKILL)
+    finished = cli("report", "h", "--out", "h")
+    assert (finished.code, "incomplete" in finished.out) == (1, True)
 
 
 def test_a_new_defect_does_not_pass_for_a_known_one(cli, tmp_path):

@@ -1,11 +1,14 @@
 """Where a graph.py comes from, and what it offers."""
 
+import shutil
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from gradcheck_harness import verify, verify_case
-from gradcheck_harness.sources.files import GRAPH_PY
+from gradcheck_harness.sources import releases
+from gradcheck_harness.sources.files import GRAPH_PY, resolve
 from gradcheck_harness.sources.releases import fetch_wheel
 
 from ..helpers import SMALL
@@ -35,3 +38,20 @@ def test_a_wheel_a_checkout_and_a_file_are_sources(tmp_path, device):
         graph_source=sources, chunks=1, microbatches=2, layers=2, device=device, **SMALL
     )
     assert list(results.cases.status) == ["fail"] * 3
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_a_release_is_fetched_past_a_pin_and_without_pip(tmp_path, monkeypatch, installer):
+    (index := tmp_path / "index").mkdir()
+    wheel = Path(shutil.copy(fetch_wheel("1.13.0"), index))
+    (pins := tmp_path / "pins.txt").write_text("transformer-engine==2.8.0\n")
+    for name in ("PIP", "UV"):
+        monkeypatch.setenv(f"{name}_CONSTRAINT", str(pins))
+        monkeypatch.setenv(f"{name}_FIND_LINKS", str(index))
+    for name in ("PIP_NO_INDEX", "UV_OFFLINE"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("GRADCHECK_CACHE", str(tmp_path / "cache"))
+    if installer == "uv":
+        monkeypatch.setenv("UV", pytest.importorskip("uv").find_uv_bin())
+        monkeypatch.setattr(releases, "find_spec", lambda _: None)
+    assert resolve("1.13.0").content == resolve(str(wheel)).content

@@ -19,7 +19,17 @@ from gradcheck_harness.report.folder import OutputFolder
 from gradcheck_harness.sweep import pool
 from gradcheck_harness.sweep.confirm import SAMPLE, Confirmer
 
-from ..helpers import COMMAND, ONE_CASE, SMALL, SMALL_FLAGS, environment, verdicts, wrapped
+from ..helpers import (
+    COMMAND,
+    ONE_CASE,
+    SMALL,
+    SMALL_FLAGS,
+    environment,
+    run,
+    verdicts,
+    wait_for_lines,
+    wrapped,
+)
 
 OLD = (*SMALL_FLAGS, "--graph-source", "1.13.0", "--steps", "1")
 
@@ -29,6 +39,8 @@ def test_crashes_hangs_and_exceptions_cost_only_their_case(tmp_path, device):
         tmp_path,
         before="""
         if (chunks, layers) == (1, 1) and microbatches == 1: ctypes.string_at(0)
+        if (chunks, layers) == (2, 1) and microbatches == 4:
+            os.abort() if os.fork() else time.sleep(600)  # the child holds the channel open
         if (chunks, layers) == (1, 1) and microbatches == 2: time.sleep(600)
         if (chunks, layers) == (1, 1) and microbatches == 4: raise ValueError("planted")
         if (chunks, layers) == (2, 1) and microbatches == 1: os._exit(7)
@@ -45,6 +57,7 @@ def test_crashes_hangs_and_exceptions_cost_only_their_case(tmp_path, device):
         "ValueError at graph.py",
         "status 7",
         "SIGKILL",
+        "SIGABRT",
     ]
     for reason, cause in zip(errors.reason, causes, strict=True):
         assert cause in reason
@@ -119,15 +132,12 @@ def stalled_run(tmp_path):
         """,
     )
     arguments = ["verify", *SMALL_FLAGS, "--graph-source", source, "--out", tmp_path / "out"]
+    arguments += ["--chunks", "1"]
     process = subprocess.Popen(
         [*COMMAND, *map(str, arguments)], cwd=tmp_path, env=environment(), stdout=subprocess.DEVNULL
     )
-    journal = tmp_path / "out/journal.jsonl"
-    while not journal.exists() or journal.read_bytes().count(b"\n") < 27:
-        assert process.poll() is None
-        time.sleep(0.05)
-    gate_opener = gate.touch
-    return process, psutil.Process(process.pid).children(recursive=True), arguments, gate_opener
+    wait_for_lines(tmp_path / "out/journal.jsonl", 9, process)
+    return process, psutil.Process(process.pid).children(recursive=True), arguments, gate.touch
 
 
 def assert_all_end(processes):
@@ -151,9 +161,9 @@ def test_an_interrupt_leaves_valid_reports_marked_incomplete(tmp_path, number):
     assert process.wait() == 3
     assert_all_end(children)
     out = tmp_path / "out"
-    assert list(verdicts(out).values()) == ["pass"] * 26
+    assert list(verdicts(out).values()) == ["pass"] * 8
     assert json.loads((out / "run.json").read_text())["complete"] is False
-    assert "1 of 27 cases did not run" in (out / "summary.md").read_text()
+    assert "1 of 9 cases did not run" in (out / "summary.md").read_text()
     assert "incomplete" in ElementTree.parse(out / "junit.xml").find(".//error").get("message")
 
 
@@ -169,7 +179,43 @@ def test_resume_after_kill_runs_only_what_is_missing(cli, tmp_path):
     (tmp_path / "log").unlink()
     assert cli(*arguments, "--resume").code == 0
     assert (tmp_path / "log").read_text() == "ran\n"
-    assert list(verdicts(tmp_path / "out").values()) == ["pass"] * 27
+    assert list(verdicts(tmp_path / "out").values()) == ["pass"] * 9
+
+
+def test_a_killed_fork_server_is_replaced(tmp_path):
+    process, children, _, open_gate = stalled_run(tmp_path)
+    [server] = psutil.Process(process.pid).children()
+    server.kill()
+    assert_all_end(children)
+    open_gate()
+    assert process.wait() == 0
+    assert list(verdicts(tmp_path / "out").values()) == ["pass"] * 9
+
+
+def test_a_reader_that_leaves_changes_neither_exit_code_nor_reports(tmp_path):
+    command = [*COMMAND, "verify", *SMALL_FLAGS, *ONE_CASE]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(), **pipes) as process:
+        process.stdout.close()
+    assert (process.returncode, *verdicts(tmp_path / "reports/latest").values()) == (0, "pass")
+
+
+@pytest.mark.parametrize("module", ["typer", "rich"])
+def test_ctrl_c_during_the_imports_exits_130(tmp_path, module):
+    (tmp_path / f"{module}.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    finished = run(*COMMAND, "verify", cwd=tmp_path, env=environment(PYTHONPATH=tmp_path))
+    assert (finished.code, finished.err.strip()) == (130, "")
+
+
+def test_a_file_of_many_factories_is_loaded_once_before_the_run(tmp_path):
+    (tmp_path / "many.py").write_text(
+        "open('loads', 'a').write('x')\n" + "".join(f"def f{n}(spec): ...\n" for n in range(540))
+    )
+    with pool.Pool("cpu", folder=tmp_path) as workers:
+        workers.on_load = (announced := []).append
+        info = workers.prepare([make_case({"model": f"many.py:f{n}"}) for n in range(540)])
+    assert (len(info.model_files), announced) == (540, ["many.py"])
+    assert (tmp_path / "loads").read_text() == "x"
 
 
 def test_resume_refuses_results_of_anything_else(cli, tmp_path, monkeypatch):

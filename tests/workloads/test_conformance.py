@@ -77,6 +77,12 @@ def test_a_healthy_graphed_run_is_equal_even_if_it_comes_first(subject):
     assert list(compare.wrong_rows(eager, graphed, 0)) == []
 
 
+def test_every_rank_counts_its_replays(subject):
+    assert not any(remarks.replays for remarks in record(*subject).remarks)
+    for remarks in record(*subject, True).remarks:
+        assert (remarks.replays.total() > 0, remarks.unreplayed) == (True, {})
+
+
 def test_shares_sum_to_their_gradient(subject):
     tensors = record(*subject, False, Request([2], "shares", [2])).whole(2)
     shares = {key: rows for key, rows in tensors.items() if key.role == "shares"}

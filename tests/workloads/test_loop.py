@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gradcheck_harness.cases.rules import make_case
+from gradcheck_harness.cases.rules import conflict, make_case
 from gradcheck_harness.devices.cpu import CpuEngine
 from gradcheck_harness.judge.recorder import Key
 from gradcheck_harness.workloads.stack import feed, loop
@@ -60,3 +60,11 @@ def test_each_step_moves_every_bf16_weight(monkeypatch):
     record(StackWorkload(CpuEngine()), case)
     for name, parameter in parameters.items():
         assert (parameter != before[name]).float().mean() > 0.5, name
+
+
+@pytest.mark.parametrize(("recipe", "block"), [("delayed", 16), ("mxfp8", 32), ("nvfp4", 128)])
+def test_each_expert_gets_tokens_in_whole_blocks_of_its_recipe(recipe, block):
+    cases = [make_case({"model": "grouped", "recipe": recipe, "seq_len": n}) for n in range(1, 257)]
+    splits = [Setup.of(case, "cpu").expert_splits for case in cases if not conflict(case)]
+    assert len(splits) >= 3
+    assert all(tokens and tokens % block == 0 for pair in splits for tokens in pair)

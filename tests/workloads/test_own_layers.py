@@ -35,6 +35,17 @@ def test_reuse_scrambles_an_output_that_is_not_contiguous(device):
     assert check("Transposed", device, reuse_buffers=True).status == "fail"
 
 
+def test_reuse_overwrites_the_gradient_of_a_keyword(device):
+    axes = {"chunks": 1, "microbatches": 1, "layers": [2, 3], "reuse_buffers": [False, True]}
+    cases = verify(model="tests.data.kinds:TrainableKeyword", device=device, **axes).cases
+    assert list(cases.status) == ["pass", "pass", "pass", "fail"]
+    assert "the gradient of chunk1.layer3.gain.mb1" in cases.reason[3]
+
+
+def test_a_hook_from_after_capture_runs_once(device):
+    assert check("HookedLate", device).status == "pass"
+
+
 @pytest.mark.parametrize("source", ["installed", "torch"])
 def test_a_gradient_hook_from_before_capture_runs_twice(source, device):
     case = check("Hooked", device, graph_source=source, microbatches=1)

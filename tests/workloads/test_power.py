@@ -1,12 +1,13 @@
 """Does default.toml catch bugs that nobody has made yet? Each is an edit of a healthy graph.py."""
 
+from dataclasses import replace
+
 import pytest
 
-from gradcheck_harness.cases.config import load_plan
 from gradcheck_harness.cases.estimates import cost
 from gradcheck_harness.sweep.pool import Pool
 
-from ..helpers import ROOT, edited
+from ..helpers import edited, shipped
 
 # The edit, and what picks the cases to try first; the rest follow, so this only saves time.
 BUGS = {
@@ -70,18 +71,30 @@ BUGS = {
     ),
 }
 
+CAUSES = {
+    "random state not restored": "output wrong values",
+    "keywords not copied": "output wrong values",
+    "keywords matched by position": "graphed RuntimeError",
+    "second output's gradient dropped": "input_grad wrong values",
+    "gradients never cloned": "param_grad overwritten",
+    ".grad not restored": "param_grad overwritten",
+    "input gradient freed a backward early": "input_grad overwritten",
+    "output gradient's buffer freed": "graphed FreedMemory",
+    "input reused while in flight": "input_grad wrong values",
+    "uneven chunks taken for even": "graphed FreedMemory",
+    "weight gradient hooks not fired": "state hooks",
+    "weight gradient graph not replayed": "param_grad lost",
+}
+
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_default_config_catches(bug, tmp_path):
     old, new, promising = BUGS[bug]
     source = str(edited(tmp_path, old, new))
-    cases = [
-        item.case for item in load_plan(ROOT / "configs/default.toml", {"graph_source": [source]})
-    ]
+    cases = [replace(item.case, graph_source=source) for item in shipped("default")]
     cases.sort(key=lambda case: (not promising(case), cost(case)))
     with Pool("cpu", jobs=1) as pool:
         pool.prepare(cases)
         first_bad = next((r for _, r in pool.run([c] for c in cases) if r.status != "pass"), None)
     assert first_bad is not None
-    assert first_bad.status in ("fail", "error")
-    assert first_bad.failure.run != "eager"
+    assert first_bad.cause == CAUSES[bug], first_bad.reason

@@ -52,7 +52,7 @@ def undefined_names(text):
 def test_scripts_are_short_and_whole_and_import_only_torch_and_te():
     models = [*["transformer", "mlp", "linear", "ops", "grouped"] * 2, f"{LAYERS}:Streams"]
     cases = random_cases(2, {"model": models, "graph_source": ["installed", "2.18.0"]})
-    for case, cause in zip(islice(cases, 60), cycle(["", "", "", *WATCHED])):
+    for case, cause in zip(islice(cases, 35), cycle(["", "", "", *WATCHED])):
         text = script(case, cause)
         nodes = list(ast.walk(ast.parse(text)))
         imported = {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}

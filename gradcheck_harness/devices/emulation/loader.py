@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...sources.files import GraphSource
+from .graph import Graph, capture
 from .pool import Pool
 from .stand_ins import TORCH, TRANSFORMER_ENGINE
 
@@ -26,7 +27,12 @@ def te_function(source: GraphSource) -> Callable[..., Any]:
 
 def torch_function() -> Callable[..., Any]:
     real = inspect.unwrap(torch.cuda.make_graphed_callables)
-    namespace = real.__globals__ | {"torch": TORCH, "graph_pool_handle": Pool}
+    namespace = real.__globals__ | {
+        "torch": TORCH,
+        "graph_pool_handle": Pool,
+        "CUDAGraph": Graph,
+        "graph": capture,
+    }
     function = FunctionType(real.__code__, namespace, real.__name__, real.__defaults__)
     function.__kwdefaults__ = real.__kwdefaults__
     return function
@@ -35,7 +41,7 @@ def torch_function() -> Callable[..., Any]:
 def _import(
     name: str, scope: Any = None, local_scope: Any = None, fromlist: Any = (), level: int = 0
 ) -> Any:
-    if level or name.partition(".")[0] == "transformer_engine":
+    if level or name.startswith("transformer_engine"):
         return TRANSFORMER_ENGINE
     module = builtins.__import__(name, scope, local_scope, fromlist)
     if module is torch:

@@ -48,7 +48,7 @@ class Pool:
 
 
 def in_pool(tensor: Tensor) -> bool:
-    return tensor.untyped_storage().data_ptr() in _BLOCKS
+    return tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() in _BLOCKS
 
 
 def address(tensor: Tensor, stride: Sequence[int] | None = None) -> Tensor:
@@ -65,4 +65,7 @@ def _view(
     storage: torch.UntypedStorage, like: Tensor, stride: Sequence[int] | None = None
 ) -> Tensor:
     empty = torch.empty(0, dtype=like.dtype)
-    return empty.set_(storage, like.storage_offset(), like.shape, stride or like.stride())
+    view = empty.set_(storage, like.storage_offset(), like.shape, stride or like.stride())
+    torch._C._set_conj(view, like.is_conj())
+    torch._C._set_neg(view, like.is_neg())
+    return view

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from .errors import Gap
 from .graph import Graph, capture
+from .hosts import Sides, synchronize
 from .pool import Pool, address
 
 
@@ -21,34 +23,64 @@ class _Overlay:
         return getattr(self._module, name)
 
 
-class _Stream(nullcontext[None]):
-    """The CPU runs everything in order, so a stream has nothing to wait for."""
+class _Partial(SimpleNamespace):
+    """Stands in for part of something. To use the rest is to meet a gap of ours."""
 
-    def wait_stream(self, other: object) -> None: ...
+    def __getattr__(self, name: str) -> Any:
+        real = vars(self).get("_real")
+        if real is not None:
+            getattr(real, name)  # a name that it lacks too is the file's own mistake
+        raise Gap(f"{self._title}.{name}")
 
-    def wait_event(self, event: object) -> None: ...
 
-    def synchronize(self) -> None: ...
+def _nothing(*_: object, **__: object) -> None: ...
 
 
-_CURRENT_STREAM = _Stream()
+def _no_scope(*_: object, **__: object) -> nullcontext[None]:
+    return nullcontext()
+
+
+class _InOrder(nullcontext[None]):
+    """A stream or an event. The CPU runs everything in order, so neither has anything to do."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        super().__init__()
+
+    wait_stream = wait_event = wait = record = staticmethod(_nothing)
+    synchronize = staticmethod(synchronize)
+
+    def record_event(self, *_: object) -> "_InOrder":
+        return self
+
+
+_CURRENT_STREAM = _InOrder()
 
 TORCH = _Overlay(
     torch,
     _C=_Overlay(torch._C, _graph_pool_handle=Pool),
-    cuda=SimpleNamespace(
+    cuda=_Partial(
+        _title="torch.cuda",
+        _real=torch.cuda,
         CUDAGraph=Graph,
         graph=capture,
         graph_pool_handle=Pool,
-        Stream=_Stream,
-        stream=nullcontext,
-        current_stream=lambda: _CURRENT_STREAM,
-        synchronize=lambda: None,
-        empty_cache=lambda: None,
+        is_current_stream_capturing=lambda: Sides.capturing,
+        Stream=_InOrder,
+        Event=_InOrder,
+        stream=_no_scope,
+        device=_no_scope,
+        current_stream=lambda *_, **__: _CURRENT_STREAM,
+        default_stream=lambda *_, **__: _CURRENT_STREAM,
+        synchronize=synchronize,
+        empty_cache=_nothing,
+        nvtx=_Partial(
+            _title="torch.cuda.nvtx", range=_no_scope, range_push=_nothing, range_pop=_nothing
+        ),
+        is_available=lambda: True,
         current_device=lambda: 0,
         default_generators=(torch.default_generator,),
-        get_rng_state=torch.get_rng_state,
-        set_rng_state=torch.set_rng_state,
+        get_rng_state=lambda *_, **__: torch.get_rng_state(),
+        set_rng_state=lambda state, *_, **__: torch.set_rng_state(state),
     ),
 )
 
@@ -58,10 +90,6 @@ def _make_weak_ref(value: Any) -> Any:
     return tree_map_only(
         torch.Tensor, lambda t: address(t, torch.empty(t.shape, device="meta").stride()), value
     )
-
-
-def _autocast(*_: object, **__: object) -> nullcontext[None]:
-    return nullcontext()
 
 
 class BaseModule(torch.nn.Module):
@@ -76,29 +104,39 @@ class BaseModule(torch.nn.Module):
         """See `get_fp8_meta_tensors`."""
 
 
+class _Fp8State(_Partial):
+    def __getattr__(self, name: str) -> Any:
+        """With FP8 off, nothing reads what a setter would set."""
+        return _nothing if name.startswith("set_") else super().__getattr__(name)
+
+
+class _Absent(type):
+    """A class with no instances, which is all that `isinstance` and annotations need."""
+
+    def __call__(cls, *_: object, **__: object) -> None:
+        raise Gap(f"TE's {cls.__name__}")
+
+    def __getattr__(cls, name: str) -> Any:
+        raise Gap(f"TE's {cls.__name__}.{name}")
+
+
 class _TransformerEngine:
-    """Every TE module at once, with FP8 off."""
+    """Every TE module at once, its C++ extension too, with FP8 off."""
 
     TransformerEngineBaseModule = BaseModule
-    FP8GlobalStateManager = SimpleNamespace(
+    FP8GlobalStateManager = _Fp8State(
+        _title="TE's FP8GlobalStateManager",
         is_fp8_enabled=lambda: False,
         is_first_fp8_module=lambda: False,
     )
-    autocast = fp8_autocast = staticmethod(_autocast)
+    autocast = fp8_autocast = staticmethod(_no_scope)
     make_weak_ref = staticmethod(_make_weak_ref)
     get_default_fp8_recipe = staticmethod(lambda: SimpleNamespace(amax_history_len=0))
     get_all_rng_states = staticmethod(dict[str, torch.Generator])
     graph_safe_rng_available = staticmethod(lambda: True)
 
     def __getattr__(self, name: str) -> type:
-        """Return a class with no instances, which is all that `isinstance` and annotations need."""
-
-        def refuse(*_: object, **__: object) -> None:
-            raise NotImplementedError(
-                f"this graph.py calls TE's {name}, which the CPU engine lacks. Run it on a GPU."
-            )
-
-        return type(name, (), {"__new__": refuse})
+        return _Absent(name, (), {})
 
 
 TRANSFORMER_ENGINE = _TransformerEngine()

@@ -85,7 +85,8 @@ class _Cutter(Folder):
                 return None
         cut = self.visit(node)
         head = cut.test if isinstance(cut, ast.If) else cut
-        compound = isinstance(cut, list | ast.For | ast.With | ast.FunctionDef | None)
+        head = cut.iter if isinstance(cut, ast.For) else head
+        compound = isinstance(cut, list | ast.With | ast.FunctionDef | None)
         return cut if compound or not self._is_omitted(head) else None
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.FunctionDef:

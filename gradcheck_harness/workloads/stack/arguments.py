@@ -6,12 +6,18 @@ What a release offers is read from its function, never from its number.
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import torch
+
 from ...cases import schedules
+from ...devices.emulation import loader
 from ...errors import Unsupported
 from ...sources.files import GraphSource
 from .setup import Setup
+from .spec import layer_spec
+from .torch_layers import Linear
 
 
 @dataclass(frozen=True)
@@ -37,10 +43,9 @@ def graph_api(case: Setup, source: GraphSource, function: Callable[..., Any]) ->
             raise Unsupported(f"this make_graphed_callables has no {feature} ({names[0]})")
         return name
 
-    # These two features changed no signature, so the code itself is asked.
-    if case.delayed and b"backward_dw" not in source.content:
+    if case.delayed and "backward_dw" not in source.names():  # it changed no signature
         raise Unsupported("this make_graphed_callables has no delayed weight gradients")
-    half_entries = case.delayed and b"0.5" in source.content
+    half_entries = case.delayed and not case.shared and _takes_half_entries(source)
 
     if not case.shared:
         order = case.full_order()
@@ -55,14 +60,40 @@ def graph_api(case: Setup, source: GraphSource, function: Callable[..., Any]) ->
     # A release without this argument never clones, which is what the case asks for.
     if not case.clone_grads and ("clone_param_grads_on_return" in offered or takes_any):
         arguments["clone_param_grads_on_return"] = False
-    cache = (
+    cached = (
         need("weight cache", "cache_quantized_params", "fp8_weight_caching") if case.caches else ""
     )
     recipe = need("FP8", "recipe", "fp8_recipe") if case.quantized else ""
     if case.quantized:
         switch = need("FP8", "enabled", "fp8_enabled")
         arguments[switch] = case.quantized_layers if case.first_last_bf16 else True
-        per_layer = switch not in offered or "tuple" in str(offered[switch].annotation).lower()
+        per_layer = switch not in offered or offered[switch].annotation not in (bool, "bool")
         if case.first_last_bf16 and not per_layer:
             raise Unsupported("this make_graphed_callables has one FP8 switch for all layers")
-    return GraphApi(function, arguments, cache, recipe)
+    return GraphApi(function, arguments, cached, recipe)
+
+
+@cache
+def _takes_half_entries(source: GraphSource) -> bool:
+    """Found by trying on emulated graphs, since this too changed no signature.
+
+    A file that takes neither form of order gets half entries, and the case shows what it raises.
+    """
+    spec = layer_spec(Setup(delay_wgrad="immediate", dtype="fp32"), 0)
+
+    def captures(order: list[float]) -> bool:
+        layer = type("Probe", (Linear,), {})(spec, 1, 1)  # a failed capture leaves a class patched
+        sample = torch.ones(1, 1, requires_grad=True)
+        try:
+            loader.te_function(source)(
+                (layer,),
+                [(sample,)],
+                allow_unused_input=True,
+                _order=order,
+                _num_layers_per_chunk=[1],
+            )
+        except Exception:
+            return False
+        return True
+
+    return captures([1, -1, -1.5]) or not captures([1, -1])

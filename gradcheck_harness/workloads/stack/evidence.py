@@ -15,30 +15,20 @@ from torch.overrides import TorchFunctionMode
 from ...judge.exceptions import is_framework
 from ...judge.recorder import Recorder
 from .gradients import gradient_of
-from .layers import Parameters, named_modules
+from .layers import Parameters
+from .observer import Observer
+from .risks import changed_names, python_state
 from .setup import Setup
 
 _PLAIN = (bool, int, float, str)
 _Call = tuple[str, str, tuple[Any, ...]]  # the line, the operation, and its Python numbers
 
 
-class Observer:
-    """Looks on, to answer the recorder's question. This one does nothing."""
-
-    def attach(self, layers: list[Any], parameters: Parameters) -> None: ...
-
-    def watching(self, index: int) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def after_pass(self, action: str, chunk: int, microbatch: int) -> None: ...
-
-    def after_step(self) -> None: ...
-
-
-def observer_for(case: Setup, recorder: Recorder) -> Observer:
+def evidence_for(case: Setup, recorder: Recorder) -> Observer | None:
+    """Return what answers the recorder's question."""
     if recorder.question == "shares":
         return _Shares(case, recorder)
-    return _Overwrites(recorder) if recorder.question == "overwrites" else Observer()
+    return _Overwrites(recorder) if recorder.question == "overwrites" else None
 
 
 class _Shares(Observer):
@@ -52,10 +42,10 @@ class _Shares(Observer):
 
     def attach(self, layers: list[Any], parameters: Parameters) -> None:
         self._layers, self._parameters = layers, parameters
-        self._attributes = self._plain_attributes()
+        self._state = python_state(self._case, layers) if self._case.own_model else {}
 
     def watching(self, index: int) -> AbstractContextManager[Any]:
-        if not self._case.own_model or self._recorder.remarks.varying_python:
+        if not self._case.own_model:
             return nullcontext()
         self._calls[index].append([])
         return _CallLog(self._calls[index][-1])
@@ -79,44 +69,39 @@ class _Shares(Observer):
         for name, shares in self._shares.items():
             self._recorder.add(name, "param_grad", shares, "shares")
         self._shares, self._totals = {}, {}
-        remarks = self._recorder.remarks
-        remarks.varying_python = remarks.varying_python or self._variation()
-        for calls in self._calls.values():
+        varying = self._recorder.remarks.varying_python
+        for index, calls in self._calls.items():
+            if (layer := self._case.layer_names[index]) not in varying and (
+                how := self._variation(calls)
+            ):
+                varying[layer] = how
             del calls[1:]
 
-    def _variation(self) -> str:
-        """Say where an own layer's operations change from call to call, which a graph's cannot."""
-        for first, *later in self._calls.values():
-            for calls in later:
-                if calls == first:
-                    continue
-                pairs = enumerate(zip(first, calls, strict=False))
-                split = next((i for i, (a, b) in pairs if a != b), min(len(first), len(calls)))
-                place = (calls if split < len(calls) else first)[split][0]
-                now = self._plain_attributes()
-                moved = {key[1] for key, value in now.items() if self._attributes.get(key) != value}
-                names = f", as self.{', self.'.join(sorted(moved))} changes" if moved else ""
-                return f"its operations or their arguments vary from call to call at {place}{names}"
-        return ""
-
-    def _plain_attributes(self) -> dict[tuple[str, str], object]:
-        return {
-            (prefix, name): value
-            for prefix, module in named_modules(self._case, self._layers)
-            if not type(module).__module__.startswith(("torch.", "transformer_engine."))
-            for name, value in vars(module).items()
-            if isinstance(value, _PLAIN)
-        }
+    def _variation(self, logs: list[list[_Call]]) -> str:
+        """Say where a layer's operations change from call to call, which a graph's cannot."""
+        first = logs[0]
+        if (calls := next((calls for calls in logs if calls != first), None)) is None:
+            return ""
+        pairs = enumerate(zip(first, calls, strict=False))
+        split = next((i for i, (a, b) in pairs if a != b), min(len(first), len(calls)))
+        place = (calls if split < len(calls) else first)[split][0]
+        moved = changed_names(self._state, python_state(self._case, self._layers))
+        names = f", as {', '.join(moved)} changes" if moved else ""
+        return f"its operations or their arguments vary from call to call at {place}{names}"
 
 
 class _CallLog(TorchFunctionMode):
-    """Logs the torch calls that the user's code makes. TE's own vary for good reasons."""
+    """Logs the user's torch calls that a gradient flows through. TE's own vary for good reasons,
+    and a lazy table or a statistic on the side is no evidence against the layer's output."""
 
     def __init__(self, calls: list[_Call]) -> None:
         super().__init__()
         self._calls = calls
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not (isinstance(result, Tensor) and result.requires_grad):
+            return result
         frame: FrameType | None = sys._getframe(1)
         while frame and _origin(frame.f_code.co_filename) == "torch":
             frame = frame.f_back
@@ -124,7 +109,7 @@ class _CallLog(TorchFunctionMode):
             numbers = tuple(a for a in (*args, *(kwargs or {}).values()) if isinstance(a, _PLAIN))
             place = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
             self._calls.append((place, getattr(func, "__name__", ""), numbers))
-        return func(*args, **(kwargs or {}))
+        return result
 
 
 @cache
@@ -167,5 +152,6 @@ class _Overwrites(Observer):
     def _inspect(self, name: str, _: object = None) -> None:
         left, now = self._left.pop(name, None), self._parameters[name].grad
         if left is not None and now is not None:
+            left, now = left.to_dense(), now.to_dense()
             moved = ((left != now) & ~(left.isnan() & now.isnan())).any()
             self._changed[name] = moved | self._changed.get(name, False)

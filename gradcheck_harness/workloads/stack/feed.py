@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from . import checks
 from .setup import Setup
@@ -41,7 +42,7 @@ def keywords(case: Setup, tables: list[Tensor], index: int, step: int, microbatc
         generator = seeded(case, "kwargs", step, microbatch, index)
         made = case.factory.make_kwargs(layer_spec(case, index), generator)
         checks.check_keywords(made)
-        return made
+        return tree_map(new_leaf, made)
     return {
         **({"attention_mask": mask(case, index, step, microbatch)} if case.mask != "none" else {}),
         **(
@@ -54,6 +55,10 @@ def keywords(case: Setup, tables: list[Tensor], index: int, step: int, microbatc
             else {}
         ),
     }
+
+
+def new_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor
 
 
 def mask(case: Setup, index: int, *key: int) -> Tensor:

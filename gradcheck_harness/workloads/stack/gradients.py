@@ -73,7 +73,17 @@ def update(case: Setup, trained: list[Any]) -> None:
     """An SGD step with gradients clipped to 1, which no depth of stack blows up."""
     if moved := [parameter for parameter in trained if gradient_of(case, parameter) is not None]:
         gradients = [gradient_of(case, parameter) for parameter in moved]
-        clipped = torch._foreach_clamp_min(torch._foreach_clamp_max(gradients, 1.0), -1.0)
-        torch._foreach_add_(moved, clipped, alpha=-LEARNING_RATE)
+        if case.own_model:  # whose tensors may be complex or sparse
+            for parameter, gradient in zip(moved, gradients, strict=True):
+                parameter.add_(clipped_like(parameter, gradient), alpha=-LEARNING_RATE)
+        else:
+            clipped = torch._foreach_clamp_min(torch._foreach_clamp_max(gradients, 1.0), -1.0)
+            torch._foreach_add_(moved, clipped, alpha=-LEARNING_RATE)
         if case.grads in ("zeroed", "preallocated"):
             torch._foreach_zero_(gradients)
+
+
+def clipped_like(parameter: Any, gradient: Any) -> Any:
+    dense = gradient.to_dense()
+    clipped = dense.sgn() * dense.abs().clamp(max=1)
+    return clipped if parameter.layout == torch.strided else clipped.sparse_mask(parameter)

@@ -44,8 +44,27 @@ def build_stack(case: Setup) -> tuple[list[Any], Parameters]:
 
 def build_layer(case: Setup, index: int) -> Any:
     if case.own_model:
-        return case.factory(layer_spec(case, index))
+        with ZerosForEmpty():
+            return case.factory(layer_spec(case, index))
     return te_layers.build(case) if case.device == "cuda" else torch_layers.build(case)
+
+
+class ZerosForEmpty(torch.overrides.TorchFunctionMode):
+    """Or a workspace that nothing has written yet would differ between any two runs."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty):
+            result.data.zero_()
+        return result
+
+
+def after_capture(case: Setup, layers: list[Any]) -> None:
+    if case.has_after_capture:
+        for index, layer in enumerate(layers):
+            case.factory.after_capture(
+                layer_spec(case, index), layer.core if case.dressed else layer
+            )
 
 
 class Dressed(torch.nn.Module):

@@ -11,10 +11,11 @@ from torch.utils._pytree import tree_leaves
 from ...devices.engine import MemoryWatch
 from . import checks, fp8, gradients, watches
 from .arguments import GraphApi
+from .attributes import unregistered_weights
 from .capture import Examples, capture
-from .evidence import Observer
 from .feed import first_inputs, keywords, noise, rotary_table
-from .layers import build_stack, named_modules
+from .layers import after_capture, build_stack, named_modules
+from .observer import Observer
 from .setup import Setup
 
 
@@ -31,6 +32,9 @@ def train(
 ) -> None:
     """One rank's pipeline. Chunks are chained, and a copy stands in for each send."""
     layers, parameters = build_stack(case)
+    modules = named_modules(case, layers)
+    if case.own_model:
+        parameters |= unregistered_weights(modules, parameters)
     trained = [parameter for parameter in parameters.values() if parameter.requires_grad]
     gradients.allocate_gradients(case, trained)
     recipe = fp8.make_recipe(case) if case.quantized else None
@@ -41,11 +45,12 @@ def train(
             if graphs
             else {slot: layers[slot[0]] for slot in case.slots}
         )
+    after_capture(case, layers)
     hook_calls = watches.count_hook_calls(layers, parameters)
     gradients.install_hooks(case, layers, trained)
     observer.attach(layers, parameters)
-    modules = named_modules(case, layers)
     watches.record_buffers(recorder, modules, True)
+    watches.record_attributes(case, recorder, modules, parameters, True)
 
     # By chunk and microbatch, for as long as each is in flight.
     inputs: dict[tuple[int, int], list[Tensor]]
@@ -53,6 +58,7 @@ def train(
     received: dict[tuple[int, int], list[Any]]
     inputs, outputs, received = {}, {}, {}
     side_outputs: dict[tuple[int, int], list[tuple[str, Tensor]]] = {}
+    keyword_inputs: dict[tuple[int, int], list[tuple[str, Tensor]]] = {}
     held_outputs: dict[tuple[int, int], watches.Held] = {}
     held: watches.Held = []
 
@@ -65,6 +71,7 @@ def train(
             ]
         carried = inputs[chunk, microbatch]
         side_outputs[chunk, microbatch] = []
+        keyword_inputs[chunk, microbatch] = []
         held_outputs[chunk, microbatch] = []
         # Megatron opens one autocast per chunk for delayed scaling, and otherwise one per layer.
         with fp8.autocast(recipe) if case.recipe == "delayed" else nullcontext():
@@ -79,6 +86,7 @@ def train(
                     if case.has_keywords
                     else {}
                 )
+                keyword_inputs[chunk, microbatch] += trainable_keywords(prefix, named)
                 with (
                     fp8.autocast(recipe)
                     if case.recipe not in ("none", "delayed")
@@ -91,8 +99,10 @@ def train(
                         **named,
                         **({"is_first_microbatch": microbatch == 0} if cached else {}),
                     )
+                operands = carried, named
                 carried = results = tree_leaves(returned) if case.several_outputs else [returned]
                 checks.check_outputs(prefix, results, len(inputs[chunk, microbatch]))
+                observer.called(index, operands, results)
                 if case.several_outputs:
                     carried = results[: len(inputs[chunk, microbatch])]
                 for position, output in enumerate(results):
@@ -135,6 +145,8 @@ def train(
                 name = f"chunk{chunk + 1}.input{label(case, position)}.mb{microbatch + 1}"
                 recorder.add(name, "input_grad", tensor.grad)
                 held.append((name, "input_grad", tensor.grad))
+        for name, tensor in keyword_inputs.pop((chunk, microbatch)):
+            recorder.add(f"{name}.mb{microbatch + 1}", "input_grad", tensor.grad)
         if chunk:
             received[chunk - 1, microbatch] = [
                 None if t.grad is None else t.grad.detach().clone() for t in sent
@@ -157,6 +169,7 @@ def train(
         for name, parameter in parameters.items():
             recorder.add(name, "param_grad", gradients.gradient_of(case, parameter), settled=True)
         watches.record_buffers(recorder, modules, False)
+        watches.record_attributes(case, recorder, modules, parameters, False)
         watches.record_scaling(case, recorder, modules)
         watches.record_hook_calls(recorder, parameters, hook_calls)
         recorder.end_step()
@@ -169,6 +182,15 @@ def send(case: Setup, tensor: Tensor, requires_grad: bool) -> Tensor:
         .clone()
         .requires_grad_(requires_grad and (not case.own_model or tensor.is_floating_point()))
     )
+
+
+def trainable_keywords(layer: str, named: dict[str, Any]) -> list[tuple[str, Tensor]]:
+    return [
+        (f"{layer}.{key}{position + 1 if position else ''}", tensor)
+        for key, value in named.items()
+        for position, tensor in enumerate(tree_leaves(value))
+        if tensor.requires_grad
+    ]
 
 
 def label(case: Setup, position: int) -> int | str:

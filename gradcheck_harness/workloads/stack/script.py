@@ -45,12 +45,16 @@ def _unneeded(case: Setup, result: CaseResult) -> set[str]:
     failure = result.failure
     kind, symptom = (failure.tensor_kind, failure.symptom) if failure else (None, None)
     state = kind == "state" and symptom != "hooks"
+    unregistered = case.own_model and kind == "param_grad" and symptom == "lost"
     needed = {
-        "observer checks": False,
+        "observer operands checks ZerosForEmpty": False,
         "memory": failure and failure.kind == "freed memory",
         "look_again held held_outputs": symptom == "overwritten" and kind != "param_grad",
         "hook_calls count_hook_calls record_hook_calls": symptom == "hooks",
-        "modules record_buffers record_scaling": state,
+        "record_buffers record_attributes record_scaling": state,
+        "unregistered_weights": unregistered,
+        "modules": state or unregistered,
+        "keyword_inputs": case.makes_keywords and kind == "input_grad",
         "recipe": case.quantized,
         "tables": case.rotary != "none",
         "named": case.has_keywords,

@@ -91,9 +91,9 @@ class Setup(Case):
 
     @cached_property
     def expert_splits(self) -> list[int]:
-        """The tokens of the grouped model's two experts: uneven, in sizes that FP8 takes."""
-        tokens = self.seq_len * self.batch_size
-        first = tokens // 64 * 16 or tokens // 2
+        """The tokens of the grouped model's two experts: uneven, in sizes that the recipe takes."""
+        tokens, block = self.seq_len * self.batch_size, self.expert_block
+        first = tokens // (4 * block) * block or (block if self.quantized else tokens // 2)
         return [first, tokens - first]
 
     @cached_property
@@ -107,6 +107,10 @@ class Setup(Case):
     @cached_property
     def makes_keywords(self) -> bool:
         return self.own_model and getattr(self.factory, "make_kwargs", None) is not None
+
+    @cached_property
+    def has_after_capture(self) -> bool:
+        return self.own_model and getattr(self.factory, "after_capture", None) is not None
 
     @cached_property
     def has_keywords(self) -> bool:

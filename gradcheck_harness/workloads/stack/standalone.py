@@ -16,9 +16,9 @@ from ...devices.freed_memory import claim_free_memory, poison
 from ...sources.files import SWAPPED_FILE
 from .arguments import GraphApi
 from .capture import Examples
-from .evidence import Observer
 from .fp8 import reset_fp8
 from .loop import train
+from .observer import Observer
 from .setup import Setup
 
 

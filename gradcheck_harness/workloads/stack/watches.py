@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...failure import TensorKind
 from ...judge.recorder import Role
+from .attributes import contents
 from .fp8 import scaling_state
 from .gradients import delayed_hook
 from .layers import Modules, Parameters
@@ -46,6 +47,22 @@ def record_buffers(recorder: Tape, modules: Modules, initial: bool) -> None:
             if buffer is not None and buffer.numel():
                 label = f"{prefix}.{name}{'@start' * initial}"
                 recorder.add(label, "state", buffer, "initial" if initial else "value")
+
+
+def record_attributes(
+    case: Setup, recorder: Tape, modules: Modules, parameters: Parameters, initial: bool
+) -> None:
+    """The tensors that are neither buffers nor trained."""
+    if case.own_model:
+        known = set(parameters.values())
+        found = {
+            name: t for name, t in contents(modules) if isinstance(t, Tensor) and t not in known
+        }
+        found |= {name: p for name, p in parameters.items() if not p.requires_grad}
+        for name, tensor in found.items():
+            if tensor.numel() and not tensor.is_meta:
+                label = f"{name}{'@start' * initial}"
+                recorder.add(label, "state", tensor, "initial" if initial else "attribute")
 
 
 def record_scaling(case: Setup, recorder: Tape, modules: Modules) -> None:

@@ -1,7 +1,7 @@
 """The `stack` workload, as the judge sees it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +17,11 @@ from . import fp8, own
 from .arguments import graph_api
 from .attention import AttentionChoice
 from .capture import Examples
-from .evidence import Observer, observer_for
+from .evidence import evidence_for
 from .loop import train
+from .observer import Observer, Observers
+from .replays import Replays
+from .risks import Risks
 from .script import script
 from .setup import Setup
 
@@ -39,27 +42,21 @@ class StackWorkload(Workload):
             examples = self._examples_for(case, graphs)
             self._reset(setup)
             api, memory = _NO_GRAPHS, MemoryWatch()
+            proof: Observer | None = Risks(setup, self.engine, recorder) if case.own_model else None
             if graphs:
                 api = graph_api(setup, source, self.engine.graph_function(source))
                 if case.earlier_capture != "none":
                     # No reset follows: what this leaves behind in the process is the point.
-                    memory = self.engine.memory_watch(trace_frees=False)
-                    train(
-                        setup, api, _Ignorer(), True, examples, 1, case.caches, memory, Observer()
-                    )
+                    watch = self.engine.memory_watch(trace_frees=False)
+                    self._train(setup, api, _Ignorer(), examples, 1, case.caches, watch, None)
+                    del watch
                 memory = self.engine.memory_watch(trace_frees=recorder.question == "frees")
-            observer = observer_for(setup, recorder)
-            train(
-                setup,
-                api,
-                recorder,
-                graphs,
-                examples,
-                case.steps,
-                case.weight_cache,
-                memory,
-                observer,
+                proof = Replays(setup, self.engine.replays, recorder.remarks)
+            observer = Observers(proof, evidence_for(setup, recorder))
+            doubts = self._train(
+                setup, api, recorder, examples, case.steps, case.weight_cache, memory, observer
             )
+        recorder.remarks.notes += doubts
         recorder.remarks.stray_write = memory.stray_write()
         if self._attention and (chosen := self._attention.in_use()):
             recorder.remarks.kernels["attention"] = chosen
@@ -72,7 +69,9 @@ class StackWorkload(Workload):
         self._train_eagerly(Case(chunks=1, microbatches=1, layers=(1,)), recorder, {})
         recorder.finish()
 
-    def reproducer(self, case: Case, source: GraphSource, result: CaseResult) -> str:
+    def reproducer(self, case: Case, source: GraphSource, result: CaseResult) -> str | None:
+        if result.failure and result.failure.kind in ("no replay", "emulation gap"):
+            return None  # its numbers would agree
         setup = Setup.of(case, "cuda")
         return script(setup, graph_api(setup, source, self.engine.graph_function(source)), result)
 
@@ -88,8 +87,30 @@ class StackWorkload(Workload):
     def _train_eagerly(self, case: Case, recorder: Any, examples: Examples) -> None:
         """Train for one step."""
         self._reset(setup := Setup.of(case, self._device))
-        cached = case.weight_cache
-        train(setup, _NO_GRAPHS, recorder, False, examples, 1, cached, MemoryWatch(), Observer())
+        self._train(
+            setup, _NO_GRAPHS, recorder, examples, 1, case.weight_cache, MemoryWatch(), None
+        )
+
+    def _train(
+        self,
+        case: Setup,
+        api: Any,
+        recorder: Any,
+        examples: Examples,
+        steps: int,
+        cached: bool,
+        memory: MemoryWatch,
+        observer: Observer | None,
+    ) -> list[str]:
+        """Return what the engine could not know about the user's code."""
+        graphs = api is not _NO_GRAPHS
+        with (
+            self.engine.running_own_code(case.seed) if case.own_model else nullcontext([]) as doubts
+        ):
+            train(
+                case, api, recorder, graphs, examples, steps, cached, memory, observer or Observer()
+            )
+        return doubts
 
     def _reset(self, case: Setup) -> None:
         if not self._attention:

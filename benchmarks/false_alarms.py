@@ -1,0 +1,62 @@
+"""`python -m benchmarks.false_alarms`: drawn cases outside the known findings must pass."""
+
+import argparse
+from collections import Counter
+from contextlib import suppress
+
+from gradcheck_harness.cases.case import Case
+from gradcheck_harness.cases.draw import random_cases
+from gradcheck_harness.cases.rules import why_gpu
+from gradcheck_harness.sweep.pool import Pool
+
+
+def known_finding(c: Case) -> str | None:
+    """Return the finding whose trigger the case has, as docs/findings.md gives it."""
+    cached_norm = (
+        c.caches and c.recipe in ("delayed", "current") and c.model in ("mlp", "transformer")
+    )
+    triggers = {
+        "reuse-drops-requires-grad": c.reuse_buffers and not c.input_grad,
+        "reuse-overwrites-keyword": c.reuse_buffers and c.rotary == "per_chunk",
+        "reuse-overwrites-wgrad-input": c.reuse_buffers and c.delay_wgrad == "late",
+        "delayed-gradient-lost": c.delayed
+        and (c.bias or c.grads != "main_grad" or not c.fuse_wgrad),
+        "weight-cache-flag-leaks": c.quantized and c.caches and not c.weight_cache,
+        "checkpoint-redraws-dropout": c.recompute and c.dropout,
+        "checkpoint-frees-cached-weight": c.recompute and cached_norm,
+        "checkpoint-drops-ops-fp8": c.recompute and c.quantized and c.model == "ops",
+        "no-warmup-raises": not c.warmups,
+        "grad-aliases-buffer": not c.clone_grads and c.grads in ("set_to_none", "zeroed"),
+    }
+    return next((name for name, holds in triggers.items() if holds), None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--cases", type=int, default=5000, help="skipped ones do not count")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    counts = Counter[str]()
+    with Pool(options.device) as pool, suppress(KeyboardInterrupt):
+        info = pool.prepare([Case()])
+        print(info.engine_note, flush=True)
+        draws = (
+            case
+            for case in random_cases(options.seed, {})
+            if not known_finding(case) and not (info.engine == "cpu" and why_gpu(case))
+        )
+        for _, result in pool.run([case] for case in draws):
+            counts[result.status] += 1
+            if result.status not in ("pass", "skipped") or (
+                result.status == "pass" and result.reason
+            ):
+                print(f"{result.status} {result.case}\n  {result.reason}", flush=True)
+            if counts.total() - counts["skipped"] >= options.cases:
+                break
+    print(dict(counts))
+    raise SystemExit(counts["pass"] < options.cases)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""The commands, and how a run of one ends."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from .. import __version__
+from ..errors import UsageError
+from ..judge.results import ExitCode
+from ..provenance import COMMAND
+from . import doctor, hunt, search, sweep
+from .options import DEFAULT_FOLDERS, normalised
+
+app = typer.Typer(
+    help="Check that CUDA graphs give the same gradients as eager training.",
+    epilog="Exit status: 0 verified, 1 a case failed, 2 bad usage, 3 inconclusive.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command("verify")(sweep.verify)
+app.command("list")(sweep.list_cases)
+app.command("report")(sweep.report)
+app.command("shrink")(search.shrink)
+app.command("bisect")(search.bisect)
+app.command("hunt")(hunt.hunt)
+app.command("doctor")(doctor.doctor)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"gradcheck-harness {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None: ...
+
+
+def run(arguments: Sequence[str] | None) -> NoReturn:
+    typed = list(sys.argv[1:] if arguments is None else arguments)
+    folder = _output_folder(words := normalised(typed))
+    earlier = _stamp(folder)
+    COMMAND.set(shlex.join(["gradcheck", *typed]))
+    with redirect_stdout(_Forgiving(sys.stdout)), redirect_stderr(_Forgiving(sys.stderr)):
+        code = _exit_code(words)
+        if code == ExitCode.USAGE and folder and earlier and _stamp(folder) == earlier:
+            from ..report.folder import stored_run
+
+            if started := stored_run(folder).get("started"):
+                _complain(f"The reports in {folder} are from an earlier run, started {started}.")
+        sys.stdout.flush()
+    raise SystemExit(code)
+
+
+def _exit_code(words: list[str]) -> str | int | None:
+    try:
+        app(words, prog_name="gradcheck")
+    except SystemExit as end:
+        return end.code
+    except UsageError as error:
+        _complain(str(error))
+    except OSError as error:
+        named = isinstance(error.filename, str | bytes)
+        place = f" ({os.fsdecode(error.filename)})" if named else ""
+        _complain(f"{error.strerror or error}{place}. Mend that; --resume keeps finished cases.")
+    return ExitCode.USAGE
+
+
+def _output_folder(words: list[str]) -> Path | None:
+    """Found without the parser, which may be what refuses the command."""
+    given = [b for a, b in pairwise(words) if a == "--out"]
+    given += [word.removeprefix("--out=") for word in words if word.startswith("--out=")]
+    return Path(given[-1]) if given else DEFAULT_FOLDERS.get(words[0] if words else "")
+
+
+def _stamp(folder: Path | None) -> int | None:
+    with suppress(OSError, ValueError):
+        return (folder / "run.json").stat().st_mtime_ns if folder else None
+    return None
+
+
+def _complain(message: str) -> None:
+    from ..report.text import printable
+
+    print(f"gradcheck: {printable(message)}", file=sys.stderr)
+
+
+class _Forgiving:
+    """A stream whose reader may leave, as `head` does, without changing the verdict."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._forgive(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._forgive(self._stream.flush)
+
+    def _forgive(self, action: Callable[..., object], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())

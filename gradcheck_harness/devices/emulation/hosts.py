@@ -1,0 +1,190 @@
+"""Telling the tensors that would be on the host from those that would be on the GPU.
+
+On the CPU engine both are in one memory. A tensor counts as the host's if the user's code made it
+with no `device`, or with the word "cpu". Work on those alone is Python's, and no part of a graph.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any, ClassVar
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils import _device
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .errors import HostRead, Refused
+from .trees import leaves
+
+_HARNESS = str(Path(__file__).parents[2])
+_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__format__)
+_MOVES = (Tensor.to, Tensor.cpu, Tensor.type_as)
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_IS_CUDA = (Tensor.is_cuda.__get__, Tensor.is_cpu.__get__)  # type: ignore[attr-defined]
+
+
+class Sides(TorchFunctionMode):
+    """Without `tracking` every tensor is the device's, as in our own layers."""
+
+    current: ClassVar["Sides | None"] = None
+    capturing: ClassVar[bool] = False
+
+    def __init__(self, tracking: bool = False, seed: int = 0) -> None:
+        super().__init__()
+        self.tracking = tracking
+        self.random_state = torch.Generator().manual_seed(seed + 1).get_state()
+        """The host's own stream. torch's one generator serves the device."""
+        self.doubts: list[str] = []
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def is_host(self, leaf: Any) -> bool:
+        return _is_dense(leaf) and leaf.untyped_storage() in self._storages
+
+    def mark(self, result: Any) -> Any:
+        self._storages.update(t.untyped_storage() for t in leaves(result) if _is_dense(t))
+        return result
+
+    def doubt(self, what: str) -> None:
+        if (note := f"Only a GPU can tell: {what}.") not in self.doubts:
+            self.doubts.append(note)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self.tracking:
+            if self.capturing and func in (*_READS, Tensor.cpu):
+                raise HostRead(func.__name__)
+            return func(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            tensors = [t for t in leaves((args, tuple(kwargs.values()))) if isinstance(t, Tensor)]
+            hosts = [tensor for tensor in tensors if self.is_host(tensor)]
+            from_host = len(hosts) == len(tensors)
+            to_host = self._ends_on_host(func, args, kwargs, from_host, bool(tensors))
+            if func in _MOVES or (func in _FROM_DATA and tensors and func is not Tensor.new_tensor):
+                from_host = self.is_host(tensors[0])
+                if from_host != to_host:
+                    return self._move(func, args, kwargs, to_host)
+        if to_host:
+            return self._on_host(func, args, kwargs)
+        if self.capturing:
+            if func in _READS or (func in _FROM_DATA and not isinstance(args[-1], Tensor)):
+                raise HostRead(func.__name__)
+            if func is functional.one_hot:
+                return _one_hot(*args, **kwargs)
+        if func in _IS_CUDA and not _called_by(("torch", _HARNESS)):
+            self.doubt("the layer asks whether a tensor is on a GPU, and may do otherwise there")
+        result = func(*args, **kwargs)
+        if getattr(result, "grad_fn", None) and any(t.requires_grad and t.dim() for t in hosts):
+            self._give_up()
+        return result
+
+    def _ends_on_host(
+        self, func: Any, args: Any, kwargs: Any, from_host: bool, given: bool
+    ) -> bool:
+        if func is Tensor.cpu:
+            return True
+        targets = [kwargs.get("device"), *(args[1:] if func in _MOVES else ()), kwargs.get("other")]
+        for target in targets if func in _MOVES else targets[:1]:
+            if isinstance(target, Tensor):
+                return self.is_host(target)
+            if isinstance(target, str | torch.device):
+                # Only the word as typed: `x.device.type` is an equal string, and means the device.
+                return target is sys.intern("cpu") and not _called_by((_HARNESS,))
+        if given:
+            return from_host
+        makes_tensor = func in _device._device_constructors() or func in (
+            torch.normal,
+            torch.randint,
+        )
+        return makes_tensor and _device.CURRENT_DEVICE is None and not _called_by((_HARNESS,))
+
+    def _move(self, func: Any, args: Any, kwargs: Any, to_host: bool) -> Any:
+        if self.capturing:
+            raise HostRead("a copy between host and device")
+        moved = func(*args, **kwargs).clone()
+        return self.mark(moved) if to_host else moved
+
+    def _on_host(self, func: Any, args: Any, kwargs: Any) -> Any:
+        with _disable_current_modes():
+            devices = torch.get_rng_state()
+            torch.set_rng_state(self.random_state)
+            try:
+                result = func(*args, **kwargs)
+            finally:
+                self.random_state = torch.get_rng_state()
+                torch.set_rng_state(devices)
+        with torch._C.DisableTorchFunction():
+            return self.mark(result)
+
+    def _give_up(self) -> None:
+        self.tracking = False
+        self._storages.clear()
+        self.doubt(
+            "the layer was not built on spec.device, so its host tensors were not told apart"
+        )
+
+
+@contextmanager
+def own_code(seed: int) -> Iterator[list[str]]:
+    """Run the user's code as on a machine with a GPU. Yield what could not be known of it."""
+    sides = Sides(tracking=True, seed=seed)
+    run_backward, from_numpy = torch.autograd._engine_run_backward, torch.from_numpy  # type: ignore[attr-defined]
+
+    def backward_with_sides(*args: Any, **kwargs: Any) -> Any:
+        with sides:  # torch leaves a function mode off inside the call that it has handled
+            return run_backward(*args, **kwargs)
+
+    replacements = [
+        (Sides, "current", sides),
+        (torch.autograd, "_engine_run_backward", backward_with_sides),
+        (torch, "from_numpy", lambda array: sides.mark(from_numpy(array))),
+        (torch.cuda, "is_current_stream_capturing", lambda: Sides.capturing),
+        (torch.cuda, "synchronize", synchronize),
+        (torch.cuda, "manual_seed_all", _seed_device),  # which `torch.manual_seed` calls first
+        (torch.cuda, "manual_seed", _seed_device),
+    ]
+    with ExitStack() as scope:
+        for owner, name, value in replacements:
+            scope.enter_context(mock.patch.object(owner, name, value))
+        scope.enter_context(sides)
+        yield sides.doubts
+
+
+def synchronize(*_: object, **__: object) -> None:
+    if Sides.capturing:
+        raise HostRead("synchronize")
+
+
+def _seed_device(seed: int) -> None:
+    if not Sides.capturing:
+        torch.default_generator.manual_seed(seed)
+    elif seed != torch.initial_seed():
+        raise Refused("the GPU's generator cannot be given a new seed during capture")
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """As on a GPU, where only an unknown width makes it read the values."""
+    if num_classes == -1:
+        raise HostRead("one_hot without num_classes")
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
+
+
+def _is_dense(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout == torch.strided
+
+
+def _called_by(places: tuple[str, ...]) -> bool:
+    """Return whether the torch call comes from a file in one of these folders or packages."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (
+        frame.f_code.co_filename == __file__ or frame.f_code.co_name.endswith("torch_function__")
+    ):
+        frame = frame.f_back
+    path = frame.f_code.co_filename if frame else ""
+    return any(path.startswith(place) or place in Path(path).parts for place in places)

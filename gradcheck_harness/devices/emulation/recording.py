@@ -1,0 +1,187 @@
+"""What capture does with each operation: refuse it, or rehearse it and put it on record."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from . import waits
+from .allocations import Allocation, allocation_of
+from .errors import HostRead, Refused
+from .hosts import Sides
+from .pool import Pool, address, in_pool
+from .trees import leaves, mapped
+
+_aten = torch.ops.aten
+_CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+class Operation(NamedTuple):
+    func: Any
+    args: Any
+    kwargs: dict[str, Any]
+    destinations: list[Tensor | None]
+    with_grad: bool
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, pool: Pool, sides: Sides) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.operations: list[Operation] = []
+        self.borrowed: dict[Allocation, torch.Size] = {}
+        self._pool, self._sides = pool, sides
+        self._literals: dict[int, Tensor] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation imports the compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_written_in_python(func):  # its Python runs now, and its operations go on record
+            with self, self._sides:
+                return func.redispatch(_CPU_KERNEL, *args, **(kwargs or {}))
+        with torch._C.DisableTorchFunction():  # the pool reads its own blocks
+            return self._record(func, args, kwargs or {})
+
+    def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is _aten.lift_fresh.default:  # a list or a number of Python's, as in x[[1, 2]]
+            self._literals[_memory(args[0])] = args[0]
+        if func is _aten.resize_.default and in_pool(args[0]):
+            return self._resize(*args[:2])
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        tensors = [t for t in leaves((args, tuple(kwargs.values()))) if isinstance(t, Tensor)]
+        if self._sides.tracking and tensors and all(map(self._is_host, tensors)):
+            return self._sides.mark(func(*args, **kwargs))
+        self._refuse_what_a_gpu_would(func, args, kwargs, tensors)
+        result, originals = _rehearse(func, args, kwargs)
+        operands = set(map(_memory, tensors))
+        destinations: list[Tensor | None] = []
+
+        def settle(made: Any) -> Any:
+            leaf = originals.get(id(made), made)
+            if leaf is not made and leaf.shape != made.shape:  # an `out` that was resized
+                _move_to(leaf, self._pool.place(made))
+            if leaf is not made or not _memory(leaf) or _memory(leaf) in operands:
+                new_and_sparse = leaf is made and isinstance(leaf, Tensor) and _is_sparse(leaf)
+                destinations.append(leaf.detach() if new_and_sparse else None)
+                return leaf
+            placed = self._pool.place(leaf)
+            destinations.append(address(placed))
+            return placed
+
+        result = mapped(settle, result)
+        if _written(func) or any(destination is not None for destination in destinations):
+            fixed = {name: mapped(self._fix, value) for name, value in kwargs.items()}
+            self.operations.append(
+                Operation(
+                    func, mapped(self._fix, args), fixed, destinations, torch.is_grad_enabled()
+                )
+            )
+        return result
+
+    def _is_host(self, leaf: Any) -> bool:
+        return _memory(leaf) in self._literals or self._sides.is_host(leaf)
+
+    def _refuse_what_a_gpu_would(self, func: Any, args: Any, kwargs: Any, tensors: Any) -> None:
+        if waits.waits(func, args, kwargs, self._is_host):
+            raise HostRead(func.overloadpacket.__name__)
+        if not self._sides.tracking:
+            return
+        for tensor in filter(self._is_host, tensors):
+            if tensor.dim() and func is not _aten.copy_.default:
+                raise Refused(
+                    f"{func.overloadpacket.__name__} is given a tensor that would be on the host "
+                    "beside one on the GPU. Make it with device=spec.device."
+                )
+            if tensor.dim() or not waits.takes_host_scalars(func):
+                raise HostRead("a copy between host and device")
+        if waits.depends_on_the_gpu(func):
+            self._sides.doubt(f"whether it can capture {func.overloadpacket} with these operands")
+
+    def _resize(self, tensor: Tensor, shape: list[int]) -> Tensor:
+        """A block cannot grow, so a larger tensor moves to another, as it does on a GPU."""
+        if torch.Size(shape).numel() <= tensor.numel():
+            return tensor.resize_(shape)
+        grown = self._pool.place(tensor.new_zeros(shape))
+        self._record(_aten.copy_.default, (grown.view(-1)[: tensor.numel()], tensor.flatten()), {})
+        return _move_to(tensor, grown)
+
+    def _fix(self, leaf: Any) -> Any:
+        """Return an operand as the record holds it."""
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if self._is_host(leaf):
+            return leaf.detach().clone()  # a kernel takes it by value
+        if _is_sparse(leaf):
+            return leaf.detach()
+        if _memory(leaf) and not in_pool(leaf):
+            if not leaf.dim() and not self._sides.tracking:
+                return leaf.detach()  # perhaps on the host
+            self.borrowed[allocation_of(leaf.untyped_storage())] = leaf.shape
+        return address(leaf)
+
+
+def _move_to(tensor: Tensor, place: Tensor) -> Tensor:
+    return tensor.set_(place.untyped_storage(), place.storage_offset(), place.shape, place.stride())
+
+
+def _rehearse(func: Any, args: Any, kwargs: Any) -> tuple[Any, dict[int, Tensor]]:
+    """Run an operation for its result, changing nothing outside the pool and drawing no numbers.
+
+    Also returns the original behind each scratch copy that took a write.
+    """
+    originals: dict[int, Tensor] = {}
+    copies = []
+
+    def shield(leaf: Any, resizable: bool) -> Any:
+        if not isinstance(leaf, Tensor) or (in_pool(leaf) and not resizable):
+            return leaf
+        copies.append(leaf.clone())
+        originals[id(copies[-1])] = leaf
+        return copies[-1]
+
+    args, kwargs = list(args), dict(kwargs)
+    for position, name in _written(func):
+        if position < len(args):
+            args[position] = mapped(lambda leaf: shield(leaf, False), args[position])
+        elif name in kwargs:
+            kwargs[name] = mapped(lambda leaf: shield(leaf, True), kwargs[name])
+    generator = kwargs.get("generator") or torch.default_generator
+    state = generator.get_state() if torch.Tag.nondeterministic_seeded in func.tags else None
+    result = func(*args, **kwargs)
+    if state is not None:
+        generator.set_state(state)
+    for copy in copies:
+        if in_pool(original := originals[id(copy)]) and original.shape == copy.shape:
+            original.copy_(copy)
+    return result, originals
+
+
+@cache
+def _written(func: Any) -> list[tuple[int, str]]:
+    # Batch norm updates its statistics, though its schema does not say so.
+    undeclared = ("running_mean", "running_var") if "batch_norm" in func.__name__ else ()
+    return [
+        (position, argument.name)
+        for position, argument in enumerate(func._schema.arguments)
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in undeclared
+    ]
+
+
+@cache
+def _is_written_in_python(func: Any) -> bool:
+    keys = ("CPU", "CompositeExplicitAutograd", "")
+    name = func.name().replace("::", "/")
+    return func.namespace != "aten" and any(f"{name}/{key}" in torch.library._impls for key in keys)
+
+
+def _is_sparse(tensor: Tensor) -> bool:
+    return tensor.layout != torch.strided
+
+
+def _memory(leaf: Any) -> int:
+    dense = isinstance(leaf, Tensor) and not _is_sparse(leaf)
+    return leaf.untyped_storage().data_ptr() if dense else 0

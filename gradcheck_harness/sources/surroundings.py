@@ -1,0 +1,63 @@
+"""The rest of the package around a graph.py, which never runs. A change there goes unchecked."""
+
+import hashlib
+import zipfile
+from pathlib import Path
+
+from ..cases.values import RELEASE
+from .files import GRAPH_PY, git, installed_file
+from .releases import NEWEST_TESTED, fetch_wheel
+
+_PARTS = ("transformer_engine/pytorch/", "transformer_engine/common/")
+Files = dict[str, str]
+"""Git's hash of each Python file, by its path from the root of a checkout."""
+
+
+def unused_changes(name: str, folder: Path) -> list[str]:
+    """Return the Python files beside a source of the user's that differ from the installed TE's."""
+    if name in ("installed", "torch") or RELEASE.fullmatch(name):
+        return []
+    theirs = {path: blob for path, blob in _files(name, folder).items() if path != GRAPH_PY}
+    if not theirs:
+        return []
+    installed = installed_file()
+    ours = _in_folder(installed.parents[2]) if installed else _in_wheel(fetch_wheel(NEWEST_TESTED))
+    # The files that graph.py is nearest to come first.
+    changed = (path for path, blob in theirs.items() if ours.get(path) != blob)
+    return sorted(changed, key=lambda path: (not path.startswith(_PARTS[0]), path.count("/"), path))
+
+
+def _files(name: str, folder: Path) -> Files:
+    path = folder / name
+    checkout, _, revision = name.rpartition("@")
+    if not path.exists():
+        tree = git(folder / checkout, "ls-tree", "-r", "--end-of-options", revision, "--", *_PARTS)
+        entries = (line.split(maxsplit=3) for line in tree.decode(errors="replace").splitlines())
+        return {file: blob for _, _, blob, file in entries if _counts(file)}
+    if path.suffix in (".whl", ".zip"):
+        return _in_wheel(path)
+    # The source is the root, or a folder on the way from it to graph.py, or that file.
+    path = path.absolute()
+    roots = (root for root in (path, *path.parents[:3]) if (root / GRAPH_PY).is_relative_to(path))
+    return next((_in_folder(root) for root in roots if (root / GRAPH_PY).is_file()), {})
+
+
+def _in_folder(root: Path) -> Files:
+    paths = (path for part in _PARTS for path in (root / part).rglob("*.py"))
+    files = {path.relative_to(root).as_posix(): path for path in paths}
+    return {name: _blob(path.read_bytes()) for name, path in files.items() if _counts(name)}
+
+
+def _in_wheel(wheel: Path) -> Files:
+    with zipfile.ZipFile(wheel) as archive:
+        return {name: _blob(archive.read(name)) for name in archive.namelist() if _counts(name)}
+
+
+def _counts(name: str) -> bool:
+    """A checkout also holds scripts that only build the package."""
+    builds = name.endswith("/setup.py") or "/build_tools/" in name
+    return name.startswith(_PARTS) and name.endswith(".py") and not builds
+
+
+def _blob(content: bytes) -> str:
+    return hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False).hexdigest()

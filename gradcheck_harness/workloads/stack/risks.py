@@ -1,0 +1,115 @@
+"""What the eager run shows of an own layer, that equal numbers in a short run would not."""
+
+import pickle
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ...devices.engine import Engine
+from ...errors import UsageError
+from ...judge.recorder import Recorder
+from .attributes import contents
+from .layers import Parameters, named_modules
+from .observer import Observer
+from .setup import Setup
+
+_GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
+_NAMED = 3
+
+
+def python_state(case: Setup, layers: list[Any]) -> dict[str, object]:
+    """Return the plain values in the layers' attributes and in the globals of their files."""
+    modules = named_modules(case, layers)
+    values = dict(contents(modules))
+    for home in {type(module).__module__ for _, module in modules} | {
+        getattr(case.factory, "__module__", "")
+    }:
+        if home.partition(".")[0] not in ("torch", "transformer_engine", "functools"):
+            values |= vars(sys.modules[home]) if home in sys.modules else {}
+    return {
+        name: pickle.dumps(value) if isinstance(value, _GENERATORS) else value
+        for name, value in values.items()
+        if isinstance(value, (int, float, str, *_GENERATORS))
+    }
+
+
+def changed_names(before: dict[str, object], after: dict[str, object]) -> list[str]:
+    """Return them as the layer's code has them, such as `self.calls`."""
+    changed = (name for name in before | after if repr(before.get(name)) != repr(after.get(name)))
+    parts = (name.split(".", 2) for name in changed)
+    names = dict.fromkeys(f"self.{part[2]}" if part[1:] else part[0] for part in parts)
+    return list(names)[:_NAMED]
+
+
+class Risks(Observer):
+    def __init__(self, case: Setup, engine: Engine, recorder: Recorder) -> None:
+        self._case, self._engine, self._recorder = case, engine, recorder
+        self._drawn: dict[str, None] = {}
+        self._settled: dict[str, object] | None = None
+        self._leaves: set[Tensor] = set()
+
+    def attach(self, layers: list[Any], parameters: Parameters) -> None:
+        self._layers, self._parameters = layers, set(parameters.values())
+
+    @contextmanager
+    def watching(self, index: int) -> Iterator[None]:
+        before = self._host_generators()
+        yield
+        after = self._host_generators()
+        self._drawn |= dict.fromkeys(name for name in before if before[name] != after[name])
+
+    def called(self, index: int, operands: Any, results: Sequence[Any]) -> None:
+        if self._recorder.step > 2:
+            return
+        leaves = _trainable_leaves(results, tree_leaves(operands)) - self._parameters
+        if lasting := leaves & self._leaves:  # one that a single call makes and drops is no weight
+            raise UsageError(
+                f"{self._case.layer_names[index]} trains a tensor of shape "
+                f"{list(lasting.pop().shape)} that was neither its parameter nor its attribute "
+                "when it was built. A graph gives it no gradient. Register it as a parameter."
+            )
+        self._leaves |= leaves
+
+    def after_pass(self, action: str, chunk: int, microbatch: int) -> None:
+        # What a first call sets up, warm-up sets up too.
+        if self._settled is None and action == "forward" and chunk + 1 == self._case.chunks:
+            self._settled = python_state(self._case, self._layers)
+
+    def after_step(self) -> None:
+        if self._recorder.step < self._case.steps:
+            return
+        habits = [f"draws random numbers on the host from {name}" for name in self._drawn]
+        if names := changed_names(self._settled or {}, python_state(self._case, self._layers)):
+            habits.append(f"changes {', '.join(names)} in Python")
+        if habits:
+            self._recorder.remarks.notes.append(
+                f"The layer {' and '.join(habits)}, which a graph does only at capture. That "
+                "changed no number in this run, and may in a longer one."
+            )
+
+    def _host_generators(self) -> dict[str, object]:
+        return {
+            "`random`": random.getstate(),
+            "numpy": pickle.dumps(numpy.random.get_state()),
+            "torch": self._engine.host_random_state(),
+        }
+
+
+def _trainable_leaves(results: Sequence[Any], operands: Sequence[Any]) -> set[Tensor]:
+    """Return the leaves that a layer's results depend on, other than through its operands."""
+    given = {operand for operand in operands if isinstance(operand, Tensor)}
+    seen: set[Any] = {None, *(operand.grad_fn for operand in given)}
+    waiting, leaves = [result.grad_fn for result in results if result is not None], set()
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+            if type(node).__name__ == "AccumulateGrad" and node.variable.numel():
+                leaves.add(node.variable)
+    return leaves - given

@@ -1,0 +1,206 @@
+"""`make operations`: torch's own operation samples, each in a small layer, on this machine.
+
+It compares the verdicts with those stored from a GPU. On a GPU, `--renew` stores them anew.
+"""
+
+import argparse
+import json
+import multiprocessing
+import signal
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import islice
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from gradcheck_harness.cases.rules import make_case
+from gradcheck_harness.devices import machine
+from gradcheck_harness.devices.startup import load_engine
+from gradcheck_harness.judge.results import CaseResult
+from gradcheck_harness.sources.files import resolve
+from gradcheck_harness.sweep.pool import DEVICES
+
+STORED = Path(__file__).resolve().parents[1] / "tests/data/operations.json"
+NO_VERDICT = "none"
+"""The eager run raised, was not finite or did not repeat, which says nothing about graphs."""
+_SETTINGS = {"chunks": 1, "microbatches": 2, "layers": (1,), "hidden_size": 8, "seq_len": 2}
+_SETTINGS |= {"dtype": "fp32", "steps": 2, "warmups": 2}
+_SAMPLES_SEEN = 12
+_PICKS = ("first", "middle", "last")
+_SECONDS = 120
+
+
+@cache
+def operations() -> dict[str, Any]:
+    import torch
+
+    # Its import would touch the GPU, through torch and numba, and nothing could fork afterwards.
+    sys.modules["numba"] = None  # type: ignore[assignment]
+    with mock.patch.object(torch.cuda, "is_available", return_value=False):
+        from torch.testing._internal.common_methods_invocations import op_db
+
+    return {
+        "_".join(filter(None, (op.name, op.variant_test_name))).replace(".", "_"): op
+        for op in op_db
+        if op.supports_autograd and torch.float32 in op.dtypes
+    }
+
+
+def __getattr__(name: str) -> Any:
+    """`first_NAME` and so on are factories, each for one of an operation's samples."""
+    which, _, operation = name.partition("_")
+    if which not in _PICKS or operation not in operations():
+        raise AttributeError(name)
+    return partial(_layer, operations()[operation], which)
+
+
+def _layer(operation: Any, which: str, spec: Any) -> Any:
+    import torch
+    from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+    made = operation.sample_inputs(spec.device.type, spec.dtype, requires_grad=True)
+    samples = [tree_flatten((s.input, s.args, s.kwargs)) for s in islice(made, _SAMPLES_SEEN)]
+    useful = [
+        sample
+        for sample in samples
+        if any(getattr(t, "requires_grad", False) and t.numel() > 1 for t in sample[0])
+    ]
+    useful = useful or samples
+    leaves, structure = useful[{"first": 0, "middle": len(useful) // 2, "last": -1}[which]]
+    trained = [i for i, leaf in enumerate(leaves) if getattr(leaf, "requires_grad", False)]
+
+    class Layer(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.gain = torch.nn.Parameter(torch.ones(1, device=spec.device))
+            self.weights = torch.nn.ParameterList(leaves[i].detach().clone() for i in trained)
+
+        def forward(self, hidden: Any) -> Any:
+            # Copies, since an operation may change its operands, as batch norm its statistics.
+            weights = dict(zip(trained, self.weights, strict=True))
+            operands = [weights.get(i, leaf) for i, leaf in enumerate(leaves)]
+            operands = [x.clone() if isinstance(x, torch.Tensor) else x for x in operands]
+            first, args, kwargs = tree_unflatten(operands, structure)
+            for result in tree_leaves(operation(first, *args, **kwargs)):
+                if getattr(result, "requires_grad", False):
+                    hidden = hidden + result.to_dense().abs().nan_to_num(0, 0).sum().tanh()
+            return hidden * self.gain
+
+    return Layer()
+
+
+def outcome(result: CaseResult) -> str:
+    failure = result.failure
+    useless = failure and (failure.run == "eager" or failure.kind in ("no reference", "unstable"))
+    return NO_VERDICT if useless else result.status
+
+
+def check(models: Sequence[str], device: str, jobs: int) -> Iterator[tuple[str, CaseResult]]:
+    """Check each in a fork of this process. The pool's workers would each import the samples."""
+    make_engine = load_engine(device)[0]
+    operations()
+    waiting = deque(models)
+    running: dict[Connection, tuple[Any, str]] = {}
+
+    def assign(channel: Connection | None = None, process: Any = None) -> None:
+        if channel is None:
+            channel, theirs = multiprocessing.Pipe()
+            fork = multiprocessing.get_context("fork")
+            process = fork.Process(target=_serve, args=(make_engine, theirs), daemon=True)
+            process.start()
+            theirs.close()
+        running[channel] = process, waiting[0]
+        channel.send(waiting.popleft())
+
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            assign()
+        ready = wait(list(running))
+        for channel in [channel for channel in running if channel in ready]:
+            process, model = running.pop(channel)
+            try:
+                result, poisoned = channel.recv()
+            except (EOFError, OSError):
+                result, poisoned = CaseResult(model, "error", "The process ended."), True
+            if waiting and not poisoned:
+                assign(channel, process)
+            else:
+                process.kill()
+                channel.close()
+            yield model, result
+
+
+def _serve(make_engine: Callable[[], Any], channel: Connection) -> None:
+    import gc
+    import warnings
+
+    from gradcheck_harness.judge.checker import Checker
+    from gradcheck_harness.sweep.ranks import run_ranks
+    from gradcheck_harness.workloads.stack.workload import StackWorkload
+
+    warnings.simplefilter("ignore")
+    gc.freeze()
+    workload, source = StackWorkload(make_engine()), resolve("installed")
+    checker = Checker(run_ranks, lambda run, step: None)
+    while True:
+        case = make_case(_SETTINGS | {"model": channel.recv()})
+        signal.alarm(_SECONDS)
+        channel.send((checker.check(workload, case, source), checker.poisoned))
+        gc.collect()
+
+
+def verdicts(names: Sequence[str], device: str, jobs: int) -> dict[str, list[CaseResult]]:
+    """Return each operation's results, one for each of its samples."""
+    models = {name: [f"scripts.operations:{w}_{name}" for w in _PICKS] for name in names}
+    found = dict(check([model for picks in models.values() for model in picks], device, jobs))
+    return {name: [found[model] for model in picks] for name, picks in models.items()}
+
+
+def disagreements(stored: dict[str, str], found: dict[str, list[CaseResult]]) -> dict[str, str]:
+    return {
+        name: f"the GPU gave {theirs}, and this is {outcome(result)}. {result.reason}"
+        for name, results in found.items()
+        for theirs, result in zip(stored[name].split(), results, strict=True)
+        if NO_VERDICT not in (theirs, outcome(result)) and theirs != outcome(result)
+    }
+
+
+def store(found: dict[str, list[CaseResult]], gpu: str) -> None:
+    table = {name: " ".join(map(outcome, results)) for name, results in sorted(found.items())}
+    about = {"gpu": gpu, **machine.versions(), "verdicts": table}
+    STORED.write_text(json.dumps(about, indent=0) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="only these operations")
+    parser.add_argument("--renew", action="store_true")
+    parser.add_argument("--device", default="auto", choices=DEVICES)
+    options = parser.parse_args()
+    device = "cuda" if options.renew else options.device
+    gpus, jobs = load_engine(device)[1], machine.usable_cores()
+    if options.renew:
+        store(verdicts(list(operations()), device, jobs), gpus[0].name)
+        return
+    stored = json.loads(STORED.read_text())["verdicts"]
+    found = verdicts(
+        options.names or [name for name in stored if name in operations()], device, jobs
+    )
+    different = disagreements(stored, found)
+    compared = sum(
+        any(
+            NO_VERDICT not in (a, outcome(b))
+            for a, b in zip(stored[name].split(), pair, strict=True)
+        )
+        for name, pair in found.items()
+    )
+    print(*(f"{name}: {how}" for name, how in different.items()), sep="\n")
+    print(f"{len(different)} of {compared} operations disagree.")
+
+
+if __name__ == "__main__":
+    main()
