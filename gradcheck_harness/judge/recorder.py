@@ -157,4 +157,9 @@ class Recorder:
 
 def _copy(tensor: Tensor) -> Tensor:
     tensor = tensor.detach() if tensor.requires_grad else tensor
-    return tensor.clone() if tensor.layout == torch.strided else tensor.to_dense()
+    return tensor.clone() if tensor.layout == torch.strided else dense(tensor)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Repeated entries are summed first, since `to_dense` on a GPU adds them in any order."""
+    return (tensor.coalesce() if tensor.is_sparse else tensor).to_dense()

@@ -139,6 +139,15 @@ class Streams(Healthy):
         return output.tanh(), index.flip(0), output.square().mean(), None
 
 
+class Sparse(Healthy):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.table = nn.Embedding(spec.hidden_size, spec.hidden_size, sparse=True, **self.options)
+
+    def forward(self, hidden):
+        return self.linear(hidden) + self.table(hidden.argmax(-1))
+
+
 class Transposed(Healthy):
     def forward(self, hidden):
         return self.linear(hidden.transpose(0, 1).contiguous()).transpose(0, 1)

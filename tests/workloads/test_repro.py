@@ -124,6 +124,7 @@ def _known_defects_without_kernels():
         (f"c2-m2-l2-model:{LAYERS}:Awkward", "state advanced", 0),
         (f"c1-m1-l1-model:{LAYERS}:PythonCounter", "", 1),
         (f"c1-m1-l1-model:{LAYERS}:AdvancedBuffer", "state advanced", 1),
+        (f"c1-m2-l1-model:{LAYERS}:Sparse", "", 0),
         *_known_defects_without_kernels(),
     ],
     ids=lambda value: str(value)[-40:],

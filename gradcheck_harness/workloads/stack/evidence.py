@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...judge.exceptions import is_framework
-from ...judge.recorder import Recorder
+from ...judge.recorder import Recorder, dense
 from .gradients import gradient_of
 from .layers import Parameters
 from .observer import Observer
@@ -58,7 +58,7 @@ class _Shares(Observer):
             concerned = self._case.own_model or name.startswith(f"chunk{chunk + 1}.")
             if not concerned or (total := gradient_of(self._case, parameter)) is None:
                 continue
-            total = total.detach().to_dense().flatten()
+            total = dense(total.detach()).flatten()
             total = total.to(torch.promote_types(total.dtype, torch.float32))
             if name not in self._shares:
                 self._shares[name] = total.new_zeros(self._case.microbatches, len(total))
@@ -152,6 +152,6 @@ class _Overwrites(Observer):
     def _inspect(self, name: str, _: object = None) -> None:
         left, now = self._left.pop(name, None), self._parameters[name].grad
         if left is not None and now is not None:
-            left, now = left.to_dense(), now.to_dense()
+            left, now = dense(left), dense(now)
             moved = ((left != now) & ~(left.isnan() & now.isnan())).any()
             self._changed[name] = moved | self._changed.get(name, False)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...judge.recorder import dense
 from .setup import Setup
 
 # One unit in the last place of a bf16 weight at 1.0, so that even a norm's scale moves.
@@ -84,6 +85,6 @@ def update(case: Setup, trained: list[Any]) -> None:
 
 
 def clipped_like(parameter: Any, gradient: Any) -> Any:
-    dense = gradient.to_dense()
-    clipped = dense.sgn() * dense.abs().clamp(max=1)
+    whole = dense(gradient)
+    clipped = whole.sgn() * whole.abs().clamp(max=1)
     return clipped if parameter.layout == torch.strided else clipped.sparse_mask(parameter)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...devices.cuda import swap_in
 from ...devices.engine import POISON
 from ...devices.freed_memory import claim_free_memory, poison
+from ...judge.recorder import dense
 from ...sources.files import SWAPPED_FILE
 from .arguments import GraphApi
 from .capture import Examples
@@ -77,6 +78,9 @@ def main(case: Setup, api: GraphApi, observer: Observer) -> None:
     train(case, api, graphed, True, examples, case.steps, case.weight_cache, memory, observer)
     if damaged := int((torch.cat(memory.claimed) != POISON).sum()):
         raise SystemExit(f"replay wrote to freed memory: {damaged} bytes of later tensors")
+    if case.own_model:
+        for recorded in (eager, graphed):
+            recorded[:] = [(key, None if t is None else dense(t)) for key, t in recorded]
     expected, wrong = dict(reversed(eager)), 0  # a second look is held to the first
     for key, value in graphed + [(key, None) for key in expected.keys() - dict(graphed).keys()]:
         if not (error := relative_error(expected.get(key), value)) <= case.tolerance:
