@@ -7,18 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .api import Results, verify, verify_case
+    from .api import Results, verify, verify_case, verify_training
     from .errors import UsageError
     from .workloads.stack.spec import LayerSpec
 
 __version__ = "0.1.0"
-__all__ = ["LayerSpec", "Results", "UsageError", "verify", "verify_case"]
+__all__ = ["LayerSpec", "Results", "UsageError", "verify", "verify_case", "verify_training"]
 
 _HOMES = {
     "LayerSpec": ".workloads.stack.spec",
     "Results": ".api",
     "UsageError": ".errors",
     "verify_case": ".api",
+    "verify_training": ".api",
     "verify": ".api",
 }
 

@@ -3,7 +3,8 @@
 import inspect
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,7 +27,7 @@ _SHOWN_FAILURES = 5
 
 
 class Results:
-    """What `verify` and `verify_case` return. It is true only if the run is verified."""
+    """What the `verify` functions return. It is true only if the run is verified."""
 
     def __init__(self, summary: Summary, results: Sequence[CaseResult]) -> None:
         self._summary, self._results = summary, results
@@ -111,6 +112,53 @@ def verify_case(
     return _run(planned, Pool(device, 1, timeout), out, strict)
 
 
+def verify_training(
+    train: Callable[[bool], object],
+    *,
+    device: str = "auto",
+    steps: int | None = None,
+    tolerance: float = 0.0,
+    seed: int = 0,
+    timeout: float = DEFAULT_TIMEOUT,
+    out: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+) -> Results:
+    """Compare `train(True)`, which uses graphs, with `train(False)`, as `gradcheck run` would.
+
+    Each call is made in a new process, on a copy of the function and of all that it refers to.
+    """
+    name = getattr(getattr(train, "func", train), "__name__", type(train).__name__)
+    axes = {"command": f"{name}()", "steps": steps, "tolerance": tolerance, "seed": seed}
+    given = {axis: value for axis, value in axes.items() if value is not None}
+    planned = plan([Grid(read_axes(given, Path.cwd()))])
+    pool = Pool(device, 1, timeout, function=_pickled(train))
+    return _run(planned, pool, out, strict, {"function": True})
+
+
+def _pickled(train: Callable[[bool], object]) -> bytes:
+    """Its own module goes by value, since no other process can import a notebook or a test."""
+    import cloudpickle
+
+    try:
+        inspect.signature(train).bind(True)
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"{train!r} cannot be called with one argument. Give a function of `graphs: bool`."
+        ) from None
+    home = inspect.getmodule(getattr(train, "func", train))
+    with ExitStack() as stack:
+        if home and home.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(home)
+            stack.callback(cloudpickle.unregister_pickle_by_value, home)
+        try:
+            return bytes(cloudpickle.dumps(train))
+        except Exception as error:
+            raise UsageError(
+                f"{train!r} cannot be copied to another process: {error}. Make that object inside "
+                "the function."
+            ) from None
+
+
 def read_keywords(axes: Mapping[str, object], folder: Path) -> dict[str, list[object]]:
     """Read axes as from a config, where `model` may also be the factory itself."""
     if "model" not in axes:
@@ -135,11 +183,15 @@ def _model_name(model: object) -> object:
 
 
 def _run(
-    planned: Sequence[Planned], pool: Pool, out: str | os.PathLike[str] | None, strict: bool
+    planned: Sequence[Planned],
+    pool: Pool,
+    out: str | os.PathLike[str] | None,
+    strict: bool,
+    settings: dict[str, object] | None = None,
 ) -> Results:
     with pool, tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch if out is None else out)
-        summary = run_plan(planned, pool, folder, strict=strict)
+        summary = run_plan(planned, pool, folder, strict=strict, settings=settings)
         if not summary.complete:
             raise KeyboardInterrupt  # only an interrupt ends this run early; the reports are saved
         return Results(summary, list(Journal(folder / JOURNAL).results()))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast, get_args
 
-TensorKind = Literal["param_grad", "input_grad", "output", "state"]
+TensorKind = Literal["param_grad", "input_grad", "output", "state", "weight"]
 Run = Literal["eager", "graphed", "second eager"]
 FailureKind = Literal[
     "wrong numbers",
@@ -15,6 +15,10 @@ FailureKind = Literal[
     "host read",
     "emulation gap",
     "usage",
+    "no step",
+    "other start",
+    "other steps",
+    "other training",
     "time-out",
     "crash",
 ]
@@ -34,12 +38,27 @@ Symptom = Literal[
     "knock-on",
     "wrong values",
 ]
+Mistake = Literal[
+    "autocast cache",
+    "rebound weights",
+    "dropped gradient",
+    "aliased gradient",
+    "rebound input",
+    "frozen hyperparameter",
+    "captured without autocast",
+]
+"""The usual mistakes in a script, in the order in which one explains the signs of the next."""
 CAUSES = (
+    *get_args(Mistake),
     *(f"{kind} {symptom}" for kind in get_args(TensorKind) for symptom in get_args(Symptom)),
     *get_args(Symptom),
     *get_args(FailureKind),
 )
 """What a config's `cause` may be, besides `graphed` and the name of an exception."""
+_NOT_THE_GRAPHS = (
+    *("unstable", "no reference", "usage", "emulation gap"),
+    *("no step", "other start", "other steps", "other training"),
+)
 
 
 def plain(cause: str) -> str:
@@ -58,6 +77,8 @@ class Failure:
     tensor_kind: TensorKind | None = None
     """With `symptom`, for wrong numbers: the tensor that is to blame."""
     symptom: Symptom | None = None
+    mistake: Mistake | None = None
+    """Where the script shows one that accounts for the wrong numbers."""
     run: Run | None = None
     """The run that raised, crashed or hung."""
     exception: str = ""
@@ -70,23 +91,24 @@ class Failure:
     """A file's name and a line's number."""
     text: str = _detail("")
     """Words that are not ours: an exception's message, or a line of source."""
+    subject: str = _detail("")
+    """What a mistake was made with, in the script's own words."""
     amount: float | None = _detail(None)
     """The knock-on effects of wrong numbers, the largest drift of an unstable case, the bytes
-    of freed memory, the calls that replayed nothing, the seconds of a time-out, or the exit code
-    of a crash."""
+    of freed memory, the calls that replayed nothing, the seconds of a time-out, the exit code of
+    a crash, or the steps that the eager run of a script took."""
 
     @property
     def cause(self) -> str:
         """The label in reports."""
         if self.kind == "wrong numbers":
-            return f"{self.tensor_kind} {self.symptom}"
+            return self.mistake or f"{self.tensor_kind} {self.symptom}"
         return f"{self.run or ''} {self.exception}".strip() if self.kind == "raised" else self.kind
 
     @property
     def concerns_graphs(self) -> bool:
         """Whether it says anything about the graphs, so that a config may expect it."""
-        ours = self.kind in ("unstable", "no reference", "usage", "emulation gap")
-        return not ours and self.run in (None, "graphed")
+        return self.kind not in _NOT_THE_GRAPHS and self.run in (None, "graphed")
 
     def has_cause(self, cause: str) -> bool:
         """Return whether it has this label, or this symptom or kind alone."""
@@ -99,6 +121,8 @@ class Failure:
             return None
         if cause in get_args(FailureKind):
             return cls(cast(FailureKind, cause))
+        if cause in get_args(Mistake):
+            return cls("wrong numbers", mistake=cast(Mistake, cause))
         tensor_kind, _, symptom = cause.partition(" ")
         if tensor_kind in get_args(TensorKind):
             return cls("wrong numbers", cast(TensorKind, tensor_kind), cast(Symptom, symptom))

@@ -97,6 +97,7 @@ def run_plan(
         try:
             with uninterrupted():
                 folder.start(info, resume)
+            pool.logs = lambda case: folder.logs(case_id(case) if len(planned) > 1 else "")
             progress.started(info, len(planned) - len(to_do))
             with closing(pool.run(balance.batches(to_do))) as outcomes:
                 for case, bare in outcomes:

@@ -34,7 +34,8 @@ _IDS = """\
 `c2-m4-l3-recipe:delayed-reuse_buffers:true` gives the chunks, microbatches and layers, then each
 axis that is off its default. An id stays the same when a release adds an axis, and works with
 `pytest -k`. Its paths are relative to the working directory if they lie below it, and an unusual
-character in them is written as `+` and its hex code."""
+character in them is written as `+` and its hex code. A script's id has `script` in place of the
+counts."""
 
 
 def page() -> str:
@@ -57,7 +58,7 @@ def page() -> str:
 
 
 def _row(name: str, axis: Axis) -> str:
-    unset = name in ("order", "group_size")
+    unset = name in ("order", "group_size") or axis.default == ""
     values = () if unset else dict.fromkeys([axis.default, *axis.kind.choices])
     listed = ", ".join(f"`{axis.kind.write(value)}`" for value in values)
     return f"| `{name}` | {listed} | {'. '.join(filter(None, (axis.help, axis.details)))} |"

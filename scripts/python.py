@@ -20,8 +20,10 @@ _RUN = {
     "torch": "torch",
     "numpy": "numpy",
     "charset_normalizer": "charset-normalizer",
+    "cloudpickle": "cloudpickle",
     "jinja2": "jinja2",
     "pandas": "pandas",
+    "psutil": "psutil",
     "pytest": "pytest",
     "xdist": "pytest-xdist",
     "rich": "rich",
@@ -34,7 +36,6 @@ _TEST = {
     "hatchling": "hatchling",
     "hypothesis": "hypothesis",
     "peft": "peft",
-    "psutil": "psutil",
     "transformers": "transformers",
     "uv": "uv",
     **({"playwright": "playwright"} if shutil.which("chromium") else {}),
@@ -48,6 +49,7 @@ PACKAGES = {  # by the name under which each is imported
         "mypy": "mypy",
         "ruff": "ruff",
         "pandas-stubs": "pandas-stubs",
+        "psutil-stubs": "types-psutil",
     },
 }
 

@@ -28,6 +28,8 @@ class Axis:
     """What the manual adds to the help, in Markdown."""
     workloads: Sequence[str] | None = ("stack",)
     """The workloads that read it; None for all."""
+    workload_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """For the workloads that have a default of their own."""
     applies: Callable[[Any], bool] | None = None
     """Whether it has any effect on a case of those workloads."""
     refuses: Rules = field(default_factory=dict)
@@ -48,6 +50,9 @@ class Axis:
     @property
     def simplest(self) -> Any:
         return self.default if self.plainest is None else self.plainest
+
+    def default_for(self, workload: str) -> Any:
+        return self.workload_defaults.get(workload, self.default)
 
     def has_effect(self, case: Any) -> bool:
         """Where it has none, a case holds the default."""

@@ -9,6 +9,7 @@ from .axis import Axis, axis, below, fewer, never
 from .limits import MAX_STEPS
 from .values import (
     BUILT_IN_MODELS,
+    COMMAND,
     COUNT,
     DTYPE,
     FLAG,
@@ -26,6 +27,10 @@ from .values import (
 _SCOPE = choice("none", "shared", "per_chunk")
 _MODELS_SIMPLEST_FIRST = ("linear", "mlp", "grouped", "ops", "transformer")
 _TRANSFORMER_ONLY = "mask and rotary are arguments of the transformer model"
+
+
+def _built_here(case: "Case") -> bool:
+    return not case.command
 
 
 def _interleaved(case: "Case") -> bool:
@@ -65,6 +70,7 @@ class Case:
         "Model chunks on this rank",
         details="Each feeds the next",
         workloads=None,
+        applies=_built_here,
         draws=(1, 2, 2, 3),
         always_drawn=True,
         shrinks=lambda c: fewer(c.chunks),
@@ -76,6 +82,7 @@ class Case:
         "shape",
         "Microbatches per step",
         workloads=None,
+        applies=_built_here,
         draws=(1, 2, 3, 4, 5),
         always_drawn=True,
         shrinks=lambda c: fewer(c.microbatches),
@@ -88,6 +95,7 @@ class Case:
         "Layers per chunk: 2, or uneven 2+1+3",
         details="Uneven counts pair only with that many chunks",
         workloads=None,
+        applies=_built_here,
         shrinks=_shallower,
         escapes=((1,),),
     )
@@ -98,6 +106,7 @@ class Case:
         "The graph.py under test: installed, a release, torch, or a file, wheel or checkout",
         details="See [choosing a graph.py](getting-started.md#choosing-a-graphpy)",
         workloads=None,
+        applies=_built_here,
         refuses={
             "torch.cuda.make_graphed_callables takes only the shared schedule": lambda c: (
                 c.graph_source == "torch" and c.schedule != "shared"
@@ -221,6 +230,7 @@ class Case:
         "Parameter and activation type; auto is bf16 on a GPU and fp32 on the CPU",
         details="TE's kernels have no fp64",
         workloads=None,
+        applies=_built_here,
         escapes=(),
     )
     bias: bool = axis(True, FLAG, "feature", "Linear layers have a bias", plainest=False)
@@ -427,8 +437,10 @@ class Case:
         whole(1, MAX_STEPS),
         "size",
         "Training steps",
-        details="Each ends with an update. See [long runs](engines.md#long-runs)",
+        details="Each ends with an update. See [long runs](engines.md#long-runs). Unless it is "
+        "set, a script runs to its end",
         workloads=None,
+        workload_defaults={"script": 0},
         draws=(2, 4),
         shrinks=lambda c: fewer(c.steps),
     )
@@ -455,11 +467,28 @@ class Case:
         WORKLOAD,
         "feature",
         "What trains",
-        details="`stack` is the harness's own loop over a stack of layers",
+        details="`stack` is our own loop over a stack of layers, and `script` is `command`",
         workloads=None,
         draws=(),
         shrinks=never,
         escapes=(),
+    )
+    command: str = axis(
+        "",
+        COMMAND,
+        "feature",
+        "A shell command that trains with graphs",
+        details="As for [`gradcheck run`](scripts.md). It sets `workload`",
+        workloads=("script",),
+        shrinks=never,
+    )
+    eager_command: str = axis(
+        "",
+        COMMAND,
+        "feature",
+        "The same training without graphs, where it captures them by hand",
+        workloads=("script",),
+        shrinks=never,
     )
 
     @property
@@ -520,6 +549,9 @@ class Case:
         plain["layers"] = self.layers[0] if len(self.layers) == 1 else LAYERS.write(self.layers)
         plain["order"] = ORDER.write(self.order)
         plain["group_size"] = self.group_size or self.pp_size
+        if self.command:  # a script has its own sizes, which the defaults would misstate
+            plain |= {name: None for name, axis in AXES.items() if not axis.has_effect(self)}
+            plain["steps"] = self.steps or None
         return plain
 
 

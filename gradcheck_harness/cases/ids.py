@@ -13,15 +13,18 @@ from .case import AXES, COUNTS, Case
 from .rules import make_case
 from .values import LAYERS
 
+_SCRIPT = "script"  # in place of the counts, which a script does not have
 _NEXT_PART = r"-(?=\w+:)"
 _NEEDS_ESCAPE = re.compile(rf"[^A-Za-z0-9_.:/-]|{_NEXT_PART}|:(?=:)")
 
 
 def case_id(case: Case) -> str:
-    parts = [f"c{case.chunks}-m{case.microbatches}-l{LAYERS.write(case.layers)}"]
+    counts = f"c{case.chunks}-m{case.microbatches}-l{LAYERS.write(case.layers)}"
+    parts = [_SCRIPT if case.command else counts]
     for name, axis in AXES.items():
         value = getattr(case, name)
-        if name in COUNTS or value == axis.default or value == "literal":
+        implied = name in COUNTS or (name == "workload" and case.command) or value == "literal"
+        if implied or value == axis.default_for(case.workload):
             continue
         parts.append(f"{name}:{_NEEDS_ESCAPE.sub(_escape, axis.kind.write(value))}")
     if case.graph_source == "torch" and case.schedule == "interleaved":
@@ -37,11 +40,11 @@ def id_values(text: str) -> dict[str, Any]:
     """Return the values that the id spells out."""
     head, *parts = re.split(_NEXT_PART, text.strip())
     counts = re.fullmatch(r"c(\d+)-m(\d+)-l([\d+]+)", head)
-    if not counts:
+    if not counts and head != _SCRIPT:
         raise UsageError(
             f"{text!r} is not a case id. An id starts like c2-m4-l3; `gradcheck list` prints them."
         )
-    texts = dict(zip(COUNTS, counts.groups(), strict=True))
+    texts = dict(zip(COUNTS, counts.groups(), strict=True)) if counts else {"workload": head}
     for name, _, value in (part.partition(":") for part in parts):
         if name not in AXES:
             raise UsageError(f"case {text}: unknown axis {name!r}. {suggest(name, AXES)}")

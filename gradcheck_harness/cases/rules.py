@@ -12,6 +12,7 @@ from .limits import MAX_GRAPHS, MAX_LISTED_STEPS, MAX_RECORDED_ELEMENTS
 from .values import LAYERS
 
 _CONFLICTS = [rule for axis in AXES.values() for rule in axis.refuses.items()]
+_WORKLOAD_DEFAULTS = {n: a.workload_defaults for n, a in AXES.items() if a.workload_defaults}
 
 
 class Misfit(UsageError):
@@ -21,6 +22,13 @@ class Misfit(UsageError):
 def make_case(values: Mapping[str, Any]) -> Case:
     """Return the canonical case for parsed values. Axes left out follow from the rest."""
     given = dict(values)
+    if given.get("command"):
+        given.setdefault("workload", "script")
+    if (given.get("workload") == "script") != bool(given.get("command")):
+        raise Misfit("the script workload needs a `command`, and no other takes one.")
+    for name, defaults in _WORKLOAD_DEFAULTS.items():
+        if given.get("workload") in defaults:
+            given.setdefault(name, defaults[given["workload"]])
     if given.get("order"):
         _follow_order(given)
     elif "literal" in (given.get("schedule"), given.get("delay_wgrad")):
@@ -43,7 +51,8 @@ def make_case(values: Mapping[str, Any]) -> Case:
         idle["group_size"] = 0
     case = replace(case, **idle) if idle else case
     _check_fit(case)
-    _check_size(case)
+    if not case.command:
+        _check_size(case)
     return case
 
 

@@ -11,7 +11,10 @@ from ..errors import UsageError, suggest
 from .limits import MAX_CASES, MAX_GRAPHS
 
 BUILT_IN_MODELS = ("transformer", "mlp", "linear", "ops", "grouped")
-WORKLOADS = {"stack": "gradcheck_harness.workloads.stack.workload:StackWorkload"}
+WORKLOADS = {
+    "stack": "gradcheck_harness.workloads.stack.workload:StackWorkload",
+    "script": "gradcheck_harness.workloads.script.workload:ScriptWorkload",
+}
 """Where a worker finds each. No other package names one."""
 RELEASE = re.compile(r"\d+\.\d+\.\d+(\.post\d+|rc\d+)?")
 
@@ -24,7 +27,7 @@ class Kind:
     write: Callable[[Any], str] = str
     choices: tuple[Any, ...] = ()
     has_ranges: bool = False
-    separator: str = "[,;]"
+    separator: str | None = "[,;]"
 
     def read_all(self, raw: object, folder: Path) -> list[Any]:
         """Read one value, a list, or text such as `1, 2, 4` or `1-4`, without repeats."""
@@ -61,6 +64,8 @@ class Kind:
         if not isinstance(raw, str | int | float | os.PathLike):
             raise UsageError(f"{raw!r} is neither a value nor a list of values.")
         text = str(raw).strip()
+        if self.separator is None:
+            return [text]
         if os.path.exists(folder / text.rsplit(":", 1)[0]) and text:  # noqa: PTH110 - never raises
             return [text]  # a file name may hold a comma
         parts = re.split(self.separator, text)
@@ -182,6 +187,12 @@ def _model(text: str, folder: Path) -> str:
     )
 
 
+def _command(text: str, _: Path) -> str:
+    if not text or "\0" in text:
+        raise UsageError(f"{text!r} is not a command. Write one such as `python train.py`.")
+    return text
+
+
 def _workload(text: str, folder: Path) -> str:
     return str(choice(*WORKLOADS).read(text, folder))
 
@@ -203,5 +214,6 @@ FRACTION = Kind(_fraction, lambda value: repr(value) if value else "0")
 LAYERS = Kind(_layers, lambda counts: "+".join(map(str, counts)), has_ranges=True)
 RANK = Kind(_rank, has_ranges=True)
 ORDER = Kind(_order, _write_order, separator=";")
+COMMAND = Kind(_command, separator=None)
 GRAPH_SOURCE = Kind(_graph_source)
 MODEL = Kind(_model, choices=BUILT_IN_MODELS)

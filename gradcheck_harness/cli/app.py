@@ -15,7 +15,7 @@ from .. import __version__
 from ..errors import UsageError
 from ..judge.results import ExitCode
 from ..provenance import COMMAND
-from . import doctor, hunt, search, sweep
+from . import doctor, hunt, script, search, sweep
 from .options import DEFAULT_FOLDERS, normalised
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+app.command("run", context_settings={"allow_interspersed_args": False})(script.run)
 app.command("verify")(sweep.verify)
 app.command("list")(sweep.list_cases)
 app.command("report")(sweep.report)
@@ -83,6 +84,7 @@ def _exit_code(words: list[str]) -> str | int | None:
 
 def _output_folder(words: list[str]) -> Path | None:
     """Found without the parser, which may be what refuses the command."""
+    words = words[: words.index("--")] if "--" in words else words
     given = [b for a, b in pairwise(words) if a == "--out"]
     given += [word.removeprefix("--out=") for word in words if word.startswith("--out=")]
     return Path(given[-1]) if given else DEFAULT_FOLDERS.get(words[0] if words else "")

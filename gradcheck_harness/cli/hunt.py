@@ -24,6 +24,7 @@ from .options import (
     Strict,
     Timeout,
     axis_values,
+    refuse_scripts,
     with_axis_flags,
 )
 
@@ -58,6 +59,7 @@ def hunt(
     if not 0 < seconds < float("inf"):
         raise UsageError(f"--seconds is {seconds:g}. Give a time above 0.")
     fixed, listed = axis_values(axes), _known_defects(known)
+    refuse_scripts(fixed.get("command"))
     with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
         folder.check_room(["hunt.md"])
         search = Hunt(pool, random_cases(seed, fixed), listed)

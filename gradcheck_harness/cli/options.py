@@ -10,9 +10,11 @@ import typer
 
 from ..cases.case import AXES, COUNTS, flag_name
 from ..cases.values import FLAG
+from ..errors import UsageError
 
 DEFAULT_FOLDERS = {
     "verify": Path("reports/latest"),
+    "run": Path("reports/run"),
     "shrink": Path("reports/shrunk"),
     "hunt": Path("reports/hunt"),
 }
@@ -67,8 +69,15 @@ def axis_values(axes: dict[str, Any]) -> dict[str, list[Any]]:
     return read_flags({name: texts for name, texts in axes.items() if texts})
 
 
+def refuse_scripts(command: object) -> None:
+    if command:
+        raise UsageError("a script has no axes to search. Check it with `gradcheck run`.")
+
+
 def normalised(arguments: Sequence[str]) -> list[str]:
     """Accept `--reuse_buffers` for `--reuse-buffers`, and such a switch alone for `true`."""
+    if list(arguments[:1]) == ["run"]:  # what follows is the user's own command
+        return list(arguments)
     result = []
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
         name, equals, value = argument.partition("=")

@@ -7,12 +7,15 @@ from typing import NoReturn
 import typer
 from rich import progress
 from rich.console import Console
+from rich.markup import escape
 
 from ..cases.case import Case
 from ..cases.ids import case_id
 from ..judge.results import TROUBLE, CaseResult, RunInfo
 from ..report import terminal
+from ..report.folder import LOGS
 from ..report.summary import Summary
+from ..report.text import printable
 from ..run import Progress
 from ..sweep.messages import Stepped
 
@@ -56,17 +59,18 @@ class ProgressBar(Progress):
         self._bar.update(self._task, description=self._label, total=total, completed=already_done)
 
     def stepped(self, case: Case, stepped: Stepped) -> None:
-        if case.steps < _LONG_CASE_STEPS:
+        if case.steps < _LONG_CASE_STEPS and not case.command:
             return
-        name = case_id(case)
+        name = printable(case.command) or case_id(case)
         if self._bar.console.is_terminal:
-            if name not in self._long_cases:
-                self._long_cases[name] = self._bar.add_task("", total=case.steps)
-            label = f"  {name}, {stepped.run} run, steps"
-            self._bar.reset(self._long_cases[name], description=label, completed=stepped.step)
+            if (key := case_id(case)) not in self._long_cases:
+                self._long_cases[key] = self._bar.add_task("", total=case.steps or None)
+            label = escape(f"  {name}, {stepped.run} run, steps")
+            self._bar.reset(self._long_cases[key], description=label, completed=stepped.step)
         elif time.monotonic() >= self._next_line:  # a log cannot be redrawn
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            line = f"{name}: {stepped.run} run, step {stepped.step} of {case.steps}"
+            line = f"{name}: {stepped.run} run, step {stepped.step}"
+            line += f" of {case.steps}" * bool(case.steps)
             terminal.say(self._bar.console, line)
 
     def finished(self, result: CaseResult) -> None:
@@ -79,7 +83,8 @@ class ProgressBar(Progress):
 
 def conclude(summary: Summary, out: Path) -> NoReturn:
     terminal.show(console(), summary)
-    say(f"Reports: {out}")
+    output = any((out / LOGS).rglob("*.log"))
+    say(f"Reports: {out}" + f", with each run's output in {LOGS}" * output)
     raise typer.Exit(summary.exit_code)
 
 

@@ -19,6 +19,7 @@ from .options import (
     Strict,
     Timeout,
     axis_values,
+    refuse_scripts,
     with_axis_flags,
 )
 
@@ -120,4 +121,5 @@ def _one_case(text: str, axes: dict[str, Any]) -> Planned:
     planned = plan([case_grid(text).overridden(axis_values(axes))])
     if len(planned) > 1:
         raise UsageError(f"the flags make {len(planned)} cases of this one. Give each one value.")
+    refuse_scripts(planned[0].case.command)
     return planned[0]

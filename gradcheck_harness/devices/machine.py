@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .. import __version__
 
+TE = "transformer_engine.pytorch"
 TE_PARTS = (
     "transformer-engine",
     "transformer-engine-cu12",

@@ -1,22 +1,29 @@
 """Choosing the engine and importing it, without touching the GPU: the process forks afterwards."""
 
+import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 from unittest import mock
 
 from ..errors import UsageError
 from . import machine
+from .machine import TE
 
 if TYPE_CHECKING:
     from .engine import Engine
 
-_CPU_INSTEAD = "To check only graph.py's logic, on emulated graphs, pass --device cpu."
+_CPU_INSTEAD = "To check only the logic, on emulated graphs, pass --device cpu."
 
 
-def load_engine(device: str) -> tuple[Callable[[], "Engine"], list[machine.Gpu]]:
-    """Return the engine's class and its GPUs, none for the CPU engine. Never falls back."""
+def load_engine(
+    device: str, preload: Sequence[str] = (TE,)
+) -> tuple[Callable[[], "Engine"], list[machine.Gpu]]:
+    """Return the engine's class and its GPUs, none for the CPU engine. Never falls back.
+
+    `preload` names further modules to import. TE is imported only for a GPU.
+    """
     for variable, value in machine.DETERMINISM.items():
         os.environ.setdefault(variable, value)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -31,7 +38,9 @@ def load_engine(device: str) -> tuple[Callable[[], "Engine"], list[machine.Gpu]]
 
     torch.set_num_threads(1)
     with nullcontext() if device == "cpu" else _counting_without_the_driver():
-        return _choose(device, gpus)
+        for module in set(preload) - {TE}:
+            importlib.import_module(module)
+        return _choose(device, gpus, TE in preload)
 
 
 def _counting_without_the_driver() -> AbstractContextManager[object]:
@@ -52,7 +61,7 @@ def _counting_without_the_driver() -> AbstractContextManager[object]:
 
 
 def _choose(
-    device: str, gpus: list[machine.Gpu]
+    device: str, gpus: list[machine.Gpu], needs_te: bool
 ) -> tuple[Callable[[], "Engine"], list[machine.Gpu]]:
     import torch
 
@@ -71,10 +80,12 @@ def _choose(
     if not torch.cuda.is_available():
         raise UsageError(
             f"{present}, but torch {torch.__version__} cannot use it. Install a CUDA build of "
-            f"torch that suits the driver, and Transformer Engine with it. {_CPU_INSTEAD}"
+            f"torch that suits the driver{', and Transformer Engine with it' * needs_te}. "
+            f"{_CPU_INSTEAD}"
         )
     try:
-        import transformer_engine.pytorch  # noqa: F401
+        if needs_te:
+            importlib.import_module(TE)
     except Exception as error:
         detail = f"{type(error).__name__}: {error}"
         fix = machine.installation_fault(machine.te_parts(), detail)

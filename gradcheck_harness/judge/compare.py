@@ -1,7 +1,7 @@
 """Comparing two runs, tensor by tensor. NaN never equals NaN, and None never equals zeros."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -14,13 +14,14 @@ from .results import TensorRow
 
 Rows = dict[Key, TensorRow]
 """One step's tensors that are not exactly equal, in the order of their making."""
+_MAY_BE_INFINITE = ("state", "weight")  # on purpose, as an additive mask is
 
 
 def suspects(eager: Recording, other: Recording, step: int) -> dict[Key, TensorRow]:
     """Return a row, without sizes, for each tensor whose digests do not show it to be equal."""
     ours, theirs, rows = eager.digests(step), other.digests(step), {}
     later = {key[:3]: digest for key, digest in theirs.items() if key.role == "later"}
-    for key in (key for key in ours | theirs if key.role != "later"):
+    for key in (key for key in ours | theirs if key.role not in ("later", "start")):
         expected, actual = ours.get(key), theirs.get(key)
         if _agree(key, expected, actual):
             actual = later.get(key[:3], actual)
@@ -32,14 +33,19 @@ def suspects(eager: Recording, other: Recording, step: int) -> dict[Key, TensorR
 
 
 def _agree(key: Key, expected: Digest | None, actual: Digest | None) -> bool:
+    if key.role == "scaled" and _overflowed(expected) and _overflowed(actual):
+        return True
     return expected == actual and not (expected and _is_bad(key, expected.peak))
 
 
+def _overflowed(digest: Digest | None) -> bool:
+    return digest is not None and not math.isfinite(digest.peak)
+
+
 def _is_bad(key: Key, peak: float) -> bool:
-    if key.role in ("initial", "attribute"):
+    if key.role in ("initial", "attribute", "scaled", "start"):
         return False
-    # A buffer may hold infinities on purpose, as an additive mask does.
-    return math.isnan(peak) if key.kind == "state" else not math.isfinite(peak)
+    return math.isnan(peak) if key.kind in _MAY_BE_INFINITE else not math.isfinite(peak)
 
 
 def _unmeasured(step: int, key: Key, missing: bool, bad: bool) -> TensorRow:
@@ -49,15 +55,26 @@ def _unmeasured(step: int, key: Key, missing: bool, bad: bool) -> TensorRow:
 
 def why_worthless(eager: Recording) -> Failure | None:
     """Return why agreement with this run would prove nothing, or None."""
-    for step in eager.steps or [1]:
-        digests = {key: d for key, d in eager.digests(step).items() if key.role != "later"}
-        for key, digest in digests.items():
-            if digest and _is_bad(key, digest.peak):
+    idle = (step for step in eager.steps or [1] if not has_gradient(eager, step))
+    return first_not_finite(eager) or next((Failure("no reference", step=s) for s in idle), None)
+
+
+def first_not_finite(eager: Recording) -> Failure | None:
+    for step in eager.steps:
+        for key, digest in eager.digests(step).items():
+            if digest and key.role != "later" and _is_bad(key, digest.peak):
                 return Failure("no reference", step=step, rank=key.rank, tensor=key.name)
-        gradients = (d for key, d in digests.items() if key.kind in ("param_grad", "input_grad"))
-        if not any(digest and digest.peak for digest in gradients):
-            return Failure("no reference", step=step)
     return None
+
+
+def has_gradient(run: Recording, step: int) -> bool:
+    """Return whether some gradient is not zero, and the step was not skipped for an overflow."""
+    gradients = [
+        digest
+        for key, digest in run.digests(step).items()
+        if digest and key.kind in ("param_grad", "input_grad") and key.role != "later"
+    ]
+    return any(digest.peak for digest in gradients) and not any(map(_overflowed, gradients))
 
 
 def differences(eager: Recording, other: Recording, step: int, tolerance: float) -> Rows:
@@ -86,9 +103,12 @@ def _without_idle_starts(rows: Rows, eager: Container[Key]) -> Rows:
     return {k: row for k, row in rows.items() if k.role != "initial" or (felt and k in eager)}
 
 
-def wrong_rows(eager: Recording, other: Recording, tolerance: float) -> Iterator[TensorRow]:
-    """Yield what is wrong over all steps, measured where the tensors were kept."""
-    for step in max(eager.steps, other.steps, key=len):
+def wrong_rows(
+    eager: Recording, other: Recording, tolerance: float, steps: Iterable[int] | None = None
+) -> Iterator[TensorRow]:
+    """Yield what is wrong in these steps or in all, measured where the tensors were kept."""
+    every = max(eager.steps, other.steps, key=len)
+    for step in every if steps is None else steps:
         rows = differences(eager, other, step, tolerance)
         yield from (row for row in rows.values() if row.status != "ok")
 
@@ -101,7 +121,7 @@ def compare(
         return None
     left, right = (torch.empty(0) if t is None else _computable(t) for t in (expected, actual))
     bad = any(
-        side.isnan().any() if key.kind == "state" else not side.isfinite().all()
+        side.isnan().any() if key.kind in _MAY_BE_INFINITE else not side.isfinite().all()
         for side in (left, right)
     )
     if expected is not None and actual is not None and same_form(expected, actual) and not bad:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..failure import Failure, Symptom
@@ -17,6 +18,7 @@ from .wording import OVERWRITTEN, tensor_name
 
 _LONG_SUM_ERROR = 1e-6  # in fp32, the order of a sum matters more than the last bit
 _MOST_PARTS = 256
+_TRAINED = ("param_grad", "weight")
 
 
 class Finding(NamedTuple):
@@ -31,11 +33,13 @@ class Evidence(NamedTuple):
     """The second eager run, which was asked for shares."""
     overwritten: Callable[[int], Recording]
     """Runs graphed again up to a step, and asks for overwrites."""
-    eps: float
+    eps: float | None
+    """The unit of rounding, or None for that of each tensor's type."""
 
 
 _OVERWRITTEN = Finding("overwritten", OVERWRITTEN)
 _UNEXPLAINED = Finding("wrong values", "unexplained")
+_NOT_MEASURED = Finding("wrong values", "its digest differs; too large to measure")
 _ERRATIC = Finding("erratic", "wrong in one graphed run and right in the next, as in a race")
 
 
@@ -46,13 +50,22 @@ def diagnose(
     reader = _Reader(evidence)
     wrong = [(key, row) for key, row in rows if row.status != "ok"]
     first = wrong[0][1]
-    diverged = next((row.step for _, row in wrong if row.kind == "param_grad"), wrong[-1][1].step)
+    diverged = next((row.step for _, row in wrong if row.kind in _TRAINED), wrong[-1][1].step)
+    trained = (
+        "gradients"
+        if any(r.kind == "param_grad" for _, r in wrong if r.step == diverged)
+        else "weights"
+    )
     findings: dict[TensorRow, Finding] = {}
     upstream: dict[tuple[int, int], TensorRow] = {}  # by step and rank: the first that fed others
+    wrong_gradients = {(row.step, row.rank) for _, row in wrong if row.kind == "param_grad"}
     for key, row in wrong:
         if row.step > diverged:
-            text = f"knock-on: the gradients of step {diverged} were wrong"
+            text = f"knock-on: the {trained} of step {diverged} were wrong"
             findings[row] = Finding("knock-on", text)
+            continue
+        if row.kind == "weight" and (row.step, row.rank) in wrong_gradients:
+            findings[row] = Finding("knock-on", "knock-on: this step's gradients were wrong")
             continue
         findings[row] = reader.explain(key, row, upstream.get((row.step, row.rank)))
         feeds_others = row.kind in ("output", "input_grad") or key.role == "initial"
@@ -90,7 +103,7 @@ def diagnose(
 class _Reader:
     def __init__(self, evidence: Evidence) -> None:
         self._eager, self._graphed, self._asked = evidence[:3]
-        self._overwritten, self._eps = cache(evidence.overwritten), evidence.eps
+        self._overwritten, self._given_eps = cache(evidence.overwritten), evidence.eps
 
     def explain(self, key: Key, row: TensorRow, upstream: TensorRow | None) -> Finding:
         expected = self._eager.whole(row.step).get(key)
@@ -98,6 +111,8 @@ class _Reader:
         actual = graphed.get(key)
         if row.status == "missing":
             return Finding("lost", "never produced")
+        if expected is None and actual is None:
+            return _NOT_MEASURED
         if compare(row.step, key, expected, actual, 0) is None:
             later = graphed.get(key._replace(role="later"), actual)
             return _OVERWRITTEN if compare(row.step, key, expected, later, 0) else _ERRATIC
@@ -113,6 +128,10 @@ class _Reader:
             ours, theirs = next((a, b) for a, b in zip(expected, actual, strict=True) if a != b)
             return Finding("hooks", f"an accumulation hook fired {theirs} times, not {ours}")
 
+        own_eps = torch.finfo(expected.dtype).eps if expected.is_floating_point() else 0.0
+        self._eps = self._given_eps or own_eps
+        if key.kind == "weight" and row.status != "nan":
+            return self._update(key, row, wide(actual), wide(expected))
         found = (
             self._fit(key, row.step, wide(actual), wide(expected)) if row.status != "nan" else None
         )
@@ -125,9 +144,22 @@ class _Reader:
             return found
         if upstream:
             return Finding("knock-on", f"knock-on: {tensor_name(upstream)} was already wrong")
+        return self._unexplained(row)
+
+    def _unexplained(self, row: TensorRow) -> Finding:
         if row.rel_error is not None and row.rel_error <= max(self._eps, _LONG_SUM_ERROR):
             return _UNEXPLAINED._replace(text="a rounding-sized difference")
         return _UNEXPLAINED
+
+    def _update(self, key: Key, row: TensorRow, actual: Tensor, expected: Tensor) -> Finding:
+        """Explain a weight whose gradient was right."""
+        for _, before in self._previous(key, row.step, len(actual)):
+            if not (update := actual - before).any():
+                return Finding("lost", "not updated")
+            eps = self._eps * float(actual.norm() / update.norm())  # the weight is what is rounded
+            if (factor := constant_factor(update, expected - before, eps)) is not None:
+                return Finding("scaled", f"its update is scaled by {factor:.{_digits(factor)}g}")
+        return self._unexplained(row)
 
     def _fit(self, key: Key, step: int, actual: Tensor, expected: Tensor) -> Finding | None:
         shares = self._shares(key, step)

@@ -16,6 +16,8 @@ from torch import Tensor
 _PIECE = 1 << 17  # elements of one tensor that are weighed at a time
 _BATCH = 1 << 22  # elements of all tensors: this bounds the memory that digesting takes
 _NEXT_PIECE = 6364136223846793005  # odd, so that it loses no bit, and of the longest period
+_FUSED_FROM = 1 << 20  # elements, below which a launch each would cost more than it saves
+_FUSED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
 
@@ -32,10 +34,17 @@ class PendingDigests:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
         alike: defaultdict[object, list[int]] = defaultdict(list)
+        large: defaultdict[torch.device, list[int]] = defaultdict(list)
         for index, tensor in enumerate(tensors):
-            alike[tensor.device, self._forms[index]].append(index)
+            if tensor.is_cuda and tensor.numel() >= _FUSED_FROM and _can_fuse(tensor):
+                large[tensor.device].append(index)
+            else:
+                alike[tensor.device, self._forms[index]].append(index)
         places: defaultdict[torch.device, list[int]] = defaultdict(list)
         parts: defaultdict[torch.device, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        for device, indices in large.items():
+            places[device] += indices
+            parts[device].append(_digest_fused([tensors[index] for index in indices]))
         for indices in alike.values():
             first = tensors[indices[0]]
             size = max(1, _BATCH // max(1, first.numel()))
@@ -49,6 +58,17 @@ class PendingDigests:
             for device, found in parts.items()
         ]
 
+    @property
+    def gpus(self) -> list[torch.device]:
+        return [checksums.device for _, checksums, _ in self._parts if checksums.is_cuda]
+
+    def copy(self) -> "PendingDigests":
+        """Return the present values, of digests that a graph computes anew at each replay."""
+        copied = PendingDigests([])
+        copied._forms = self._forms
+        copied._parts = [(indices, c.clone(), p.clone()) for indices, c, p in self._parts]
+        return copied
+
     def fetch(self) -> list[Digest]:
         """Wait for the devices, and return the digests in the order of the tensors."""
         found = {
@@ -59,6 +79,31 @@ class PendingDigests:
             )
         }
         return [found[index] for index in range(len(found))]
+
+
+def prepare_for_capture(device: torch.device) -> None:
+    """Do now what digesting cannot do inside a graph."""
+    _weights(device)
+
+
+def _can_fuse(tensor: Tensor) -> bool:
+    return tensor.dtype in _FUSED_TYPES and _triton_works(tensor.device)
+
+
+@cache
+def _triton_works(device: torch.device) -> bool:
+    try:
+        _digest_fused([torch.zeros(16, dtype=torch.float32, device=device)])
+    except Exception:  # it is absent, or has no C compiler; the checksums are the same without it
+        return False
+    return True
+
+
+def _digest_fused(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    from .fused_digest import digest
+
+    with torch.cuda.device(tensors[0].device):
+        return digest(tensors, _weights(tensors[0].device), _NEXT_PIECE)
 
 
 def _digest_rows(rows: Tensor) -> tuple[Tensor, Tensor]:

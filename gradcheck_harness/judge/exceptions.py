@@ -8,7 +8,6 @@ from pathlib import Path
 from ..devices.emulation.errors import Gap, Refused
 from ..errors import UsageError
 from ..failure import Failure, Run
-from ..sources.files import GraphSource
 
 _HOST_READ = ("not permitted when stream is capturing", "Cannot copy between CPU and CUDA")
 _PACKAGE = str(Path(__file__).parents[1])
@@ -36,17 +35,17 @@ def root_cause(error: BaseException) -> BaseException:
 class Raised(Exception):
     """A run's exception as data, which can come from another process."""
 
-    def __init__(self, failure: Failure, trace: str) -> None:
-        super().__init__(failure, trace)
-        self.failure, self.trace = failure, trace
+    def __init__(self, failure: Failure, trace: str, ranks: int = 1) -> None:
+        super().__init__(failure, trace, ranks)
+        self.failure, self.trace, self.ranks = failure, trace, ranks
 
 
-def as_data(error: BaseException, run: Run, source: GraphSource, rank: int = 0) -> Raised:
+def as_data(error: BaseException, run: Run, tested_file: str = "", rank: int = 0) -> Raised:
     trace, error = "".join(traceback.format_exception(error)), root_cause(error)
     if isinstance(error, UsageError):
         return Raised(Failure("usage", run=run, rank=rank, text=str(error)), trace)
     frames = traceback.extract_tb(error.__traceback__)
-    telling = [f for f in frames if f.filename == source.origin or not is_framework(f.filename)]
+    telling = [f for f in frames if f.filename == tested_file or not is_framework(f.filename)]
     frame = (telling or frames)[-1]
     place = f"{Path(frame.filename).name}:{frame.lineno}"
     message = str(error).strip().partition("\n")[0][:400]

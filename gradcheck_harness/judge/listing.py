@@ -1,9 +1,15 @@
 """The steps of a long case that get rows in its report. Every step is compared all the same."""
 
 from collections.abc import Iterable
+from itertools import islice
 
-from ..cases.limits import MAX_LISTED_STEPS
+from ..cases.limits import MAX_LISTED_STEPS, MEASURED_BYTES
+from ..failure import TensorKind
+from .compare import suspects
+from .recording import Recording
 from .results import TensorRow, severity
+
+_STEPS_AFTER = 8  # the first wrong one, to which a long program is run again
 
 
 def listed_steps(steps: range, rows: Iterable[TensorRow]) -> list[int]:
@@ -33,3 +39,29 @@ def listed_steps(steps: range, rows: Iterable[TensorRow]) -> list[int]:
     if start := firsts.get("wrong", firsts.get("differs")):
         chosen |= {start + 2**power for power in range(len(steps).bit_length())}
     return sorted(step for step in chosen if step in steps)
+
+
+def measured_part(
+    eager: Recording, graphed: Recording, listed: list[int], first: int
+) -> tuple[list[int], list[int], set[tuple[str, TensorKind, int]] | None]:
+    """Choose what a program is run again for, which must be soon over and fit in memory.
+
+    Return the steps to measure, the steps to list, and the tensors to keep unless all fit.
+    """
+    sizes = {
+        key[:3]: digest.form[0].itemsize * digest.form[1].numel() if digest else 0
+        for key, digest in eager.digests(first).items()
+    }
+    steps = [step for step in listed if step <= max(MAX_LISTED_STEPS, first + _STEPS_AFTER)]
+    keys = None
+    if sum(sizes.values()) * len(steps) > MEASURED_BYTES:
+        steps = [step for step in (first - 1, first) if step]
+        room, keys = MEASURED_BYTES // len(steps), set()
+        for key in dict.fromkeys([*(key[:3] for key in suspects(eager, graphed, first)), *sizes]):
+            if sizes.get(key, 0) <= room:
+                room -= sizes.get(key, 0)
+                keys.add(key)
+    # A step that is equal, or that turns non-finite, has rows that need no sizes.
+    later = [step for step in listed if step > steps[-1]]
+    bad = (s for s in later if any(r.status == "nan" for r in suspects(eager, graphed, s).values()))
+    return steps, sorted({*(s for s in listed if s < first), *steps, *islice(bad, 1)}), keys

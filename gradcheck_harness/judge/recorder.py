@@ -1,27 +1,31 @@
 """What a workload hands its tensors to. It keeps digests, and whole tensors only on request."""
 
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..cases.limits import STEPS_IN_MEMORY, TIMED_STEPS
 from ..devices.engine import DTYPES, StrayWrite
-from ..failure import TensorKind
+from ..failure import Mistake, TensorKind
 from .digest import Digest, PendingDigests
 
-Role = Literal["value", "initial", "attribute", "hook_calls", "later", "shares"]
+if TYPE_CHECKING:
+    from .snapshot import Snapshot
+
+Role = Literal["value", "initial", "attribute", "hook_calls", "later", "shares", "scaled", "start"]
 """`initial`: state before the first step, which counts only if it has an effect. `attribute`: state
 that may hold NaN as a mark. `hook_calls`: counts of a gradient hook's calls.
 `later`: a value again, at the last moment when it must be valid. `shares`: evidence, which is not
-compared: a row per microbatch that sum to a gradient."""
+compared: a row per microbatch that sum to a gradient. `scaled`: a gradient that a loss scaler
+discards if it is not finite. `start`: evidence, a weight before its update."""
 
-Question = Literal["shares", "overwrites", "frees"]
+Question = Literal["shares", "overwrites", "frees", "mistakes"]
 """What a failing case is run again for. A workload that cannot answer ignores it.
-`shares` also asks for `Remarks.varying_python`."""
+`shares` also asks for `Remarks.varying_python` and `Remarks.unseeded`."""
 
 
 class Key(NamedTuple):
@@ -35,11 +39,28 @@ class Key(NamedTuple):
 class Request:
     """What the judge wants of one run, beyond digests."""
 
-    whole: Container[int] = ()
+    whole: Collection[int] = ()
     """The steps whose tensors are kept."""
     question: Question | None = None
     about: Container[int] = ()
     """The steps that the question is about."""
+    keys: Container[tuple[str, TensorKind, int]] | None = None
+    """For a program: the names, kinds and ranks of the tensors to keep, if not all."""
+    last_step: int = 0
+    """For a program: the step after which it is ended, if any."""
+    reseed: bool = False
+    """For a program: seed torch anew at each step, and take back what capture draws."""
+
+
+class Suspicion(NamedTuple):
+    """The sign of a usual mistake, which need not have changed any number."""
+
+    mistake: Mistake
+    step: int
+    """Where it first showed."""
+    subject: str
+    place: str
+    line: str
 
 
 @dataclass
@@ -59,6 +80,17 @@ class Remarks:
     """What a pass does not show."""
     overwritten: set[tuple[int, str]] = field(default_factory=set)
     """The steps and names of gradients that changed between one accumulation and the next."""
+
+    # Only programs have the rest.
+    random_states: list[int] = field(default_factory=list)
+    """A digest of torch's generators at each step."""
+    first_capture: int = 0
+    """The step in which a graph was first captured."""
+    replaying_steps: list[int] = field(default_factory=list)
+    optimizer_settings: dict[str, str] = field(default_factory=dict)
+    suspicions: list[Suspicion] = field(default_factory=list)
+    unseeded: list[str] = field(default_factory=list)
+    """The lines of the script that draw on the clock or the system's entropy."""
 
     def count_replays(self, part: str, count: int) -> None:
         """Note one call that should have replayed a graph."""
@@ -83,6 +115,8 @@ class Recorder:
         self.rank, self.step, self.remarks = rank, 1, Remarks()
         self.question = request.question
         self._request, self._deliver = request, deliver
+        self._snapshots: list[Snapshot] = []
+        self._unready: list[Snapshot] = []
         self._tensors: dict[Key, Tensor | None] = {}
         self._borrowed: dict[Key, Tensor] = {}
         self._waiting: list[Step] = []
@@ -116,6 +150,10 @@ class Recorder:
         else:
             self._tensors[key] = _copy(value)
 
+    def add_snapshot(self, snapshot: "Snapshot") -> None:
+        """Record tensors that were digested where they stood, since a copy would not fit."""
+        self._snapshots.append(snapshot)
+
     def end_step(self) -> None:
         tensors, borrowed, self._tensors, self._borrowed = self._tensors, self._borrowed, {}, {}
         if borrowed and self.step in self._request.whole:
@@ -126,6 +164,12 @@ class Recorder:
         step = Step(self.rank, self.step, dict.fromkeys(compared), whole)
         self._waiting.append(step)
         self._undigested += [(step, key, t) for key, t in compared.items() if t is not None]
+        for snapshot in self._snapshots:
+            step.digests.update(dict.fromkeys(snapshot.keys))
+            self._pending.append(([(step, key) for key in snapshot.present], snapshot.digests))
+            if whole is not None:
+                whole.update(snapshot.copies)
+        self._unready, self._snapshots = self._unready + self._snapshots, []
         if whole is None:  # tensors that stay anyway can wait, and share kernels with later ones
             self._digest()
         held = sum(step.whole is not None for step in self._waiting)
@@ -135,7 +179,7 @@ class Recorder:
 
     def finish(self) -> Remarks:
         """For the judge to call, after the last step."""
-        if self._tensors:
+        if self._tensors or self._snapshots:
             raise ValueError(f"step {self.step} has tensors, and was never ended")
         self._flush()
         return self.remarks
@@ -147,6 +191,8 @@ class Recorder:
 
     def _flush(self) -> None:
         self._digest()
+        while self._unready:
+            self._unready.pop().wait()
         for places, pending in self._pending:
             for (step, key), digest in zip(places, pending.fetch(), strict=True):
                 step.digests[key] = digest

@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import sys
 import tempfile
 import weakref
 from array import array
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from ..cases.limits import STEPS_IN_MEMORY
+from ..failure import TensorKind
 from .digest import Digest
 from .recorder import Key, Remarks, Step
 from .results import Compared
@@ -24,22 +26,36 @@ Tensors = dict[Key, Tensor | None]
 class Recording:
     """The first few steps stay in memory, and the rest go to a temporary file."""
 
-    def __init__(self, ranks: int) -> None:
-        self.remarks = [Remarks() for _ in range(ranks)]
-        self._digests = [_Spool() for _ in range(ranks)]
-        self._whole = [_Spool() for _ in range(ranks)]
-        self._whole_at: list[dict[int, int]] = [{} for _ in range(ranks)]
+    def __init__(self, ranks: int = 1) -> None:
+        self.remarks: list[Remarks] = []
+        self.output = ""
+        """The last that a program printed."""
+        self._digests: list[_Spool] = []
+        self._whole: list[_Spool] = []
+        self._whole_at: list[dict[int, int]] = []
         self._layouts: dict[tuple[tuple[Key, Any], ...], int] = {}
-        self._last_steps: list[dict[Key, int]] = [{} for _ in range(ranks)]
+        self._spans: list[dict[Key, tuple[int, int]]] = []
         self._loaded: dict[int, Tensors] = {}
+        self._cut = sys.maxsize
+        self._make_room(ranks)
+
+    def _make_room(self, ranks: int) -> None:
+        for _ in range(len(self._digests), ranks):
+            self.remarks.append(Remarks())
+            self._digests.append(_Spool())
+            self._whole.append(_Spool())
+            self._whole_at.append({})
+            self._spans.append({})
 
     def receive(self, step: Step) -> None:
+        self._make_room(step.rank + 1)
         layout = tuple((key, digest and digest.form) for key, digest in step.digests.items())
         numbers = [digest and digest[1:] for digest in step.digests.values()]
         self._digests[step.rank].append(
             (self._layouts.setdefault(layout, len(self._layouts)), numbers)
         )
-        self._last_steps[step.rank].update(dict.fromkeys(step.digests, step.number))
+        spans, now = self._spans[step.rank], (step.number,)
+        spans.update({key: (spans.get(key, now)[0], step.number) for key in step.digests})
         if step.whole is not None:
             spool = self._whole[step.rank]
             self._whole_at[step.rank][step.number] = len(spool)
@@ -48,10 +64,25 @@ class Recording:
     @property
     def steps(self) -> range:
         """The steps that any rank ended."""
-        return range(1, max(map(len, self._digests)) + 1)
+        return range(1, min(max(self.step_counts), self._cut) + 1)
 
-    def last_steps(self) -> dict[Key, int]:
-        return {key: step for of_rank in self._last_steps for key, step in of_rank.items()}
+    @property
+    def step_counts(self) -> list[int]:
+        """By rank."""
+        return list(map(len, self._digests))
+
+    def end_at(self, step: int) -> None:
+        """Leave later steps out of `steps` and `spans`."""
+        self._cut = step
+
+    def spans(self) -> dict[Key, tuple[int, int]]:
+        """Return the first and the last step of each tensor."""
+        return {
+            key: (first, min(last, self._cut))
+            for of_rank in self._spans
+            for key, (first, last) in of_rank.items()
+            if first <= self._cut
+        }
 
     def digests(self, step: int) -> dict[Key, Digest | None]:
         layouts, found = list(self._layouts), {}
@@ -75,17 +106,22 @@ class Recording:
 
     def with_tensors_of(self, other: "Recording") -> "Recording":
         """Return these digests beside the whole tensors of a second run."""
-        both = Recording(0)
+        both = Recording()
         vars(both).update(vars(self), _whole=other._whole, _whole_at=other._whole_at, _loaded={})
         return both
 
 
 def compared_tensors(*recordings: Recording) -> list[Compared]:
-    last: dict[Key, int] = {}
+    spans: dict[tuple[str, TensorKind, int], tuple[int, int]] = {}
     for recording in recordings:
-        for key, step in recording.last_steps().items():
-            last[key] = max(step, last.get(key, 0))
-    return [Compared(k.name, k.kind, step, k.rank) for k, step in last.items() if k.role != "later"]
+        for key, (first, last) in recording.spans().items():
+            if key.role not in ("later", "start"):
+                known = spans.get(key[:3], (first, last))
+                spans[key[:3]] = min(first, known[0]), max(last, known[1])
+    return [
+        Compared(name, kind, last, rank, first)
+        for (name, kind, rank), (first, last) in spans.items()
+    ]
 
 
 class Packed:

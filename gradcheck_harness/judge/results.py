@@ -1,6 +1,6 @@
 """Plain results: what workers send, journals store and reports show."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from enum import IntEnum
@@ -63,6 +63,7 @@ class Compared(NamedTuple):
     kind: TensorKind
     last_step: int
     rank: int = 0
+    first_step: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +96,15 @@ class CaseResult:
         return self.failure.cause if self.failure else ""
 
     @property
+    def command(self) -> str:
+        """The user's, if the case is a program of theirs."""
+        return str(self.settings.get("command") or "")
+
+    @property
+    def title(self) -> str:
+        return self.command or self.case
+
+    @property
     def steps(self) -> Sequence[int]:
         """The steps that have rows."""
         last = max((tensor.last_step for tensor in self.tensors), default=0)
@@ -103,13 +113,16 @@ class CaseResult:
     @property
     def row_count(self) -> int:
         steps = self.steps
-        return sum(bisect_right(steps, tensor.last_step) for tensor in self.tensors)
+        return sum(
+            bisect_right(steps, tensor.last_step) - bisect_left(steps, tensor.first_step)
+            for tensor in self.tensors
+        )
 
     def rows(self) -> Iterator[TensorRow]:
         different = {(row.step, row.tensor, row.kind, row.rank): row for row in self.differences}
         for step in self.steps:
-            for name, kind, last_step, rank in self.tensors:
-                if step <= last_step:
+            for name, kind, last_step, rank, first_step in self.tensors:
+                if first_step <= step <= last_step:
                     row = different.get((step, name, kind, rank))
                     yield row or TensorRow(step, name, kind, rank=rank)
 
@@ -119,9 +132,13 @@ class CaseResult:
 
     def worst_parameters(self, most: int) -> list[TensorRow]:
         """Return the worst gradients of the first step with any: later steps only follow."""
-        rows = [row for row in self.wrong if row.kind == "param_grad"] or self.wrong
-        first = [row for row in rows if row.step == rows[0].step]
-        return sorted(first, key=severity, reverse=True)[:most]
+        rows = [row for row in self.wrong if row.kind in ("param_grad", "weight")] or self.wrong
+        first = [row for row in rows if (row.step, row.kind) == (rows[0].step, rows[0].kind)]
+        return sorted(first, key=self._prominence, reverse=True)[:most]
+
+    def _prominence(self, row: TensorRow) -> tuple[bool, bool, float]:
+        measured = row.status != "mismatch" or row.max_abs_error is not None
+        return self.failure is None or row.rank == self.failure.rank, measured, severity(row)
 
     def placed(self, planned: Planned) -> "CaseResult":
         """Return the result at its place in the run, judged against what the config expects."""
@@ -249,6 +266,12 @@ class RunInfo:
 
     @property
     def engine_note(self) -> str:
+        if not self.graph_sources:  # only scripts
+            if self.engine == "cuda":
+                return f"CUDA engine: real graphs on {self.device}."
+            return (
+                "CPU engine: emulated graphs. It checks the loop, not a GPU's kernels or streams."
+            )
         if self.engine == "cuda":
             te = self.versions.get("transformer_engine", "")
             return f"CUDA engine: real graphs on {self.device}, Transformer Engine {te} kernels."

@@ -4,6 +4,7 @@ import signal
 from dataclasses import replace
 
 from ..failure import Failure
+from . import script_wording
 from .results import CaseResult, Status, TensorRow
 
 OVERWRITTEN = "overwritten after it was returned"
@@ -22,6 +23,8 @@ def on_rank(name: str, rank: int, ranks: int) -> str:
 
 def tensor_name(row: TensorRow, ranks: int = 1) -> str:
     name = on_rank(row.tensor, row.rank, ranks)
+    if row.kind == "weight":
+        return f"the updated {name}"
     return f"the gradient of {name}" if row.kind.endswith("_grad") else name
 
 
@@ -29,13 +32,31 @@ def _sentence(failure: Failure, result: CaseResult) -> str:
     place = f" at {failure.place}" if failure.place else ""
     match failure.kind:
         case "wrong numbers":
-            return _wrong_numbers(failure, result)
+            return _wrong_numbers(failure, result) + script_wording.cause_sentence(failure)
+        case "unstable" if result.command:
+            name = on_rank(failure.tensor, failure.rank, result.ranks)
+            return script_wording.unstable_sentence(failure, name)
+        case "no replay" if result.command:
+            return script_wording.NO_REPLAY
+        case "no step":
+            return script_wording.no_step(failure)
+        case "other start":
+            name = on_rank(failure.tensor, failure.rank, result.ranks)
+            return script_wording.other_start(failure, name)
+        case "other steps":
+            return script_wording.other_steps(
+                failure, on_rank("The script", failure.rank, result.ranks)
+            )
+        case "other training":
+            row = TensorRow(0, failure.tensor, failure.tensor_kind or "state", rank=failure.rank)
+            return script_wording.other_training(failure, tensor_name(row, result.ranks))
         case "unstable":
             return _unstable(failure, result)
         case "no reference":
             name = on_rank(failure.tensor, failure.rank, result.ranks)
             why = f"the eager run itself is not finite, from {name}"
             why = why if failure.tensor else "every eager gradient is zero or None"
+            why += ", or its step was skipped," * bool(result.command and not failure.tensor)
             return f"This case proves nothing: {why} at step {failure.step}."
         case "no replay":
             part = on_rank(failure.tensor, failure.rank, result.ranks)
@@ -51,6 +72,12 @@ def _sentence(failure: Failure, result: CaseResult) -> str:
                 "gradcheck-harness, and no fault of the code under test: run this case on a GPU."
             )
         case "freed memory":
+            if result.command:
+                return (
+                    "A graph uses a tensor that was made before its capture and has since been "
+                    "freed. The numbers agree here, but on a GPU they depend on what gets that "
+                    "memory next. Keep every tensor that a graph uses."
+                )
             what = "a tensor from before the capture"
             if failure.amount is not None:
                 what = f"a tensor of {failure.amount:.0f} bytes that capture freed{place}"
@@ -69,10 +96,17 @@ def _sentence(failure: Failure, result: CaseResult) -> str:
             )
         case "usage":
             return failure.text
+        case "time-out" if result.command:
+            who = on_rank(f"The {failure.run} run", failure.rank, result.ranks)
+            return (
+                f"{who} hangs{place}: it took no optimizer step for {failure.amount:g} s, after "
+                f"{script_wording.counted(failure.step, 'step')}. --timeout sets the limit."
+            )
         case "time-out":
             return f"Timed out after {failure.amount:g} s{place}; --timeout sets the limit."
         case "crash":
-            return _crash(on_rank("The worker", failure.rank, result.ranks), failure, place)
+            who = f"The {failure.run} run" if result.command else "The worker"
+            return _crash(on_rank(who, failure.rank, result.ranks), failure, place)
 
 
 def _wrong_numbers(failure: Failure, result: CaseResult) -> str:
@@ -115,7 +149,9 @@ def _unstable(failure: Failure, result: CaseResult) -> str:
 
 
 def _crash(who: str, failure: Failure, place: str) -> str:
-    code = int(failure.amount or 0)
+    if failure.amount is None:
+        return f"{who} died without a word{place}, as by a signal."
+    code = int(failure.amount)
     if code >= 0:
         return f"{who} exited with status {code}{place}."
     memory = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""

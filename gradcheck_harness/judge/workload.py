@@ -3,22 +3,41 @@
 from abc import ABC, abstractmethod
 
 from ..cases.case import Case
+from ..cases.launch import Launch
 from ..devices.engine import Engine
+from ..failure import Run
 from ..sources.files import GraphSource
-from .recorder import Recorder
+from .recorder import Recorder, Request
+from .recording import Recording
 from .results import CaseResult
+from .trial import Progress
 
 
-class Workload(ABC):
-    """One per worker process. tests/workloads/test_conformance.py holds each to these rules."""
+class Workload:
+    """One per worker process. It is a `Loop` or a `Program`."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
 
     def ranks(self, case: Case) -> int:
-        """Return how many processes train the case. Several find each other by `RANK`,
-        `WORLD_SIZE` and the `file://` address in `GRADCHECK_RENDEZVOUS`."""
+        """Return how many processes the worker forks for the case. Several find each other by
+        `RANK`, `WORLD_SIZE` and the `file://` address in `GRADCHECK_RENDEZVOUS`."""
         return 1
+
+    def fingerprint(self, case: Case) -> str:
+        """Load the user's code that the case names, and return its SHA-256."""
+        return ""
+
+    def warm_up(self) -> None:
+        """Pay what a first case would wait for. Capture nothing: the process must stay fresh."""
+
+    def reproducer(self, case: Case, source: GraphSource, result: CaseResult) -> str | None:
+        """Return a script that runs the case without the harness, and can show that result."""
+        return None
+
+
+class Loop(Workload, ABC):
+    """Trains in the worker. tests/workloads/test_conformance.py holds each to these rules."""
 
     @abstractmethod
     def train(self, case: Case, source: GraphSource, graphs: bool, recorder: Recorder) -> None:
@@ -29,13 +48,16 @@ class Workload(ABC):
         source nor a graphing axis has any effect.
         """
 
-    def fingerprint(self, case: Case) -> str:
-        """Load the user's code that the case names, and return its SHA-256."""
-        return ""
 
-    def warm_up(self) -> None:  # noqa: B027
-        """Pay what a first case would wait for. Capture nothing: the process must stay fresh."""
+class Program(Workload, ABC):
+    """Trains in processes of its own, and by rules of its own: the judge assumes none of them."""
 
-    def reproducer(self, case: Case, source: GraphSource, result: CaseResult) -> str | None:
-        """Return a script that runs the case without the harness, and can show that result."""
-        return None
+    @abstractmethod
+    def begin(self) -> None:
+        """Forget what the runs of an earlier case have shown."""
+
+    @abstractmethod
+    def record(
+        self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
+    ) -> Recording:
+        """Run it once and leave no process behind. Raise `Raised` if it fails or hangs."""

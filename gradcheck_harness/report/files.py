@@ -17,7 +17,7 @@ REPORT_FILES = ("cases.csv", "gradients.csv", "summary.md", "junit.xml", "report
 def write_reports(folder: Path, info: RunInfo, results: Iterable[CaseResult]) -> Summary:
     from . import html, tables  # pandas takes half a second, which a run need not wait for
 
-    summary, page = Summary(info), html.PageData()
+    summary, page = Summary(info), html.PageData(info)
     with ExitStack() as stack:
         files = {name: stack.enter_context(replacing(folder / name)) for name in REPORT_FILES[:-1]}
         test_cases, page_lines = (

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from .files import REPORT_FILES, write_reports, write_run_json
 from .summary import Summary
 
 EARLIER = "earlier-run"
+LOGS = "script-output"
 _LOCK = ".gradcheck.lock"
 _EXTRAS = ".gradcheck.files"  # the other files that we wrote, which alone we may replace
 
@@ -72,7 +74,16 @@ class OutputFolder:
         for name in REPORT_FILES:
             if name != "run.json":
                 (self.path / name).unlink(missing_ok=True)
+        for log in () if resume else (self.path / LOGS).rglob("*.log"):
+            if re.fullmatch(r"\d+-(eager|graphed|second-eager)", log.stem):
+                log.unlink()
         (self.journal.resume if resume else self.journal.start)(info)
+
+    def logs(self, case: str) -> Path:
+        """Return the folder for a command's output. Among several, each is known by its id."""
+        readable = re.sub(r"\W+", "-", case.replace("+20", " "))[:80]
+        own = f"{readable}-{zlib.crc32(case.encode()):08x}" if case else ""
+        return self.path.absolute() / LOGS / own
 
     def remove_added_files(self) -> None:
         for name in (*self._extras(), _EXTRAS):

@@ -11,10 +11,9 @@ import jinja2
 from ..cases.case import AXES
 from ..cases.ids import parse_id
 from ..errors import UsageError
-from ..judge.results import TROUBLE, WORST_FIRST, CaseResult, TensorRow
-from ..judge.wording import on_rank
+from ..judge.results import TROUBLE, WORST_FIRST, CaseResult, RunInfo, TensorRow
 from .summary import Summary
-from .text import printable, rerun_command
+from .text import label, printable, rerun_command, verify_command
 
 _DATA_MARK = "__CASES__"
 
@@ -22,15 +21,20 @@ _DATA_MARK = "__CASES__"
 class PageData:
     """Turns results into short JSON lines. What cases share is stored once, and referred to."""
 
-    def __init__(self) -> None:
+    def __init__(self, info: RunInfo) -> None:
+        self._info = info
         self._shared: dict[str, int] = {}
 
     def line(self, result: CaseResult) -> str:
         order: tuple[float, ...] = ()
         with suppress(UsageError):  # an id with an axis from a later release
-            order = parse_id(result.case).full_order()
-        tensors = [(on_rank(t.name, t.rank, result.ranks), *t[1:3]) for t in result.tensors]
-        texts = result.reason, result.cause, result.expected, result.traceback
+            order = () if result.command else parse_id(result.case).full_order()
+        tensors = [
+            (label(t.name, t.kind, t.rank, result.ranks), *t[1:3], t.first_step)
+            for t in result.tensors
+        ]
+        texts: tuple[str, ...] = result.reason, result.cause, result.expected, result.traceback
+        texts += result.command, rerun_command(result, self._info) if result.command else ""
         parts = *map(printable, texts), order, tensors, list(result.steps), result.replays
         settings = [result.settings.get(name) for name in AXES]
         shared = list(map(self._share, parts))
@@ -60,7 +64,7 @@ class PageData:
             "axes": list(AXES),
             "worstFirst": WORST_FIRST,
             "trouble": TROUBLE,
-            "command": rerun_command("CASE", summary.info),
+            "command": verify_command(summary.info),
         }
         file.write(f'{head}{{"constants":{_json(constants)},"cases":[\n')
         shutil.copyfileobj(lines, file)

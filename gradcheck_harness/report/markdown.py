@@ -1,7 +1,7 @@
 """summary.md, for a CI job's summary page."""
 
 from .summary import SHOWN_TENSORS, Summary
-from .text import bullets, fenced, first_few, markdown, rerun_command, tensor_lines
+from .text import bullets, fenced, first_few, last_output, markdown, rerun_command, tensor_lines
 
 _SHOWN_NOTES = 30
 
@@ -16,10 +16,11 @@ def render(summary: Summary) -> str:
     if rows:
         blocks.append("\n".join(_row(row) for row in (header, ["---"] * len(header), *rows)))
     for result in summary.troubles:
-        blocks += [f"## {result.status.upper()} {markdown(result.case)}", markdown(result.reason)]
+        blocks += [f"## {result.status.upper()} {markdown(result.title)}", markdown(result.reason)]
         if lines := tensor_lines(result, SHOWN_TENSORS):
             blocks.append(bullets(lines))
-        blocks.append(fenced(rerun_command(result.case, info), "sh"))
+        for text, language in (last_output(result), "text"), (rerun_command(result, info), "sh"):
+            blocks += [fenced(text, language)] if text else []
     if summary.unshown_troubles:
         blocks.append(f"{summary.unshown_troubles} more are in cases.csv and report.html.")
     for title, lines in ("Not checked", summary.not_checked), ("Notes", summary.remarks):

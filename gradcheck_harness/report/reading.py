@@ -25,7 +25,7 @@ _RESTORE = "Restore the file, or the journal.jsonl that was beside it."
 def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
     """Return the results. `counts`, from run.json, shows whether rows were lost or changed."""
     cases_path, gradients_path = folder / "cases.csv", folder / "gradients.csv"
-    tensors: defaultdict[str, dict[_Name, int]] = defaultdict(dict)  # the last step of each
+    tensors: defaultdict[str, dict[_Name, tuple[int, int]]] = defaultdict(dict)  # their spans
     steps: defaultdict[str, Counter[int]] = defaultdict(Counter)  # the rows of each
     differences: defaultdict[str, list[TensorRow]] = defaultdict(list)
     names: dict[_Name, _Name] = {}
@@ -41,7 +41,8 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
             *map(cells.whole, TensorRow._fields[-5:-1]),
         )._replace(rank=cells.whole("rank") if cells.has("rank") else 0)  # format 1 has none
         case, key = cells.text("case"), (row.tensor, row.kind, row.rank)
-        tensors[case][names.setdefault(key, key)] = max(row.step, tensors[case].get(key, 0))
+        first, last = tensors[case].get(key, (row.step, row.step))
+        tensors[case][names.setdefault(key, key)] = min(first, row.step), max(last, row.step)
         steps[case][row.step] += 1
         if row != TensorRow(*row[:3], rank=row.rank):
             differences[case].append(row)
@@ -51,7 +52,7 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
         case = cells.text("case")
         try:
             # From the id, since a spreadsheet turns 1.13.0 into a date and 2+1 into 3.
-            settings = parse_id(case).settings() | {"dtype": cells.text("dtype").lower()}
+            settings = parse_id(case).settings() | {"dtype": cells.text("dtype").lower() or None}
         except UsageError as error:
             raise UsageError(f"{cells.place}: {error}") from None
         if (found := steps[case].total()) != cells.whole("tensors"):
@@ -66,7 +67,8 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
                 result,
                 failure=Failure.from_cause(cells.text("cause")),
                 tensors=[
-                    Compared(n, kind, last, r) for (n, kind, r), last in tensors[case].items()
+                    Compared(name, kind, last, rank, first)
+                    for (name, kind, rank), (first, last) in tensors[case].items()
                 ],
                 listed_steps=listed if listed and listed[-1] > len(listed) else [],
                 ranks=1 + max((rank for *_, rank in tensors[case]), default=0),

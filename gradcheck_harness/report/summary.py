@@ -33,7 +33,8 @@ class Summary:
         status = result.status
         self.counts[status] += 1
         self._unfinished.pop(result.case, None)
-        self._cells[tuple(result.settings[name] for name in COUNTS)][status] += 1
+        if not result.command:
+            self._cells[tuple(result.settings[name] for name in COUNTS)][status] += 1
         if status in TROUBLE:
             if len(self.troubles) < SHOWN_FAILURES:
                 worst = result.worst_parameters(SHOWN_TENSORS)
@@ -42,7 +43,7 @@ class Summary:
             self.notes[status, result.expected if status == "xfail" else result.reason] += 1
         if result.failure and result.failure.kind != "wrong numbers":
             self._without_verdict += 1
-        elif status != "skipped":
+        elif status != "skipped" and not result.command:
             values = ((name, result.settings.get(name)) for name in AXES)
             self._settings.append(tuple(self._shared.setdefault(pair, pair[1]) for pair in values))
             self._failed.append(status in ("fail", "xfail"))

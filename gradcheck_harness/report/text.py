@@ -4,11 +4,19 @@ import re
 import shlex
 import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from ..judge.results import CaseResult, RunInfo, TensorRow
 from ..judge.wording import on_rank
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_RUN_FLAGS = {
+    "--eager": "eager_command",
+    "--steps": "steps",
+    "--seed": "seed",
+    "--tolerance": "tolerance",
+}
+_OUTPUT_LINES = 15
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "'")
 
 
@@ -44,13 +52,29 @@ def fenced(text: str, language: str = "") -> str:
     return f"{fence}{language}\n{printable(text).rstrip()}\n{fence}"
 
 
-def rerun_command(case: str, info: RunInfo) -> str:
+def rerun_command(result: CaseResult, info: RunInfo) -> str:
     """Its reports get a folder of their own, so that they replace none that is being read."""
+    if not result.command:
+        return verify_command(info) + shlex.quote(result.case)
+    if info.settings.get("function"):
+        return ""
+    values = {flag: result.settings[name] for flag, name in _RUN_FLAGS.items()}
+    given = [word for flag, value in values.items() if value for word in (flag, str(value))]
+    words = ["sh", "-c", result.command]
+    with suppress(ValueError):
+        if shlex.join(shlex.split(result.command)) == result.command:  # it asks nothing of a shell
+            words = shlex.split(result.command)
+    return f"gradcheck run {_rerun_flags(info)} {shlex.join([*given, '--', *words])}"
+
+
+def verify_command(info: RunInfo) -> str:
+    """Return the start of a command that a case's id completes."""
+    return f"gradcheck verify {_rerun_flags(info)} --case "
+
+
+def _rerun_flags(info: RunInfo) -> str:
     run = zlib.crc32(info.provenance.encode(errors="replace"))
-    return (
-        f"gradcheck verify --out reports/rerun-{run:08x} --device {info.engine} "
-        f"--case {shlex.quote(case)}"
-    )
+    return f"--out reports/rerun-{run:08x} --device {info.engine}"
 
 
 def error_size(row: TensorRow) -> str:
@@ -59,16 +83,29 @@ def error_size(row: TensorRow) -> str:
     return "not finite" if row.status == "nan" else row.status
 
 
+def label(name: str, kind: str, rank: int, ranks: int) -> str:
+    """A parameter's bare name stands for its gradient."""
+    return on_rank(f"{name} (updated)" if kind == "weight" else name, rank, ranks)
+
+
 def tensor_lines(result: CaseResult, most: int) -> list[str]:
     return [
-        f"{on_rank(row.tensor, row.rank, result.ranks)}, step {row.step}: {error_size(row)}; "
-        f"{row.diagnosis}"
+        f"{label(row.tensor, row.kind, row.rank, result.ranks)}, step {row.step}: "
+        f"{error_size(row)}; {row.diagnosis}"
         for row in result.worst_parameters(most)
     ]
 
 
+def last_output(result: CaseResult) -> str:
+    """Return the end of what a user's program printed, if it ended in an error."""
+    lines = result.traceback.strip().splitlines() if result.command else []
+    return "\n".join(lines[-_OUTPUT_LINES:])
+
+
 def failure_message(result: CaseResult, info: RunInfo, most: int = 5) -> str:
     """Return all that is needed to understand one bad result. It ends with the line to paste."""
-    lines = [f"{result.status.upper()} {result.case}", f"  {result.reason}"]
+    lines = [f"{result.status.upper()} {result.title}", f"  {result.reason}"]
     lines += [f"    {line}" for line in tensor_lines(result, most) if result.status != "unstable"]
-    return printable("\n".join([*lines, f"  {rerun_command(result.case, info)}"]))
+    if output := last_output(result):
+        lines += ["  Its last output:", *(f"    | {line}" for line in output.splitlines())]
+    return printable("\n".join([*lines, f"  {rerun_command(result, info)}"]).rstrip())

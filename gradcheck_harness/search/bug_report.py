@@ -80,7 +80,7 @@ def _issue(
     blocks.append("## To reproduce")
     if script:
         blocks += [_how_to_run(source), markdown(trial), fenced(script, "python")]
-    blocks += ["With gradcheck-harness:", fenced(rerun_command(failure.case, info), "sh")]
+    blocks += ["With gradcheck-harness:", fenced(rerun_command(failure, info), "sh")]
     blocks += ["## Expected", expected]
     if passing:
         blocks[-1] += " They do with any one of these changes:"

@@ -4,7 +4,6 @@ from typing import Any, Literal, NamedTuple
 
 from ..cases.case import Case
 from ..failure import Run
-from ..sources.files import GraphSource
 
 IN_WORKER = "GRADCHECK_IN_WORKER"
 
@@ -34,14 +33,15 @@ class Job(NamedTuple):
     workload: str
     """`module:class`."""
     case: Case
-    source: GraphSource
+    source: Any
+    """A `GraphSource`, or None for a user's program."""
     extra: Any = None
-    """For a fingerprint, all cases whose models lie in one file; for a reproducer, the result to
-    show; for a script, its path."""
+    """For the check of a program, its `Launch`; for a fingerprint, all cases whose models lie in
+    one file; for a reproducer, the result to show; for a script, its path."""
 
 
 class Stepped(NamedTuple):
-    """A case has finished this step of one of its runs, or with 0 begins that run."""
+    """A case has reached this step of one of its runs, or with 0 begins that run."""
 
     run: Run
     step: int

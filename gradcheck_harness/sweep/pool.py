@@ -1,5 +1,7 @@
 """A pool of worker processes that checks cases and survives whatever they do."""
 
+import math
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -11,6 +13,7 @@ from typing import Any
 
 from ..cases.case import Case
 from ..cases.ids import case_id
+from ..cases.launch import Launch
 from ..cases.limits import DEFAULT_TIMEOUT, MAX_JOBS
 from ..cases.values import WORKLOADS
 from ..devices import machine
@@ -50,7 +53,9 @@ class Pool:
         jobs: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         folder: Path | None = None,
+        function: bytes | None = None,
     ) -> None:
+        """`function` is pickled, and runs in place of a case's command."""
         self._device, self._jobs, self._timeout = device.lower(), jobs, timeout
         if self._device not in DEVICES:
             raise UsageError(f"unknown device {device!r}. {suggest(self._device, DEVICES)}")
@@ -62,7 +67,10 @@ class Pool:
         self.first_gpu = 0
         self.on_step: Callable[[Case, Stepped], None] = lambda case, stepped: None
         self.on_load: Callable[[str], None] = lambda file: None
-        self._folder = folder or Path.cwd()
+        self.logs: Callable[[Case], Path | None] = lambda case: None
+        """Gives the folder for the output of a case's command."""
+        self._folder, self._function = folder or Path.cwd(), function
+        self._preload: tuple[str, ...] = ()
         self._models: dict[str, str] = {}
         self._unused: dict[str, list[str]] = {}
         self._orphaned: set[Case] = set()
@@ -91,11 +99,16 @@ class Pool:
 
     def prepare(self, cases: Sequence[Case]) -> RunInfo:
         """Fetch and load all that the cases name, so that bad input stops a run at its start."""
-        for name in dict.fromkeys(case.graph_source for case in cases):
+        for name in dict.fromkeys(case.graph_source for case in cases if not case.command):
             self.source(name)
-        if not self._slots:
-            self._server = fork_server(self._device)
-            places, room = place_workers(self._server.gpus, cases, self._jobs, self.first_gpu)
+        # A command imports what it likes. A function is spared the compiler, as optimizers need it.
+        preload = (machine.TE,) if self.sources else ("torch._dynamo",) if self._function else ()
+        if not self._slots or preload != self._preload:
+            self.close()
+            self._server, self._preload = fork_server(self._device, preload), preload
+            # Commands may share ports and files, and each takes the whole machine.
+            jobs = self._jobs or (1 if any(case.command for case in cases) else None)
+            places, room = place_workers(self._server.gpus, cases, jobs, self.first_gpu)
             self._slots = [_Slot(gpu) for gpu in places]
             self._spares = Spares(room, self._fork)
         by_file: dict[str, dict[str, Case]] = {}
@@ -145,7 +158,8 @@ class Pool:
                     return
                 final = []
                 for case, result, fresh in self._collect():
-                    done, again = confirmer.review(case, result, fresh or not confirm)
+                    trusted = fresh or not confirm or bool(case.command)  # whose processes are new
+                    done, again = confirmer.review(case, result, trusted)
                     final += done
                     need_fresh += again
         finally:
@@ -168,12 +182,17 @@ class Pool:
         return code, line
 
     def _job(self, task: Any, case: Case, extra: object = None) -> Job:
-        return Job(task, WORKLOADS[case.workload], case, self.source(case.graph_source), extra)
+        workload = WORKLOADS[case.workload]
+        if not case.command:
+            return Job(task, workload, case, self.source(case.graph_source), extra)
+        gpus, logs = len(self._server.gpus), self.logs(case)
+        launch = Launch(dict(os.environ), gpus, self._timeout, logs, self._function)
+        return Job(task, workload, case, None, extra or launch)
 
     def _fork(self, gpu: machine.Gpu | None) -> Worker:
         with suppress(ServerDied):
             return Worker(self._server, gpu, self._folder)
-        self._server, self._stopped = fork_server(self._device), []
+        self._server, self._stopped = fork_server(self._device, self._preload), []
         return Worker(self._server, gpu, self._folder)
 
     def _ask(self, job: Job, purpose: str) -> Any:
@@ -218,7 +237,8 @@ class Pool:
     def _start(self, slot: _Slot, worker: Worker | None, case: Case) -> None:
         slot.worker = worker or self._fork(slot.gpu)
         start = _CUDA_START_SECONDS if slot.gpu and not slot.worker.jobs_sent else 0
-        slot.running, slot.deadline = case, time.monotonic() + self._timeout + start
+        seconds = math.inf if case.command else self._timeout + start  # its worker times each run
+        slot.running, slot.deadline = case, time.monotonic() + seconds
         slot.worker.send(self._job("check", case))
 
     def _collect(self) -> Iterator[tuple[Case, CaseResult, bool]]:
@@ -268,7 +288,7 @@ class Pool:
 
     def _of_case(self, lost: CaseResult, case: Case) -> CaseResult:
         settings = case.settings()
-        if case.dtype == "auto":
+        if settings["dtype"] == "auto":
             settings["dtype"] = machine.DEFAULT_DTYPES["cuda" if self._server.gpus else "cpu"]
         return replace(lost, case=case_id(case), settings=settings)
 

@@ -31,7 +31,7 @@ class ServerDied(UsageError):
 
 
 class ForkServer:
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, preload: tuple[str, ...]) -> None:
         self._lock = threading.Lock()
         self._control, theirs = Pipe()
         home = str(Path(__file__).parents[2])
@@ -40,7 +40,7 @@ class ForkServer:
         )
         with tempfile.TemporaryFile() as log, theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", start, str(theirs.fileno()), device],
+                [sys.executable, "-c", start, str(theirs.fileno()), device, *preload],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -102,7 +102,7 @@ class ForkServer:
 _SERVERS: dict[str, ForkServer] = {}
 
 
-def fork_server(device: str) -> ForkServer:
+def fork_server(device: str, preload: tuple[str, ...]) -> ForkServer:
     """Return a server that lasts as long as this process, so that TE is imported only once."""
     if os.environ.get(IN_WORKER):
         raise UsageError(
@@ -110,9 +110,9 @@ def fork_server(device: str) -> ForkServer:
             '`if __name__ == "__main__":`.'
         )
     choosers = [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "PATH", "PYTHONPATH")]
-    key = repr((device, numeric_environment(), choosers))
+    key = repr((device, preload, numeric_environment(), choosers))
     if key not in _SERVERS or not _SERVERS[key].alive:
-        _SERVERS[key] = ForkServer(device)
+        _SERVERS[key] = ForkServer(device, preload)
         atexit.register(_SERVERS[key].close)
     return _SERVERS[key]
 

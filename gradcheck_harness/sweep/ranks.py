@@ -15,8 +15,8 @@ from typing import NoReturn
 
 from ..errors import Unsupported
 from ..failure import Failure
-from ..judge.checker import Deliver, TrainRank
 from ..judge.exceptions import Raised
+from ..judge.loop_trial import Deliver, TrainRank
 from ..judge.recorder import Remarks, Step
 from ..judge.recording import Packed
 

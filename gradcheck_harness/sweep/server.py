@@ -30,7 +30,7 @@ def main() -> None:
     faulthandler.enable()
     gc.disable()
     try:
-        make_engine, gpus = load_engine(sys.argv[2])
+        make_engine, gpus = load_engine(sys.argv[2], sys.argv[3:])
     except UsageError as error:
         control.send(error)
         return

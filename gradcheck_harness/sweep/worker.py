@@ -31,10 +31,10 @@ def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
                 workload.warm_up()
         elif job.task != "check":
             channel.send(Reply(_answer(workload, job)))
-        elif workload.ranks(job.case) > 1 and torch.cuda.is_initialized():
-            channel.send(Reply(None))  # ranks are forked, which CUDA does not survive
+        elif (job.extra or workload.ranks(job.case) > 1) and torch.cuda.is_initialized():
+            channel.send(Reply(None))  # ranks and programs are forked, which CUDA does not survive
         else:
-            result = checker.check(workload, job.case, job.source)
+            result = checker.check(workload, job.case, job.source, job.extra)
             channel.send(Reply(result, checker.poisoned))
         gc.collect()
         engine.release_memory()

@@ -180,3 +180,56 @@ def cached(spec):
 
 def not_a_module(spec):
     return 3
+
+
+class LossOnly(Healthy):
+    @staticmethod
+    def make_inputs(spec, generator):
+        options = {"generator": generator, "device": spec.device}
+        hidden = torch.randn(5, spec.hidden_size, dtype=spec.dtype, **options)
+        return hidden, torch.randint(spec.hidden_size, (5,), **options)
+
+    def forward(self, hidden, labels):
+        return torch.nn.functional.cross_entropy(self.linear(hidden) + hidden, labels)
+
+
+class Constants(Healthy):
+    @staticmethod
+    def make_kwargs(spec, generator):
+        gain = torch.rand(1, generator=generator, device=spec.device, dtype=spec.dtype)
+        return {"gain": gain, "how": "tanh", "scale": 0.5 + spec.index, "mask": None}
+
+    def forward(self, hidden, gain, how, scale, mask):
+        assert mask is None
+        return getattr(self.linear(hidden) * gain * scale, how)()
+
+
+class VaryingConstant(Constants):
+    @staticmethod
+    def make_kwargs(spec, generator):
+        return Constants.make_kwargs(spec, generator) | {"scale": generator.initial_seed() / 2**32}
+
+
+class Annealed(Healthy):
+    """Its temperature changes between steps, in place."""
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.temperature = torch.ones(1, device=spec.device, dtype=spec.dtype)
+
+    @staticmethod
+    def between_steps(spec, layer, step):
+        layer.temperature.fill_(1 + step)
+
+    def forward(self, hidden):
+        return self.linear(hidden) / self.temperature
+
+
+class AnnealedInPython(Annealed):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.temperature = 1.0
+
+    @staticmethod
+    def between_steps(spec, layer, step):
+        layer.temperature = 1.0 + (step >= 2)

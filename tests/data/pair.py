@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import torch
 from torch import distributed
 
-from gradcheck_harness.judge.workload import Workload
+from gradcheck_harness.judge.workload import Loop
 
 
-class Pair(Workload):
+class Pair(Loop):
     """`PAIR_FAULT` holds code that each rank runs after its backward."""
 
     def ranks(self, case):

@@ -1,6 +1,7 @@
 """What a digest tells apart, for every type that a recorder may be handed."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 
 from gradcheck_harness.judge import digest as digests
 from gradcheck_harness.judge.digest import PendingDigests
+
+from ..helpers import run
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
 FLOATS = [
@@ -104,3 +107,22 @@ def test_only_values_shape_and_type_count(digest):
 def test_equal_changes_do_not_cancel(digest):
     zeros, ones = torch.zeros(4), torch.tensor([1.0, 1.0, 0.0, 0.0])
     assert len({found.checksum for found in digest(zeros, ones, ones.flip(0), -ones)}) == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_fused_kernel_gives_the_digests_of_the_plain_one(dtype):
+    code = f"""
+import torch
+from gradcheck_harness.judge import digest
+tensors = [torch.randn(n).to({dtype}) for n in (1 << 20, 3_000_001, 1 << 21, 1 << 21)]
+tensors[1][-1], tensors[1][5], tensors[2][77] = 1e-40, -0.0, float("-inf")
+tensors[3] = tensors[3].view(1024, -1).t()
+on_gpu = [tensor.cuda() for tensor in tensors]
+assert all(map(digest._can_fuse, on_gpu))
+assert digest.PendingDigests(on_gpu).fetch() == digest.PendingDigests(tensors).fetch()
+on_gpu[0][9] = float("nan")
+print(digest.PendingDigests(on_gpu).fetch()[0].peak)
+"""
+    finished = run(sys.executable, "-c", code)
+    assert finished.out.strip() == "nan", finished.err

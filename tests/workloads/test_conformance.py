@@ -1,4 +1,4 @@
-"""The rules of `judge.workload.Workload`. A new workload adds its cases to `CASES`."""
+"""The rules of `judge.workload.Loop`. A new one adds its cases to `CASES`."""
 
 import pkgutil
 from dataclasses import replace
@@ -10,6 +10,7 @@ from gradcheck_harness.cases.values import WORKLOADS
 from gradcheck_harness.devices.cpu import CpuEngine
 from gradcheck_harness.judge import compare
 from gradcheck_harness.judge.recorder import Request
+from gradcheck_harness.judge.workload import Loop
 
 from ..helpers import LAYERS, record
 
@@ -31,8 +32,10 @@ def digests(*arguments):
     return [recording.digests(step) for step in recording.steps]
 
 
-def test_every_workload_is_held_to_these_rules(pair):
-    assert {parse_id(text).workload for text in CASES} == set(WORKLOADS)
+def test_every_loop_is_held_to_these_rules(pair):
+    assert {parse_id(text).workload for text in CASES} == {
+        name for name, path in WORKLOADS.items() if issubclass(pkgutil.resolve_name(path), Loop)
+    }
 
 
 def test_every_rank_records_gradients_at_every_step(subject):

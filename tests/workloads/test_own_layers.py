@@ -25,6 +25,25 @@ def test_a_healthy_layer_passes(name, device):
     assert list(results.cases.status) == ["pass"] * 3
 
 
+@pytest.mark.parametrize("name", ["LossOnly", "Constants", "Annealed"])
+def test_losses_constants_and_hooks_pass_and_still_show_a_defect(name, device):
+    axes = {"model": f"{LAYERS}:{name}", "layers": 3, "hidden_size": 16, "device": device}
+    healthy = verify(chunks=2, microbatches=2, reuse_buffers=[False, True], **axes)
+    assert list(healthy.cases.status) == ["pass"] * 2
+    weights = healthy.gradients.query("kind == 'param_grad' and step == 1").tensor
+    assert weights[weights.str.endswith("linear.weight")].nunique() == 6
+    assert verify_case(chunks=1, graph_source="1.13.0", **axes).exit_code == 1
+
+
+def test_python_state_that_changes_between_steps_fails_at_the_next(device):
+    case = check("AnnealedInPython", device)
+    assert (case.status, "First wrong at step 3" in case.reason) == ("fail", True), case.reason
+
+
+def test_a_keyword_that_is_no_tensor_must_be_constant():
+    assert "make_kwargs gave scale another value" in check("VaryingConstant").reason
+
+
 def test_an_own_layer_meets_the_defects_of_te():
     assert check("Streams", graph_source="1.13.0", outputs="single").status == "error"  # its None
     assert "lost microbatch" in check("Healthy", graph_source="1.13.0").reason
@@ -137,7 +156,7 @@ def test_a_failed_result_is_false_and_its_assertion_says_everything():
 
 
 def test_the_public_api():
-    names = ["LayerSpec", "Results", "UsageError", "verify", "verify_case"]
+    names = ["LayerSpec", "Results", "UsageError", "verify", "verify_case", "verify_training"]
     assert [
         getattr(gradcheck_harness, name).__name__ for name in gradcheck_harness.__all__
     ] == names

@@ -1,7 +1,7 @@
 """Capture records operations against fixed memory. Replay runs the record and no other Python."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from .pool import Block, Pool
 from .recording import Operation, Recorder
 from .trees import leaves
 
+_REAL = torch.cuda.CUDAGraph
+
 
 class Graph:
     """Stands in for `torch.cuda.CUDAGraph`."""
@@ -24,7 +26,7 @@ class Graph:
         self.reset()
 
     def __getattr__(self, name: str) -> Any:
-        if hasattr(torch.cuda.CUDAGraph, name):
+        if hasattr(_REAL, name):
             raise Gap(f"CUDAGraph.{name}")
         raise AttributeError(f"'CUDAGraph' object has no attribute {name!r}")
 
@@ -43,14 +45,34 @@ class Graph:
     def instantiate(self) -> None:
         """The record is all there is to run."""
 
+    def capture_begin(self, pool: Pool | None = None, *_: object, **__: object) -> None:
+        self.memory = pool or Pool()
+        sides = Sides.current or Sides()
+        self._recorder, self._modes = Recorder(self.memory, sides), ExitStack()
+        if not Sides.current:
+            self._modes.enter_context(sides)
+        self._modes.enter_context(self._recorder)
+        Sides.capturing = True
+
+    def capture_end(self) -> None:
+        Sides.capturing = False
+        self._modes.close()
+        assert self.memory is not None
+        self.operations, self.scratch = self._recorder.operations, self.memory.free_blocks()
+        self.borrowed = self._recorder.borrowed
+        del self._recorder
+
+    def use_freed(self, allocation: Allocation, shape: torch.Size) -> None:
+        raise FreedMemory(shape)
+
     def replay(self) -> None:
         if self.operations is None:
             raise Refused("replay was called on a graph that was never captured")
         Graph.replays += 1
         for allocation, shape in self.borrowed.items():
             if allocation.freed:
-                raise FreedMemory(shape)
-        with torch.no_grad(), torch._C.DisableTorchFunction():
+                self.use_freed(allocation, shape)
+        with torch.no_grad(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
             for func, args, kwargs, destinations, with_grad in self.operations:
                 torch._C._set_grad_enabled(with_grad)  # some kernels save more for a backward
                 for destination, result in zip(
@@ -72,16 +94,12 @@ def _store(destination: Tensor, result: Tensor) -> None:
 
 
 @contextmanager
-def capture(graph: Graph, pool: Pool | None = None, *_: object, **__: object) -> Iterator[None]:
+def capture(
+    cuda_graph: Graph, pool: Pool | None = None, *_: object, **__: object
+) -> Iterator[None]:
     """Stands in for `torch.cuda.graph`."""
-    graph.memory = pool or Pool()
-    sides = Sides.current or Sides()
-    recorder = Recorder(graph.memory, sides)
-    Sides.capturing = True
+    cuda_graph.capture_begin(pool)
     try:
-        with nullcontext() if Sides.current else sides, recorder:
-            yield
+        yield
     finally:
-        Sides.capturing = False
-    graph.operations, graph.scratch = recorder.operations, graph.memory.free_blocks()
-    graph.borrowed = recorder.borrowed
+        cuda_graph.capture_end()

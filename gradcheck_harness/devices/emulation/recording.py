@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import waits
 from .allocations import Allocation, allocation_of
-from .errors import HostRead, Refused
+from .errors import Gap, HostRead, Refused
 from .hosts import Sides
 from .pool import Pool, address, in_pool
 from .trees import leaves, mapped
@@ -46,6 +46,10 @@ class Recorder(TorchDispatchMode):
             return self._record(func, args, kwargs or {})
 
     def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func.namespace == "c10d":
+            raise Gap("communication between ranks inside a graph")
+        if func.namespace == "profiler":
+            return func(*args, **kwargs)
         if func is _aten.lift_fresh.default:  # a list or a number of Python's, as in x[[1, 2]]
             self._literals[_memory(args[0])] = args[0]
         if func is _aten.resize_.default and in_pool(args[0]):

@@ -1,5 +1,6 @@
 """What a graph.py sees on the CPU in place of `torch.cuda` and the rest of Transformer Engine."""
 
+import time
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -45,9 +46,19 @@ class _InOrder(nullcontext[None]):
 
     def __init__(self, *_: object, **__: object) -> None:
         super().__init__()
+        self.record()
 
-    wait_stream = wait_event = wait = record = staticmethod(_nothing)
+    wait_stream = wait_event = wait = staticmethod(_nothing)
     synchronize = staticmethod(synchronize)
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: "_InOrder") -> float:
+        return 1000 * (end._recorded - self._recorded)
+
+    def record(self, *_: object) -> None:
+        self._recorded = time.perf_counter()
 
     def record_event(self, *_: object) -> "_InOrder":
         return self
@@ -55,23 +66,29 @@ class _InOrder(nullcontext[None]):
 
 _CURRENT_STREAM = _InOrder()
 
+CUDA_GRAPHS: dict[str, Any] = {
+    "CUDAGraph": Graph,
+    "graph": capture,
+    "graph_pool_handle": Pool,
+    "is_current_stream_capturing": lambda: Sides.capturing,
+    "Stream": _InOrder,
+    "Event": _InOrder,
+    "stream": _no_scope,
+    "current_stream": lambda *_, **__: _CURRENT_STREAM,
+    "default_stream": lambda *_, **__: _CURRENT_STREAM,
+    "synchronize": synchronize,
+}
+"""The names in `torch.cuda` that making and replaying graphs takes."""
+
 TORCH = _Overlay(
     torch,
     _C=_Overlay(torch._C, _graph_pool_handle=Pool),
+    is_autocast_enabled=lambda *_: torch.is_autocast_enabled("cpu"),
     cuda=_Partial(
         _title="torch.cuda",
         _real=torch.cuda,
-        CUDAGraph=Graph,
-        graph=capture,
-        graph_pool_handle=Pool,
-        is_current_stream_capturing=lambda: Sides.capturing,
-        Stream=_InOrder,
-        Event=_InOrder,
-        stream=_no_scope,
+        **CUDA_GRAPHS,
         device=_no_scope,
-        current_stream=lambda *_, **__: _CURRENT_STREAM,
-        default_stream=lambda *_, **__: _CURRENT_STREAM,
-        synchronize=synchronize,
         empty_cache=_nothing,
         nvtx=_Partial(
             _title="torch.cuda.nvtx", range=_no_scope, range_push=_nothing, range_pop=_nothing

@@ -30,7 +30,7 @@ function errorMap(item) {
   const columns = [...chosen].sort((a, b) => a - b);
 
   const body = rows.map(({ index, why, errors }) => make("tr", {}, rowHead(item.tensors[index][0]),
-    columns.map((column) => item.steps[column] <= item.tensors[index][2] ? errorCell(errors[column] ?? 0) : make("td", {})),
+    columns.map((column) => item.steps[column] <= item.tensors[index][2] && item.steps[column] >= item.tensors[index][3] ? errorCell(errors[column] ?? 0) : make("td", {})),
     make("td", { class: "why" }, why)));
   const table = make("table", { class: "errors" }, headRow(["", ...columns.map((column) => `step ${item.steps[column]}`), ""]), make("tbody", {}, body));
   return [heading("Relative error", "in the order of going wrong, with knock-on effects and equal gradients last; = is exactly equal"),
@@ -84,7 +84,7 @@ function replayCounts(replays) {
 }
 
 function commandBox(item) {
-  const text = make("pre", { id: "command" }, command.replace("CASE", () => item.id));
+  const text = make("pre", { id: "command" }, item.rerun || command + item.id);
   const copy = button("copy", "Copy the command", async () => {
     getSelection().selectAllChildren(text);
     copy.textContent = await navigator.clipboard?.writeText(text.textContent).then(() => "Copied", () => null) ?? "Selected: press Ctrl+C";
@@ -95,12 +95,12 @@ function commandBox(item) {
 function drawDetail(item) {
   if (!item) return byId("detail").replaceChildren(make("p", {}, view().has("case") ? "This report has no such case." : "No case matches."));
   byId("detail").replaceChildren(
-    make("h2", {}, `${label(item.status)} ${item.id}`),
+    make("h2", {}, `${label(item.status)} ${item.script || item.id}`),
     make("p", { class: item.cause ? "lead" : "" }, item.reason || "Every tensor is exactly equal at every step."),
     ...(item.expected ? [make("p", { id: "expected" }, `The config expects a failure: ${item.expected}`)] : []),
     ...(item.tensors.length ? [...errorPlot(item), ...errorMap(item)] : []),
-    ...timeline(item.order),
-    heading("Run it again", ""), ...commandBox(item),
+    ...(item.script ? [] : timeline(item.order)),
+    ...(item.script && !item.rerun ? [] : [heading("Run it again", ""), ...commandBox(item)]),
     ...(item.replays ? [replayCounts(item.replays)] : []),
-    ...(item.traceback ? [heading("Traceback", ""), make("pre", {}, item.traceback)] : []));
+    ...(item.traceback ? [heading(item.script ? "Last output" : "Traceback", ""), make("pre", {}, item.traceback)] : []));
 }

@@ -57,7 +57,7 @@ function heatCell(key, items) {
 }
 
 function drawHeatmap(allCells) {
-  const [shown, more] = capped("cells", [...allCells], MOST_CELLS, "cells");
+  const [shown, more] = capped("cells", [...allCells].filter(([, [first]]) => !first.script), MOST_CELLS, "cells");
   const cells = new Map(shown), leaders = shown.map(([, [first]]) => first);
   byId("heatmap").replaceChildren(...distinct(leaders, "chunks").map((chunks) => {
     const block = leaders.filter((item) => value(item, "chunks") === chunks), layers = distinct(block, "layers");
@@ -78,7 +78,7 @@ function drawList(items) {
   const scrolled = byId("cases").scrollTop, base = address({ case: null });
   byId("cases").replaceChildren(...shown.map((item) => make("li", {},
     make("a", { href: address({ case: item.id }, new URLSearchParams(base.slice(1))), "data-key": item.id, "aria-current": item === selected },
-      make("span", { class: `badge ${item.status}` }, label(item.status)), item.id))));
+      make("span", { class: `badge ${item.status}` }, label(item.status)), item.script || item.id))));
   byId("cases").scrollTop = scrolled;
   byId("more").replaceChildren(...more);
   drawDetail(selected);

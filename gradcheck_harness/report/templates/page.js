@@ -4,8 +4,8 @@ const { axes, worstFirst, trouble, command } = constants;
 const MARKS = { pass: "✓", fail: "✗", xpass: "✗", error: "!", unstable: "~", xfail: "✓", skipped: "–" };
 
 const cases = rawCases.slice(0, -1).map(([id, status, values, rows, ...references]) => {
-  const [reason, cause, expected, traceback, order, tensors, steps, replays] = references.map((index) => shared[index]);
-  return { id, status, values: values.map(String), rows, reason, cause, expected, traceback, order, tensors, steps, replays };
+  const [reason, cause, expected, traceback, script, rerun, order, tensors, steps, replays] = references.map((index) => shared[index]);
+  return { id, status, values: values.map((setting) => String(setting ?? "")), rows, reason, cause, expected, traceback, script, rerun, order, tensors, steps, replays };
 }).sort((a, b) => worstFirst.indexOf(a.status) - worstFirst.indexOf(b.status));
 
 const byId = (id) => document.getElementById(id);

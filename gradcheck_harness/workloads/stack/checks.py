@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import Unsupported, UsageError
@@ -11,6 +12,7 @@ from .gradients import delayed_modules
 from .setup import Setup
 
 _STACK_OF = WeakIdKeyDictionary()  # which stack each own parameter was built for
+_CONSTANTS = WeakIdKeyDictionary()  # by run: the keyword arguments that are no tensors
 
 
 def check_layers(case: Setup, layers: Sequence[Any]) -> None:
@@ -44,12 +46,23 @@ def check_inputs(inputs: Sequence[object]) -> None:
         raise UsageError("make_inputs must return a tensor or a tuple of tensors.")
 
 
-def check_keywords(keywords: object) -> None:
-    if not isinstance(keywords, dict) or not all(map(_holds_tensors, keywords.values())):
-        raise UsageError(
-            "make_kwargs must return a dict of tensors or tuples of tensors, since nothing "
-            "else reaches a graph. Set other arguments in the factory."
-        )
+def check_keywords(case: Setup, index: int, keywords: object) -> None:
+    if not isinstance(keywords, dict):
+        raise UsageError(f"make_kwargs returned {type(keywords).__name__}. It must return a dict.")
+    constants = _CONSTANTS.setdefault(case, {})
+    for name, value in keywords.items():
+        leaves = tree_leaves(value)
+        if any(isinstance(leaf, Tensor) for leaf in leaves) and not _holds_tensors(value):
+            raise UsageError(
+                f"make_kwargs gave {name} as tensors among other things, which no graph takes. "
+                "Give a tensor, a tuple of tensors, or a constant."
+            )
+        plain = repr([leaf for leaf in leaves if isinstance(leaf, int | float | str | None)])
+        if constants.setdefault((index, name), plain) != plain:
+            raise UsageError(
+                f"make_kwargs gave {name} another value than before. A graph keeps the first: "
+                "make it constant, or a tensor."
+            )
 
 
 def check_outputs(layer: str, outputs: Sequence[object], carried: int) -> None:
@@ -58,7 +71,8 @@ def check_outputs(layer: str, outputs: Sequence[object], carried: int) -> None:
     if tensors[:carried] != [True] * carried or not graphable:
         raise UsageError(
             f"{layer} returned {', '.join(type(o).__name__ for o in outputs) or 'nothing'}. "
-            f"It must return the next layer's {carried} input(s), then only tensors or None."
+            f"It must return the next layer's {carried} input(s), then only tensors or None; "
+            "or a loss of one element alone."
         )
 
 

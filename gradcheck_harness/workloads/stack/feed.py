@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from . import checks
 from .setup import Setup
@@ -41,8 +41,8 @@ def keywords(case: Setup, tables: list[Tensor], index: int, step: int, microbatc
     if case.makes_keywords:
         generator = seeded(case, "kwargs", step, microbatch, index)
         made = case.factory.make_kwargs(layer_spec(case, index), generator)
-        checks.check_keywords(made)
-        return tree_map(new_leaf, made)
+        checks.check_keywords(case, index, made)
+        return {key: tree_map(new_leaf, item) for key, item in made.items() if has_tensor(item)}
     return {
         **({"attention_mask": mask(case, index, step, microbatch)} if case.mask != "none" else {}),
         **(
@@ -55,6 +55,16 @@ def keywords(case: Setup, tables: list[Tensor], index: int, step: int, microbatc
             else {}
         ),
     }
+
+
+def constant_keywords(case: Setup, index: int) -> dict[str, Any]:
+    made = case.factory.make_kwargs(layer_spec(case, index), seeded(case, "kwargs", 0, 0, index))
+    checks.check_keywords(case, index, made)
+    return {key: item for key, item in made.items() if not has_tensor(item)}
+
+
+def has_tensor(item: object) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(item))
 
 
 def new_leaf(tensor: Tensor) -> Tensor:

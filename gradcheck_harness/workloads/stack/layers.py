@@ -1,6 +1,7 @@
 """The layers of one run, and their parameters."""
 
 import random
+from functools import partial
 from typing import Any
 
 import numpy
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import checks, te_layers, torch_layers
+from .feed import constant_keywords
 from .setup import Setup
 from .spec import layer_spec
 
@@ -26,6 +28,11 @@ def build_stack(case: Setup) -> tuple[list[Any], Parameters]:
         numpy.random.seed(case.seed)
     cores = [build_layer(case, index) for index in range(case.total_layers)]
     checks.check_layers(case, cores)
+    if case.makes_keywords:
+        for index, core in enumerate(cores):
+            # TE takes only tensors as keywords, so the others are bound before capture.
+            if constants := constant_keywords(case, index):
+                core.forward = partial(core.forward, **constants)
     parameters = {
         name: parameter
         for core, prefix in zip(cores, case.layer_names, strict=True)
@@ -64,6 +71,14 @@ def after_capture(case: Setup, layers: list[Any]) -> None:
         for index, layer in enumerate(layers):
             case.factory.after_capture(
                 layer_spec(case, index), layer.core if case.dressed else layer
+            )
+
+
+def between_steps(case: Setup, layers: list[Any], step: int) -> None:
+    if case.has_between_steps:
+        for index, layer in enumerate(layers):
+            case.factory.between_steps(
+                layer_spec(case, index), layer.core if case.dressed else layer, step
             )
 
 

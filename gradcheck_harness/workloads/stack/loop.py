@@ -14,7 +14,7 @@ from .arguments import GraphApi
 from .attributes import unregistered_weights
 from .capture import Examples, capture
 from .feed import first_inputs, keywords, noise, rotary_table
-from .layers import after_capture, build_stack, named_modules
+from .layers import after_capture, between_steps, build_stack, named_modules
 from .observer import Observer
 from .setup import Setup
 
@@ -100,11 +100,19 @@ def train(
                         **({"is_first_microbatch": microbatch == 0} if cached else {}),
                     )
                 operands = carried, named
-                carried = results = tree_leaves(returned) if case.several_outputs else [returned]
-                checks.check_outputs(prefix, results, len(inputs[chunk, microbatch]))
+                if case.own_model:
+                    results = tree_leaves(returned)
+                    passed_on = 0 if is_loss(results, carried) else len(carried)
+                    checks.check_outputs(prefix, results, passed_on)
+                    # After a loss, the next layer gets the same inputs, as new leaves.
+                    carried = results[:passed_on] or [
+                        send(case, t, t.requires_grad) for t in carried
+                    ]
+                elif case.several_outputs:
+                    carried, results, passed_on = [returned[0]], returned, 1
+                else:
+                    carried = results = [returned]
                 observer.called(index, operands, results)
-                if case.several_outputs:
-                    carried = results[: len(inputs[chunk, microbatch])]
                 for position, output in enumerate(results):
                     name = f"{prefix}.output{label(case, position)}.mb{microbatch + 1}"
                     recorder.add(name, "output", output)
@@ -112,7 +120,7 @@ def train(
                     if case.several_outputs and output is not None and output.requires_grad:
                         if case.own_model:
                             output.register_hook(partial(in_layout_of, torch.empty_like(output)))
-                        if position >= len(carried):
+                        if position >= passed_on:
                             side_outputs[chunk, microbatch].append((name, output))
         outputs[chunk, microbatch] = carried
         if chunk + 1 < case.chunks:
@@ -174,6 +182,7 @@ def train(
         watches.record_hook_calls(recorder, parameters, hook_calls)
         recorder.end_step()
         gradients.update(case, trained)
+        between_steps(case, layers, step)
 
 
 def send(case: Setup, tensor: Tensor, requires_grad: bool) -> Tensor:
@@ -182,6 +191,11 @@ def send(case: Setup, tensor: Tensor, requires_grad: bool) -> Tensor:
         .clone()
         .requires_grad_(requires_grad and (not case.own_model or tensor.is_floating_point()))
     )
+
+
+def is_loss(results: list[Any], inputs: list[Tensor]) -> bool:
+    only = results[0] if len(results) == 1 else None
+    return isinstance(only, Tensor) and only.numel() == 1 < max(len(inputs), inputs[0].numel())
 
 
 def trainable_keywords(layer: str, named: dict[str, Any]) -> list[tuple[str, Tensor]]:

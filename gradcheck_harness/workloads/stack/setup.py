@@ -113,5 +113,9 @@ class Setup(Case):
         return self.own_model and getattr(self.factory, "after_capture", None) is not None
 
     @cached_property
+    def has_between_steps(self) -> bool:
+        return self.own_model and getattr(self.factory, "between_steps", None) is not None
+
+    @cached_property
     def has_keywords(self) -> bool:
         return self.makes_keywords or (self.mask, self.rotary) != ("none", "none")

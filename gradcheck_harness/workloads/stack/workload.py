@@ -11,7 +11,7 @@ from ...errors import Unsupported, UnsupportedMidway
 from ...judge.exceptions import root_cause
 from ...judge.recorder import Recorder, Request
 from ...judge.results import CaseResult
-from ...judge.workload import Workload
+from ...judge.workload import Loop
 from ...sources.files import GraphSource
 from . import fp8, own
 from .arguments import graph_api
@@ -29,7 +29,7 @@ _NO_ATTENTION = "No dot product attention backend is available"
 _NO_GRAPHS: Any = None
 
 
-class StackWorkload(Workload):
+class StackWorkload(Loop):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._device = engine.device.type

@@ -1,0 +1,87 @@
+"""What `gradcheck run` costs a script: `step` for time and device memory, `host` for host memory.
+
+`step` needs a GPU with 60 GB. It trains a transformer of a billion parameters on 16,384 tokens.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_WARM_UP_STEPS, _TIMED_STEPS = 3, 20
+
+
+def train(size: str, steps: int, deterministic: bool, out: Path) -> None:
+    import torch
+    from torch import nn
+
+    if deterministic:
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    width, depth, batch = (2048, 20, (8, 2048)) if size == "large" else (64, 4, (2, 16))
+    torch.set_default_device(device := "cuda" if torch.cuda.is_available() else "cpu")
+    layers = [
+        nn.TransformerEncoderLayer(width, 16, 4 * width, 0.0, batch_first=True, norm_first=True)
+        for _ in range(depth)
+    ]
+    model = nn.Sequential(*layers)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    with torch.autocast(device, torch.bfloat16, enabled=size == "large", cache_enabled=False):
+        torch.cuda.make_graphed_callables(model, (torch.zeros(*batch, width),))
+    for step in range(steps):
+        if step == _WARM_UP_STEPS:
+            torch.cuda.synchronize()
+            started = time.perf_counter()
+        optimizer.zero_grad()
+        model(torch.randn(*batch, width)).square().mean().backward()
+        optimizer.step()
+    torch.cuda.synchronize()
+    figures = {
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "step_ms": round(1000 * (time.perf_counter() - started) / (steps - _WARM_UP_STEPS), 1),
+        "device_mb": torch.cuda.max_memory_reserved() >> 20,
+    }
+    out.write_text(json.dumps(figures))  # the graphed run comes last
+
+
+def measure(size: str, steps: int, how: str) -> dict[str, float]:
+    """Return the script's own figures, and the peak resident memory of all processes together."""
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "figures.json")
+        command = [sys.executable, __file__, "train", size, str(steps), how, str(out)]
+        if how == "recorded":
+            command = [sys.executable, "-m", "gradcheck_harness", "run", "--out", folder, *command]
+        cublas = {} if how == "bare" else {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+        process, peak = psutil.Popen(command, env=os.environ | cublas, stdout=sys.stderr), 0
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            time.sleep(0.1)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, command)
+        return {**json.loads(out.read_text()), "host_mb": peak >> 20}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["step", "host"])
+    if parser.parse_args().what == "host":
+        short, long = (measure("small", steps, "recorded")["host_mb"] for steps in (30, 1000))
+        print(f"30 steps: {short} MB. 1,000 steps: {long} MB, {long / short:.2f} times that.")
+        return
+    for how in ("bare", "deterministic", "recorded"):
+        print(how, measure("large", _WARM_UP_STEPS + _TIMED_STEPS, how), flush=True)
+
+
+if __name__ == "__main__" and sys.argv[1:2] == ["train"]:
+    train(sys.argv[2], int(sys.argv[3]), sys.argv[4] == "deterministic", Path(sys.argv[5]))
+elif __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Which rank of a program went wrong first, and which usual mistake accounts for it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import get_args
+
+from ..failure import Failure, Mistake
+from .compare import wide
+from .recorder import Suspicion
+from .recording import Recording
+from .results import TensorRow
+
+_NEGLIGIBLE = 1e-3
+_STEPS_TO_SHOW = 2  # a stale copy of the weights is right until their next update
+
+
+def first_rank(
+    eager: Recording, graphed: Recording, wrong: Sequence[TensorRow]
+) -> tuple[int, set[int]]:
+    """Return the rank to blame, and those whose own gradients were right.
+
+    Ranks that average their gradients are all wrong at once, so this looks at what each put in.
+    """
+    step = wrong[0].step
+    ranks = list(dict.fromkeys(row.rank for row in wrong if row.step == step))
+    theirs, errors = graphed.whole(step), dict[int, float]()
+    for key, shares in eager.whole(step).items():
+        if key.role == "shares" and shares is not None and (others := theirs.get(key)) is not None:
+            gap = (wide(shares.sum(0)) - wide(others.sum(0))).norm().nan_to_num(math.inf)
+            errors[key.rank] = max(errors.get(key.rank, 0.0), float(gap))
+    largest = max(errors.values(), default=0.0)
+    right = {rank for rank, error in errors.items() if error < _NEGLIGIBLE * largest}
+    suspects = [rank for rank in ranks if rank not in right] or ranks
+    blamed = max(suspects, key=lambda rank: bool(_timely(graphed, rank, (step, step))))
+    return blamed, right - {blamed}
+
+
+def as_knock_on(row: TensorRow, blamed: int) -> TensorRow:
+    return row._replace(diagnosis=f"knock-on: only rank {blamed}'s own gradients were wrong")
+
+
+def with_mistake(failure: Failure, graphed: Recording, steps: tuple[int, int]) -> Failure:
+    """Name a mistake whose sign first showed just as the numbers parted.
+
+    `steps` are the first to differ and the first to be wrong, which a tolerance sets apart.
+    """
+    fitting = [s for s in _timely(graphed, failure.rank, steps) if _can_cause(s, failure)]
+    if not fitting:
+        return failure
+    found = min(fitting, key=lambda suspicion: get_args(Mistake).index(suspicion.mistake))
+    return replace(
+        failure, mistake=found.mistake, subject=found.subject, place=found.place, text=found.line
+    )
+
+
+def _timely(graphed: Recording, rank: int, steps: tuple[int, int]) -> list[Suspicion]:
+    suspicions = graphed.remarks[rank].suspicions
+    return [s for s in suspicions if steps[0] - _STEPS_TO_SHOW <= s.step <= steps[1]]
+
+
+def _can_cause(suspicion: Suspicion, failure: Failure) -> bool:
+    if suspicion.mistake == "frozen hyperparameter":
+        return failure.tensor_kind == "weight"
+    return failure.tensor_kind == "param_grad" or suspicion.mistake == "rebound weights"

@@ -1,0 +1,78 @@
+"""Setting up a process of the script once it has imported torch, and seeing it out."""
+
+import atexit
+import faulthandler
+import os
+import pickle
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from ...devices.engine import StrayWrite
+from . import messages, repeatable
+from .callables import watch_callables
+from .graphs import Graphs, Onlooker
+from .link import Link
+from .mistakes import Mistakes
+from .shares import Shares
+from .steps import Steps
+
+_SHARED_GPU = "Ranks shared a GPU, and LOCAL_RANK was changed to suit."
+
+
+def install(folder: str, seed: int, shares_gpu: bool) -> None:
+    try:
+        order: messages.Order = pickle.loads(Path(folder, messages.ORDER).read_bytes())
+    except FileNotFoundError:  # the run is over
+        return
+    stacks = os.open(messages.stack_file(Path(folder), os.getpid()), os.O_WRONLY | os.O_CREAT)
+    faulthandler.register(messages.STACK_SIGNAL, stacks, all_threads=False)
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2, all_threads=False)
+    repeatable.make_repeatable(seed, order.strict_kernels)
+
+    link = Link(Path(folder), order)
+    link.remarks.notes += [_SHARED_GPU] * shares_gpu
+    if order.emulated:
+        from ...devices.emulation.everywhere import emulate_graphs
+
+        emulate_graphs(lambda: setattr(link.remarks, "stray_write", StrayWrite()))
+    onlookers: list[Onlooker] = []
+    graphs = Graphs(link, onlookers)
+    steps = Steps(link, graphs, onlookers)
+    if order.request.reseed:
+        onlookers.append(repeatable.Reseeder(link, graphs, seed))
+    if order.request.question:
+        onlookers.append(Shares(link, graphs, steps))
+    if order.request.question == "mistakes":
+        onlookers.append(Mistakes(link, steps))
+    watch_callables(graphs, replace=order.run != "graphed")
+    _see_out(link, steps)
+
+
+def _see_out(link: Link, steps: Steps) -> None:
+    exit_at_once, on_fork = os._exit, (link.reset, steps.reset)
+
+    def finish() -> None:
+        if link.finished:
+            return
+        # Set for an exception that ended the script, whichever hook printed it.
+        if error := getattr(sys, "last_value", None):
+            link.report(error)
+        elif link.is_rank:
+            try:
+                steps.finish()
+            except RuntimeError as late:  # a GPU reports a bad access at the next wait
+                link.report(late)
+
+    def finish_and_exit(status: int) -> NoReturn:
+        """As a process of `multiprocessing` ends."""
+        try:
+            finish()
+        finally:
+            exit_at_once(status)
+
+    atexit.register(finish)
+    os._exit = finish_and_exit
+    for reset in on_fork:
+        os.register_at_fork(after_in_child=reset)

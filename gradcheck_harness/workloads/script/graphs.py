@@ -1,0 +1,173 @@
+"""Every capture and replay of the process: whose it is, and what must be recorded with it."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import wraps
+from types import ModuleType
+from typing import Any, Literal
+
+import torch
+
+from ...judge.digest import prepare_for_capture
+from .link import Link
+from .places import Place, frames, here
+from .startup import after_import
+
+Maker = Literal["hand", "callables", "compiler", "tuner"]
+_MAKERS: dict[str, Maker] = {
+    "/torch/_inductor/cudagraph_trees.py": "compiler",
+    "/torch/_inductor/compile_fx.py": "compiler",
+    "/torch/_dynamo/backends/cudagraphs.py": "compiler",
+    "/torch/_inductor/runtime/benchmarking.py": "tuner",
+    "/triton/testing.py": "tuner",
+}
+
+
+@dataclass(eq=False)
+class Capture:
+    maker: Maker
+    place: Place
+    actions: list[Callable[[], None]] = field(default_factory=list)
+    """What Python would have recorded, had it run at a replay."""
+
+    @property
+    def label(self) -> str:
+        return "torch.compile" if self.maker == "compiler" else f"graphs of {self.place}"
+
+
+class Onlooker:
+    """Told of graphs, but for the compiler's, and of optimizer calls. This one does nothing."""
+
+    def making_callables(self, modules: list[torch.nn.Module]) -> None: ...
+
+    def made_callables(self) -> None: ...
+
+    def capturing(self, capture: Capture) -> None:
+        """Inside the capture, as is the next."""
+
+    def closing(self, capture: Capture) -> None: ...
+
+    def captured(self, capture: Capture) -> None: ...
+
+    def replaying(self, capture: Capture) -> None: ...
+
+    def optimizing(self, optimizer: torch.optim.Optimizer, capture: Capture | None) -> None:
+        """In Python, and so in a captured step only once."""
+
+    def optimized(self, named: dict[str, torch.Tensor]) -> None:
+        """After each real update, by a graph too."""
+
+    def new_parameters(self, parameters: list[torch.Tensor]) -> None: ...
+
+
+class Graphs:
+    def __init__(self, link: Link, onlookers: list[Onlooker]) -> None:
+        self._link, self.onlookers = link, onlookers
+        self.current: Capture | None = None
+        self.in_callables = False
+        self.any_captured = False
+        self.new_replays: Counter[str] = Counter()
+        """Since the last optimizer call. Those after the last of all prove nothing."""
+        self.never_replayed: dict[str, bool] = {}
+        graph = torch.cuda.CUDAGraph
+        for name in ("capture_begin", "capture_end", "replay"):
+            setattr(graph, name, _around(getattr(graph, name), getattr(self, f"_{name}")))
+        if link.order.run != "graphed":
+            after_import("torch._inductor.cudagraph_trees", _skip_compiled_graphs)
+
+    def now_or_at_replay(self, action: Callable[[], None]) -> None:
+        if self.current:
+            self.current.actions.append(action)
+        else:
+            action()
+
+    def _maker(self) -> Maker:
+        if self.in_callables:
+            return "callables"
+        files = (frame.f_code.co_filename for frame in frames())
+        return next((m for f in files for end, m in _MAKERS.items() if f.endswith(end)), "hand")
+
+    def _capture_begin(self, graph: Any, begin: Callable[[], None]) -> None:
+        capture = graph.gradcheck_capture = Capture(self._maker(), here())
+        if capture.maker in ("compiler", "tuner"):
+            self.any_captured |= capture.maker == "compiler"
+            return begin()
+        self._refuse_unfit(capture)
+        prepare_for_capture(_device(self._link))
+        self.any_captured = True
+        self.never_replayed.setdefault(capture.label, True)
+        begin()
+        self.current = capture
+        for onlooker in self.onlookers:
+            onlooker.capturing(capture)
+        return None
+
+    def _refuse_unfit(self, capture: Capture) -> None:
+        order = self._link.order
+        if order.run != "graphed" and order.two_commands:
+            self._link.refuse(
+                f"The eager run captures a graph at {capture.place}. It must train without one."
+            )
+        if order.run != "graphed":
+            self._link.refuse(
+                f"The script captures a graph by hand at {capture.place}, which cannot be turned "
+                "off from outside. Give the same training without graphs as "
+                '--eager "COMMAND".'
+            )
+        if not order.emulated and not torch.cuda.memory_allocated():
+            self._link.refuse(
+                f"The script captures a graph at {capture.place} with no tensor on the GPU. Move "
+                "its model there, or pass --device cpu to emulate its graphs."
+            )
+
+    def _capture_end(self, graph: Any, end: Callable[[], None]) -> None:
+        capture, self.current = self.current, None
+        for onlooker in self.onlookers if capture else ():
+            onlooker.closing(graph.gradcheck_capture)
+        end()
+        for onlooker in self.onlookers if capture else ():
+            onlooker.captured(graph.gradcheck_capture)
+
+    def _replay(self, graph: Any, replay: Callable[[], None]) -> None:
+        capture: Capture | None = vars(graph).get("gradcheck_capture")
+        if capture is None or capture.maker == "tuner":
+            return replay()
+        if self._link.order.run != "graphed":
+            self._link.refuse(
+                "The script's torch.compile replays graphs in a way that cannot be turned off from "
+                'outside. Give the same training without graphs as --eager "COMMAND".'
+            )
+        for onlooker in self.onlookers if capture.maker != "compiler" else ():
+            onlooker.replaying(capture)
+        replay()
+        self.new_replays[capture.label] += 1
+        self.never_replayed[capture.label] = False
+        for action in capture.actions:
+            action()
+        return None
+
+
+def _device(link: Link) -> torch.device:
+    return torch.device("cpu" if link.order.emulated else torch.cuda.current_device())
+
+
+def _around(method: Callable[..., None], watch: Callable[..., None]) -> Callable[..., None]:
+    @wraps(method)
+    def watched(graph: Any, *args: Any, **kwargs: Any) -> None:
+        watch(graph, lambda: method(graph, *args, **kwargs))
+
+    return watched
+
+
+def _skip_compiled_graphs(trees: ModuleType) -> None:
+    """Take the path that Inductor itself takes for a function that it cannot graph.
+
+    A setting would do, but settings are part of its cache's key. This way the two runs share one
+    compilation, and so their kernels.
+    """
+
+    def run(manager: Any, inputs: Any, function: Any) -> Any:
+        return manager.ids_to_funcs[function].model(inputs)
+
+    trees.CUDAGraphTreeManager._run = run

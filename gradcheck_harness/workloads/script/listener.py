@@ -1,0 +1,210 @@
+"""Gathering what the processes of one run record, and seeing how that run ends."""
+
+import math
+import re
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ...failure import Failure
+from ...judge.recorder import Remarks, Step
+from ...judge.recording import Recording
+from . import messages
+from .guardian import Guardian
+from .messages import Failed, Finished, Hello, Names, Stepping, Welcome
+from .places import Place, is_users
+
+_GRACE_SECONDS = 5.0  # for other ranks to follow the first, and for a script to tidy up
+_FOLLOWS_ANOTHER = re.compile(r"ChildFailedError|Dist\w*Error|gloo|NCCL|SignalException")
+
+
+@dataclass
+class _Rank:
+    pid: int = 0
+    steps: int = 0
+    remarks: Remarks = field(default_factory=Remarks)
+    training: bool = False
+    at_limit: bool = False
+
+
+class Listener:
+    """`names` is filled by the first run, and read by later ones."""
+
+    def __init__(
+        self,
+        folder: Path,
+        names: dict[int, Names],
+        on_step: Callable[[Step], None],
+        on_stepping: Callable[[int], None],
+    ) -> None:
+        self._folder, self._names = folder, names
+        self._on_step, self._on_stepping = on_step, on_stepping
+        self.recording = Recording()
+        self.world_size = 1
+        self.traces: dict[int, str] = {}
+        """The first traceback of each rank."""
+        self._server = socket.socket(socket.AF_UNIX)
+        with messages.socket_in(folder) as address:
+            self._server.bind(address)
+        self._server.listen(socket.SOMAXCONN)
+        self._channels: dict[Connection, int | None] = {}
+        self._ranks: dict[int, _Rank] = {}
+        self._failures: list[Failure] = []
+        self._step, self._heard, self._end = 0, time.monotonic(), math.inf
+
+    def close(self) -> None:
+        self._server.close()
+        for channel in self._channels:
+            channel.close()
+
+    def listen(self, guardian: Guardian, timeout: float) -> Failure | None:
+        """Return what went wrong, if anything, once the command has ended or is to be."""
+        code: int | None = None
+        while True:
+            ranks = self._ranks.values()
+            training = any(rank.training for rank in ranks)
+            at_limit = not training and any(rank.at_limit for rank in ranks)
+            deadline = min(self._end, self._heard + (_GRACE_SECONDS if at_limit else timeout))
+            over = not training and (
+                len(ranks) >= self.world_size if at_limit else code is not None
+            )
+            sources: list[Any] = [
+                self._server,
+                *self._channels,
+                *[guardian.channel] * (code is None),
+            ]
+            ready = wait(sources, 0 if over else max(0.0, deadline - time.monotonic()))
+            if not ready:
+                break
+            for source in ready:
+                if source is self._server:
+                    self._channels[Connection(self._server.accept()[0].detach())] = None
+                elif source is guardian.channel:
+                    code = guardian.channel.recv()
+                elif isinstance(source, Connection):
+                    self._read(source)
+        self._gather_remarks()
+        if self._end < math.inf or (code and not at_limit):
+            return self._first_failure(code)
+        if at_limit:
+            self._release(guardian)
+        elif not over:
+            return self._hang(guardian, timeout)
+        # A wrapper may hide the exit code of a script that never got as far as a step.
+        return self._first_failure(code) if self._failures and not self._ranks else None
+
+    def _read(self, channel: Connection) -> None:
+        number = self._channels[channel]
+        try:
+            message = messages.receive(channel)
+        except (EOFError, OSError):
+            del self._channels[channel]
+            channel.close()
+            if number is not None:
+                self._fail(Failure("crash", rank=number), number)
+            return
+        if isinstance(message, Hello):
+            self._welcome(channel, message)
+        elif isinstance(message, Failed):
+            self._channels[channel] = None
+            if not _FOLLOWS_ANOTHER.search(message.failure.exception):
+                self.traces.setdefault(message.failure.rank, message.trace)
+            self._fail(message.failure, number)
+        elif isinstance(message, Stepping):
+            self._heard = time.monotonic()
+            self._step = max(self._step, message.step)
+            self._on_stepping(self._step)
+        elif isinstance(message, Finished) and number is not None:
+            rank, self._channels[channel] = self._ranks[number], None
+            rank.training, rank.at_limit, rank.remarks = False, message.at_limit, message.remarks
+            self._names.setdefault(number, message.names)
+            self._heard = time.monotonic()
+        else:
+            step, packed = message
+            self._ranks[step.rank].steps = step.number
+            self.recording.receive(step := step._replace(whole=packed and packed.tensors))
+            self._on_step(step)
+
+    def _welcome(self, channel: Connection, hello: Hello) -> None:
+        rank = self._ranks.setdefault(hello.rank, _Rank())
+        if rank.training:
+            text = (
+                f"Two processes train at once as rank {hello.rank}, so their steps cannot be told "
+                "apart. Check one at a time, or give each a RANK of its own."
+            )
+            self._fail(Failure("usage", text=text), hello.rank)
+            return
+        self._channels[channel] = hello.rank
+        self.world_size = max(self.world_size, hello.world_size)
+        names = [] if rank.steps else self._names.get(hello.rank, [])
+        rank.pid, rank.training = hello.pid, True
+        with suppress(OSError):  # its death shows at the next read
+            messages.send(channel, Welcome(rank.steps + 1, rank.remarks, names))
+
+    def _fail(self, failure: Failure, rank: int | None) -> None:
+        """A helper process may fail to no harm. A rank's failure ends the run."""
+        self._failures.append(failure)
+        self.world_size = max(self.world_size, failure.rank + 1)
+        if rank is not None or failure.kind == "usage":
+            self._end = min(self._end, time.monotonic() + _GRACE_SECONDS)
+        if rank is not None:
+            self._ranks[rank].training = False
+
+    def _gather_remarks(self) -> None:
+        ranks = range(max(len(self.recording.remarks), 1 + max(self._ranks, default=0)))
+        self.recording.remarks = [self._ranks.get(number, _Rank()).remarks for number in ranks]
+
+    def _first_failure(self, code: int | None) -> Failure:
+        """The others then fail for want of it, and can be quicker to say so."""
+        failures = [*self._failures, Failure("crash")]
+        own = [f for f in self._failures if not _FOLLOWS_ANOTHER.search(f.exception + f.text)]
+        failure = (own or failures)[0]
+        if failure.kind != "crash" or not code or (self._failures and self.world_size > 1):
+            return failure
+        return Failure("crash", rank=failure.rank, amount=128 - code if 128 < code < 160 else code)
+
+    def _release(self, guardian: Guardian) -> None:
+        """Let the ranks run their `finally` blocks and exit handlers."""
+        pids = {rank.pid for rank in self._ranks.values() if rank.at_limit}
+        guardian.suspend_launchers(pids)
+        waiting = [process for process in guardian.processes() if process.pid in pids]
+        for channel in self._channels:
+            with suppress(OSError):
+                channel.send_bytes(b"")
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while any(map(_is_alive, waiting)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def _hang(self, guardian: Guardian, timeout: float) -> Failure:
+        """Blame a process that stands in the user's code, before one that waits in torch."""
+        files = {p: messages.stack_file(self._folder, p.pid) for p in guardian.processes()}
+        for process in (process for process, file in files.items() if file.exists()):
+            with suppress(psutil.Error):
+                process.send_signal(messages.STACK_SIGNAL)
+        time.sleep(0.2)
+        numbers, found = {rank.pid: number for number, rank in self._ranks.items()}, []
+        for process, file in files.items():
+            stack = re.findall(
+                r'File "(.+)", line (\d+)', file.read_text() if file.exists() else ""
+            )
+            found += [
+                (depth, numbers.get(process.pid, 0), Place(name, int(line)))
+                for depth, (name, line) in enumerate(stack)
+                if name.endswith(".py") and is_users(name)
+            ]
+        _, rank, place = min(found, default=(0, 0, Place()))
+        return Failure("time-out", rank=rank, place=str(place), amount=timeout, step=self._step)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

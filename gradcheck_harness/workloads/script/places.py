@@ -1,0 +1,53 @@
+"""Lines of the user's own files."""
+
+import linecache
+import sys
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+from ...judge.exceptions import is_framework
+
+
+class Place(NamedTuple):
+    file: str = ""
+    line: int = 0
+
+    @classmethod
+    def of(cls, frame: FrameType) -> "Place":
+        return cls(frame.f_code.co_filename, frame.f_lineno)
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.line}" if self.file else ""
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+@cache
+def is_users(filename: str) -> bool:
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(filename).parts)
+    return not installed and not is_framework(filename)
+
+
+def frames(start: FrameType | None = None) -> Iterator[FrameType]:
+    """From the innermost outwards."""
+    frame = start or sys._getframe(1)
+    while frame:
+        yield frame
+        if frame.f_back is None:
+            return
+        frame = frame.f_back
+
+
+def user_frames(start: FrameType | None = None) -> list[FrameType]:
+    """Where the script is itself an installed package, any frames but torch's and ours."""
+    outside = [frame for frame in frames(start) if not is_framework(frame.f_code.co_filename)]
+    return [frame for frame in outside if is_users(frame.f_code.co_filename)] or outside
+
+
+def here() -> Place:
+    return next(map(Place.of, user_frames()), Place())

@@ -1,0 +1,73 @@
+"""Turning a forked child into one run of the user's command or function."""
+
+import atexit
+import gc
+import json
+import os
+import pickle
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from ...cases.case import Case
+from ...cases.launch import Launch
+from . import startup
+
+_INJECT = str(Path(__file__).with_name("inject"))
+_UNLESS_SET = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0",
+    "PYTHONHASHSEED": "0",
+    "PYTHONUNBUFFERED": "1",
+    "TORCHINDUCTOR_DETERMINISTIC": "1",
+}
+
+
+def become(
+    case: Case, launch: Launch, graphs: bool, folder: Path, let_go: Callable[[], None]
+) -> NoReturn:
+    """`let_go` closes what the child must not hold open of the worker's."""
+    let_go()
+    environment = _UNLESS_SET | launch.environment
+    settings = {"folder": str(folder), "seed": case.seed, "gpus": launch.gpus}
+    environment[startup.SETTINGS] = json.dumps(settings)
+    environment["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [_INJECT, environment.get("PYTHONPATH")])
+    )
+    if not launch.gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    if launch.function is not None:
+        _call(launch.function, graphs, environment)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    command = case.command if graphs else case.eager_command or case.command
+    os.execve("/bin/sh", ["sh", "-c", command], environment)
+
+
+def _call(function: bytes, graphs: bool, environment: dict[str, str]) -> NoReturn:
+    """Do as a new Python would, without the seconds that its imports take."""
+    os.environ.clear()
+    os.environ.update(environment)
+    atexit._clear()
+    gc.enable()
+    torch.autograd.set_multithreading_enabled(True)
+    inductor: Any = sys.modules.get("torch._inductor.config")
+    if hasattr(inductor, "deterministic"):  # it has read its variable already
+        inductor.deterministic = True
+    startup.start()
+    code = 0
+    try:
+        pickle.loads(function)(graphs)
+    except SystemExit as end:
+        code = end.code if isinstance(end.code, int) else int(end.code is not None)
+    except BaseException as error:
+        traceback.print_exc()
+        code, sys.last_value = 1, error
+    sys.stdout.flush()
+    atexit._run_exitfuncs()
+    os._exit(code)

@@ -1,0 +1,147 @@
+"""The examples pass, and each usual mistake in them is found at its step, with its line."""
+
+import pytest
+
+from .scripts import EXAMPLES, edited, line_of, results_of, verdict, written
+
+STEP = "    optimizer.step()\n"
+SWAP = """\
+    if _ == 2:
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
+"""
+KEPT = "kept = [parameter.data for parameter in model.parameters()]\noptimizer = "
+RATE = "rate = torch.tensor(1e-2, device=device)"
+
+# The example, its edits, the cause, the first wrong step, and a text of the line to blame.
+MISTAKES = {
+    "input": (
+        "captured_backward",
+        ("inputs.copy_(torch.randn_like(inputs))", "inputs = torch.randn_like(inputs)"),
+        *("rebound input", 1, "inputs = torch.randn_like"),
+    ),
+    "input, late": (
+        "captured_step",
+        (
+            "inputs.copy_(torch.randn_like(inputs))",
+            "inputs = inputs.normal_() if step < 6 else torch.randn_like(inputs)",
+        ),
+        *("rebound input", 6, "if step < 6"),
+    ),
+    "grad is None": (
+        "captured_backward",
+        ("\n" + STEP, "\n" + STEP + "    optimizer.zero_grad()  # again\n"),
+        *("dropped gradient", 2, "# again"),
+    ),
+    "grad is None, two microbatches": (
+        "graphed_callables",
+        ("set_to_none=False", "set_to_none=True"),
+        *("aliased gradient", 1, "zero_grad"),
+    ),
+    "learning rate": (
+        "captured_step",
+        (RATE, "rate = 1e-2"),
+        *("frozen hyperparameter", 6, "schedule.step()"),
+    ),
+    "weights": (
+        "graphed_callables",
+        (STEP, STEP + SWAP, "optimizer = ", KEPT),
+        *("rebound weights", 5, "parameter.data ="),
+    ),
+    "weights, whole step": (
+        "captured_step",
+        (
+            "        schedule.step()\n",
+            "        if step == 4:\n            model[2].bias.data = model[2].bias.data.clone()\n",
+            *("optimizer = ", KEPT),
+        ),
+        *("rebound weights", 5, "bias.data ="),
+    ),
+    "autocast cache": (
+        "captured_backward",
+        (", cache_enabled=False", ""),
+        *("autocast cache", 2, "torch.cuda.graph("),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ["graphed_callables", "captured_backward", "captured_step"])
+def test_an_example_passes_bit_for_bit(name, device):
+    results = results_of(EXAMPLES / f"{name}.py", device)
+    results.assert_verified()
+    assert "bit for bit" in results.cases.reason[0]
+    assert "seeded anew" not in results.cases.reason[0]
+    rows = results.gradients.query("step == 6")
+    names = ["0.weight", "0.bias", "2.weight", "2.bias"]
+    assert list(rows.tensor) == names * 2
+    assert list(rows.kind) == ["param_grad"] * 4 + ["weight"] * 4
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_usual_mistake_is_named(name, device, tmp_path):
+    example, edits, cause, step, line = MISTAKES[name]
+    case = verdict(path := edited(tmp_path, example, *edits), device)
+    assert (case.status, case.cause) == ("fail", cause), case.reason
+    # Freed memory may hold other numbers by the first replay.
+    steps = (1, 2) if (name, device) == ("autocast cache", "cuda") else (step,)
+    assert case.reason.startswith(tuple(f"First wrong at step {step}:" for step in steps))
+    assert f" at {line_of(path, line)} (`" in case.reason
+
+
+def test_the_diagnoses_are_those_of_verify(tmp_path):
+    example, edits, *_ = MISTAKES["grad is None, two microbatches"]
+    case = verdict(edited(tmp_path, example, *edits), steps=1)
+    assert "(lost microbatch 1 and counted microbatch 2 twice;" in case.reason
+
+
+def test_the_captures_own_error_is_reported(device, tmp_path):
+    path = written(tmp_path, "with torch.autocast(device, torch.bfloat16): train(graphed(mlp()))")
+    case = verdict(path, device)
+    assert (case.status, case.cause) == ("error", "graphed RuntimeError")
+    assert "does not support the autocast caching" in case.reason
+
+
+def test_a_harmless_rebinding_is_not_blamed(tmp_path):
+    body = """
+        class Scaled(nn.Linear):
+            factor = 1.0
+            def forward(self, x): return super().forward(x) * self.factor
+        model, x = Scaled(8, 4), draw(5, 8)
+        static, optimizer = x, torch.optim.SGD(model.parameters(), lr=0.1)
+        def work():
+            optimizer.zero_grad()
+            model(static).square().mean().backward()
+        replay = capture(work).replay if graphs else work
+        for step in 1, 2, 3:
+            x = draw(5, 8)
+            static.copy_(x)
+            model.factor = step
+            replay()
+            optimizer.step()
+    """
+    case = verdict(written(tmp_path, body))
+    assert (case.cause, "step 2" in case.reason) == ("param_grad scaled", True), case.reason
+    assert "Cause" not in case.reason
+
+
+def test_capturing_outside_autocast_is_named_and_replaying_outside_it_is_right(device, tmp_path):
+    body = """
+        with torch.autocast(device, torch.bfloat16, enabled={}, cache_enabled=False):
+            model = graphed(mlp())
+        with torch.autocast(device, torch.bfloat16, enabled={}, cache_enabled=False):
+            train(model, steps=2)
+    """
+    assert verdict(written(tmp_path, body.format(True, False)), device).status == "pass"
+    case = verdict(written(tmp_path, body.format(False, True)), device)
+    assert case.cause == "captured without autocast"
+
+
+def test_a_graph_that_uses_a_freed_tensor_does_not_pass_by_luck(tmp_path):
+    body = """
+        model = mlp()
+        model.table = torch.ones(5, 8)
+        model.forward = lambda x: model[1](model[0](x * model.table))
+        graphed(model).table = torch.ones(5, 8)
+        train(model)
+    """
+    assert verdict(written(tmp_path, body)).cause == "freed memory"
