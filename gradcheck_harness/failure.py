@@ -43,6 +43,7 @@ Mistake = Literal[
     "rebound weights",
     "dropped gradient",
     "aliased gradient",
+    "sample without gradient",
     "rebound input",
     "frozen hyperparameter",
     "captured without autocast",

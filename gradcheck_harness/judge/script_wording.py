@@ -6,6 +6,8 @@ from .results import CaseResult
 _MISTAKES: dict[Mistake, str] = {
     "rebound input": "the graph still reads the tensor that `{subject}` was at capture, and that "
     "name was given another{at}. Fill the tensor in place: `{subject}.copy_(...)`",
+    "sample without gradient": "the sample for {subject} given{at} needs no gradient and the real "
+    "input does, so the graph passes none back. Call `.requires_grad_()` on the sample",
     "dropped gradient": "the graph writes gradients to the memory that `.grad` had at capture, "
     "and `{subject}` was set to None or replaced{at}. Between replays, leave `.grad` alone or "
     "call `zero_grad(set_to_none=False)`",

@@ -55,7 +55,9 @@ def test_a_messy_config_gives_the_clean_result(cli, tmp_path, typed):
     assert cli("list", "typed.toml", "--json") == clean
 
 
-@pytest.mark.parametrize("text", ["é", "Größe ≥ 2", "層", "a “quoted” € word", "ä" * 300])
+@pytest.mark.parametrize(
+    "text", ["é", "Größe ≥ 2", "層", "a “quoted” € word", "ä" * 300, "羔辰枷诲" * 9]
+)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_text_survives_its_encoding(tmp_path, text, encoding):
     saved = f'[[grid]]\nexpect = "fail"\nreason = "{text}"\n'.encode(encoding, "replace")

@@ -152,6 +152,16 @@ def test_a_long_run_is_plotted_with_true_errors_even_in_a_narrow_window(show, tm
     assert page.evaluate("document.documentElement.scrollWidth") <= 340
 
 
+def test_a_script_is_shown_by_its_command(show, tmp_path):
+    command = "echo '<b>last</b> words'; exit 3"
+    verify_case(command=command, device="cpu", out=tmp_path)
+    page = show(tmp_path)
+    assert page.locator("#detail h2").inner_text().endswith(command)
+    assert page.locator("#command").inner_text().startswith("gradcheck run --out")
+    assert page.locator("#detail pre").last.inner_text().strip() == "<b>last</b> words"
+    assert page.locator("#heatmap table, .timeline").count() == 0
+
+
 def test_the_reasons_for_xfail_and_for_skips_are_shown(show, tmp_path):
     (config := tmp_path / "c.toml").write_text(
         '[[grid]]\nrecipe = "delayed"\n'

@@ -25,13 +25,13 @@ class Accesses(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
-            for operand in tree_leaves((args, kwargs)):
-                if (address := address_of(operand)) and address not in self.made:
-                    self.read.add(address)
-                    self.cached_casts += _cast_weight(operand)
+            operands = {address_of(operand): operand for operand in tree_leaves((args, kwargs))}
+            for address in operands.keys() - self.made - {0}:
+                self.read.add(address)
+                self.cached_casts += _cast_weight(operands[address])
         result = func(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():
-            self.made |= set(map(address_of, tree_leaves(result))) - self.read - {0}
+            self.made |= set(map(address_of, tree_leaves(result))) - operands.keys() - {0}
         return result
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ...devices.engine import StrayWrite
+from ...judge.recording import Packed
 from . import messages, repeatable
 from .callables import watch_callables
 from .graphs import Graphs, Onlooker
@@ -30,6 +31,9 @@ def install(folder: str, seed: int, shares_gpu: bool) -> None:
     if not faulthandler.is_enabled():
         faulthandler.enable(2, all_threads=False)
     repeatable.make_repeatable(seed, order.strict_kernels)
+
+    if order.request.whole:
+        pickle.dumps(Packed({}))  # its imports, during a profile of the script, break the profiler
 
     link = Link(Path(folder), order)
     link.remarks.notes += [_SHARED_GPU] * shares_gpu

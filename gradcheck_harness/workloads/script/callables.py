@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from .graphs import Graphs
+from .graphs import Graphs, Samples
 from .startup import after_import
 
 _NAME = "make_graphed_callables"
+_TE_GRAPH = "transformer_engine.pytorch.graph"
 Arguments = dict[str, Any]
 Scope = Callable[[], AbstractContextManager[Any] | None]
 
@@ -27,9 +28,8 @@ def watch_callables(graphs: Graphs, replace: bool) -> None:
             given = inspect.signature(real).bind(*args, **kwargs).arguments
             if replace:
                 return stand_in(given)
-            modules = [m for m in _listed(given) if isinstance(m, torch.nn.Module)]
             for onlooker in graphs.onlookers:
-                onlooker.making_callables(modules)
+                onlooker.making_callables(_samples(given))
             graphs.in_callables = True
             try:
                 return real(*args, **kwargs)
@@ -46,12 +46,21 @@ def watch_callables(graphs: Graphs, replace: bool) -> None:
         patch(_as_te_would, graph, sys.modules["transformer_engine.pytorch"])
 
     patch(_as_torch_would, torch.cuda, torch.cuda.graphs)
-    after_import("transformer_engine.pytorch.graph", patch_te)
+    after_import(_TE_GRAPH, patch_te)
 
 
 def _listed(given: Arguments) -> tuple[Any, ...]:
     first = next(iter(given.values()))
     return first if isinstance(first, tuple) else (first,)
+
+
+def _samples(given: Arguments) -> Samples:
+    callables, samples = list(given.values())[:2]
+    samples = samples if isinstance(callables, tuple) else [samples]
+    if len(samples) != len(_listed(given)):  # TE's, for several microbatches
+        samples = [()] * len(_listed(given))
+    pairs = zip(_listed(given), samples, strict=True)
+    return [(module, args) for module, args in pairs if isinstance(module, torch.nn.Module)]
 
 
 def _like_the_given(given: Arguments, made: list[Any]) -> Any:
@@ -107,14 +116,14 @@ def _autocast_of_capture() -> list[Scope]:
 
 
 def _fp8_of_capture(given: Arguments, index: int) -> list[Scope]:
-    te = sys.modules["transformer_engine.pytorch"]
+    te = sys.modules[_TE_GRAPH]
     enabled = given.get("enabled") or given.get("fp8_enabled")
     if not (enabled[index] if isinstance(enabled, tuple) else enabled):
         return []
     recipe = given.get("recipe") or given.get("fp8_recipe")
 
     def scope() -> Any:
-        if te.fp8.FP8GlobalStateManager.is_fp8_enabled():
+        if te.FP8GlobalStateManager.is_fp8_enabled():
             return None
         return (getattr(te, "autocast", None) or te.fp8_autocast)(True, False, recipe)
 

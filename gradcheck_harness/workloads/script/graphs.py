@@ -15,6 +15,8 @@ from .places import Place, frames, here
 from .startup import after_import
 
 Maker = Literal["hand", "callables", "compiler", "tuner"]
+Samples = list[tuple[torch.nn.Module, Any]]
+"""The modules that are given to `make_graphed_callables`, with their sample arguments."""
 _MAKERS: dict[str, Maker] = {
     "/torch/_inductor/cudagraph_trees.py": "compiler",
     "/torch/_inductor/compile_fx.py": "compiler",
@@ -39,7 +41,7 @@ class Capture:
 class Onlooker:
     """Told of graphs, but for the compiler's, and of optimizer calls. This one does nothing."""
 
-    def making_callables(self, modules: list[torch.nn.Module]) -> None: ...
+    def making_callables(self, samples: Samples) -> None: ...
 
     def made_callables(self) -> None: ...
 

@@ -1,9 +1,11 @@
 """One process's recorder, and its line to the worker."""
 
 import os
+import re
 import sys
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import NoReturn
@@ -18,6 +20,7 @@ from . import messages
 from .messages import Failed, Finished, Hello, Names, Order, Welcome
 from .startup import number_in
 
+_NO_GPU = re.compile("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|_cuda_setDevice")
 _NEVER_CALL_THE_SCRIPT = tuple(
     f"gradcheck_harness/{module}.py"
     for module in ("judge/snapshot", "judge/recorder", "workloads/script/names")
@@ -53,9 +56,10 @@ class Link:
         self.send(Hello(os.getpid(), rank, world_size))
         welcome: Welcome = messages.receive(self._channel)
         self.recorder.rank, self.recorder.step = rank, welcome.next_step
-        welcome.remarks.notes += self.remarks.notes
-        welcome.remarks.stray_write = welcome.remarks.stray_write or self.remarks.stray_write
-        self.recorder.remarks, self.first_names = welcome.remarks, welcome.names
+        self.first_names = welcome.names
+        if welcome.next_step > 1:
+            welcome.remarks.stray_write = welcome.remarks.stray_write or self.remarks.stray_write
+            self.recorder.remarks = welcome.remarks
 
     def send(self, message: object) -> None:
         assert self._channel is not None
@@ -78,6 +82,12 @@ class Link:
                 "gradcheck-harness, and not of the script."
             )
             failure = Failure("usage", rank=failure.rank, text=text)
+        elif self.order.emulated and _NO_GPU.search(failure.text):
+            hint = (
+                "Without a GPU, the script must keep its tensors on the CPU, as with "
+                '`"cuda" if torch.cuda.is_available() else "cpu"`.'
+            )
+            failure = replace(failure, text=f"{failure.text.rstrip('.')}. {hint}")
         self._fail(failure, raised.trace)
 
     def refuse(self, text: str) -> NoReturn:

@@ -9,18 +9,20 @@ import threading
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from ...failure import Mistake
 from ...judge.recorder import Suspicion
 from .accesses import Accesses
-from .graphs import Capture, Onlooker
+from .graphs import Capture, Onlooker, Samples
 from .link import Link
-from .places import Place, is_users, user_frames
+from .places import Place, here, is_users, user_frames
 from .steps import Steps
 from .variables import Held, Label, address_of, tensors_in_scope
 
@@ -45,6 +47,7 @@ class Mistakes(Onlooker):
         self._graphs: dict[Capture, _Fixed] = {}
         self._mode = ExitStack()
         self._graphed_weights: set[int] = set()
+        self._sample_checks: list[tuple[torch.nn.Module, Any]] = []
         self._used: dict[Label, Held] = {}
         """What each expression gave while that was memory which a graph reads."""
         self._versions: dict[Label, int] = {}
@@ -55,9 +58,24 @@ class Mistakes(Onlooker):
         self._cleared_at: dict[Label, Place] = {}
         self._line, self._seconds = Place(), 0.0
 
-    def making_callables(self, modules: list[torch.nn.Module]) -> None:
+    def making_callables(self, samples: Samples) -> None:
         # TE's kernels read them where no mode sees it.
-        self._graphed_weights = {address_of(p) for module in modules for p in module.parameters()}
+        self._graphed_weights = {address_of(p) for m, _ in samples for p in m.parameters()}
+        self._sample_checks = [
+            (module, partial(self._check_sample, _need_gradients(args), here()))
+            for module, args in samples
+        ]
+
+    def made_callables(self) -> None:
+        while self._sample_checks:  # capture refuses a module that has hooks
+            module, check = self._sample_checks.pop()
+            module.register_forward_pre_hook(check)
+
+    def _check_sample(self, needed: list[bool], place: Place, module: object, args: Any) -> None:
+        for number, (then, now) in enumerate(zip(needed, _need_gradients(args), strict=False), 1):
+            if now and not then:
+                subject = f"argument {number} of {type(module).__name__}"
+                self._suspect("sample without gradient", subject, place)
 
     def capturing(self, capture: Capture) -> None:
         fixed = self._graphs[capture] = _Fixed(Accesses(), _in_autocast())
@@ -180,6 +198,10 @@ class Mistakes(Onlooker):
             self._line = Place()
             sys.settrace(None)
         return self._trace
+
+
+def _need_gradients(args: Any) -> list[bool]:
+    return [getattr(leaf, "requires_grad", False) for leaf in tree_leaves(args)]
 
 
 def _in_autocast() -> bool:

@@ -29,8 +29,15 @@ class Place(NamedTuple):
 
 @cache
 def is_users(filename: str) -> bool:
-    installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(filename).parts)
-    return not installed and not is_framework(filename)
+    return not is_framework(filename) and not any(map(_holds_packages, Path(filename).parents))
+
+
+@cache
+def _holds_packages(folder: Path) -> bool:
+    if folder.name in ("site-packages", "dist-packages"):
+        return True
+    is_target = str(folder) in sys.path[1:]  # as `pip install --target` makes one
+    return is_target and any(folder.glob("*.dist-info"))
 
 
 def frames(start: FrameType | None = None) -> Iterator[FrameType]:

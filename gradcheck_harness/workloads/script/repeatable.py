@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from .graphs import Capture, Graphs, Onlooker
+from .graphs import Capture, Graphs, Onlooker, Samples
 from .link import Link
 from .places import Place, is_users, user_frames
 
@@ -40,7 +40,7 @@ def _states() -> list[Tensor]:
 
 
 def random_state_digest() -> int:
-    return zlib.crc32(bytes(torch.cat(_states()).untyped_storage()))
+    return zlib.crc32(b"".join(bytes(state.tolist()) for state in _states()))
 
 
 class Reseeder(Onlooker):
@@ -60,7 +60,7 @@ class Reseeder(Onlooker):
         if not self._before_forward and not self._graphs.current:
             self._before_forward = _states()
 
-    def making_callables(self, modules: list[torch.nn.Module]) -> None:
+    def making_callables(self, samples: Samples) -> None:
         self._before_callables = _states()
 
     def made_callables(self) -> None:

@@ -190,6 +190,8 @@ class Steps:
         remarks = self._link.remarks
         idle = [label for label, never in self._graphs.never_replayed.items() if never]
         remarks.notes += [f"The {label} were never replayed." for label in idle]
+        if self._link.order.run == "graphed" and not remarks.replays:
+            remarks.notes.append(f"Rank {self._link.recorder.rank} replayed no graph.")
         self._link.finish(at_limit)
 
 

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterator
 from itertools import islice
 from types import FrameType, FunctionType, ModuleType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch.nn import Module, Parameter
 
 from .places import user_frames
 
+_OPAQUE = (Tensor, ModuleType, FunctionType, type, str, int, float, torch.optim.Optimizer)
 _DEPTH = 3
 _MOST_ITEMS = 64  # of one list or dict, which could be a whole dataset
 
@@ -34,20 +35,25 @@ def address_of(value: object) -> int:
     """Return where a plain tensor's memory begins, and else 0."""
     if type(value) not in (Tensor, Parameter):
         return 0
-    assert isinstance(value, Tensor)
-    return value.untyped_storage().data_ptr() if value.layout == torch.strided else 0
+    try:
+        return cast(Tensor, value).untyped_storage().data_ptr()
+    except RuntimeError:  # it is sparse, or a stand-in of the compiler's
+        return 0
 
 
 def tensors_in_scope(start: FrameType | None = None) -> dict[Label, Held]:
     found: dict[Label, Held] = {}
     seen: set[int] = set()
+    visited: set[object] = set()
     for frame in reversed(user_frames(start)):
-        scopes = {frame.f_code.co_filename: frame.f_globals, frame.f_code: frame.f_locals}
+        scopes: dict[object, Any] = {frame.f_code.co_filename: frame.f_globals}
+        if frame.f_locals is not frame.f_globals:
+            scopes[frame.f_code] = frame.f_locals
         for scope, variables in scopes.items():
-            for name, value in list(variables.items()) if id(variables) not in seen else ():
+            for name, value in list(variables.items()) if scope not in visited else ():
                 for text, tensor in _reach(name, value, _DEPTH, seen):
                     found.update(_describe(Label(scope, text), tensor))
-            seen.add(id(variables))
+            visited.add(scope)
     return found
 
 
@@ -55,7 +61,7 @@ def _describe(label: Label, tensor: Tensor) -> Iterator[tuple[Label, Held]]:
     is_weight = isinstance(tensor, Parameter)
     role: Any = "weight" if is_weight else "other"
     yield label, Held(role, address_of(tensor), tensor.shape, weakref.ref(tensor))
-    if is_weight and tensor.requires_grad:
+    if is_weight and tensor.requires_grad and tensor.is_leaf:
         held = Held("gradient", address_of(tensor.grad), tensor.shape, None)
         yield label._replace(text=f"{label.text}.grad"), held
 
@@ -71,7 +77,8 @@ def _reach(text: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[
     if issubclass(kind, dict):
         members = [(f"[{k!r}]", v) for k, v in islice(dict.items(value), _MOST_ITEMS)]
     elif issubclass(kind, list | tuple):
-        members = [(f"[{index}]", item) for index, item in enumerate(islice(value, _MOST_ITEMS))]
+        items = islice((list if issubclass(kind, list) else tuple).__iter__(value), _MOST_ITEMS)
+        members = [(f"[{index}]", item) for index, item in enumerate(items)]
     elif issubclass(kind, Module):
         depth += 1  # a model is followed to its end
         own = {name: item for name, item in vars(value).items() if type(item) is Tensor}
@@ -79,10 +86,14 @@ def _reach(text: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[
             own.update(vars(value).get(registry, {}).items())
         members = [(f"[{n}]" if n.isdigit() else f".{n}", item) for n, item in own.items()]
     else:
-        attributes = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
-        members = [(f".{name}", item) for name, item in attributes.items()]
+        members = [(f".{name}", item) for name, item in _attributes(value).items()]
     for suffix, member in members:
         yield from _reach(text + suffix, member, depth - 1, seen)
 
 
-_OPAQUE = (Tensor, ModuleType, FunctionType, type, str, int, float, torch.optim.Optimizer)
+def _attributes(value: object) -> dict[str, Any]:
+    """Without running any code of the object's own."""
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        return {}

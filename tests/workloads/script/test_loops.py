@@ -1,6 +1,7 @@
 """Loops as people write them: none raises a false alarm, and none hides a fault."""
 
 import pytest
+import torch
 
 from .scripts import line_of, results_of, verdict, written
 
@@ -178,6 +179,7 @@ def test_python_and_numpy_are_seeded(tmp_path):
     assert verdict(written(tmp_path, body)).status == "pass"
 
 
+NO_GPU = "RuntimeError" if torch.version.cuda else "AssertionError"
 RESUMES = """
     model, saved = mlp(), __file__ + ".pt"
     resumes = os.path.exists(saved)
@@ -199,6 +201,7 @@ RESUMES = """
         ("loss(graphed(mlp())).backward()", "no step", "took no optimizer step"),
         ("capture(mlp().zero_grad)", "usage", "The eager run captures a graph at train.py:"),
         ("train(graphed(mlp())); assert not graphs, 'oh'", "graphed AssertionError", ": oh"),
+        ("mlp().cuda()", "eager " + NO_GPU, "must keep its tensors on the CPU"),
         ("train(graphed(mlp())); sys.exit(7)", "crash", "eager run exited with status 7"),
         ("train(mlp(), each=lambda step: step > 2 and os.abort())", "crash", "SIGABRT"),
         ("train(graphed(mlp(nn.Threshold(9, float('nan')))))", "no reference", "not finite"),

@@ -38,6 +38,14 @@ MISTAKES = {
         ("set_to_none=False", "set_to_none=True"),
         *("aliased gradient", 1, "zero_grad"),
     ),
+    "sample": (
+        "graphed_callables",
+        (
+            "model = torch.cuda.make_graphed_callables(model, (torch.zeros(16, 32,",
+            "model[2] = torch.cuda.make_graphed_callables(model[2], (torch.zeros(16, 64,",
+        ),
+        *("sample without gradient", 1, "make_graphed_callables"),
+    ),
     "learning rate": (
         "captured_step",
         (RATE, "rate = 1e-2"),
@@ -107,6 +115,10 @@ def test_a_harmless_rebinding_is_not_blamed(tmp_path):
             factor = 1.0
             def forward(self, x): return super().forward(x) * self.factor
         model, x = Scaled(8, 4), draw(5, 8)
+        import typing
+        class Odd(list):
+            __iter__ = __getattr__ = None
+        oddities = [typing.TypeVar("T"), Odd([1]), torch.eye(2).to_sparse(), {1: sys.stdout}]
         static, optimizer = x, torch.optim.SGD(model.parameters(), lr=0.1)
         def work():
             optimizer.zero_grad()
@@ -119,7 +131,8 @@ def test_a_harmless_rebinding_is_not_blamed(tmp_path):
             replay()
             optimizer.step()
     """
-    case = verdict(written(tmp_path, body))
+    case = verdict(written(tmp_path, body), out=tmp_path)
+    assert len(list(tmp_path.glob("script-output/*"))) == 4  # a fifth would mean the watch raised
     assert (case.cause, "step 2" in case.reason) == ("param_grad scaled", True), case.reason
     assert "Cause" not in case.reason
 
