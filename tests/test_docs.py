@@ -1,7 +1,10 @@
 """The README's commands run, and the docs name all that exists and nothing that does not."""
 
+import os
 import re
 import shlex
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -39,11 +42,13 @@ def test_the_readme_shows_what_its_first_example_prints(tmp_path):
 
 
 @pytest.mark.parametrize("command", [c for c in COMMANDS if c not in RUN_ELSEWHERE])
-def test_readme_command(cli, tmp_path, command):
+def test_readme_command(cli, tmp_path, monkeypatch, command):
     program, *arguments = shlex.split(command)
     assert program == "gradcheck"
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    finished = cli(*arguments, *(() if "doctor" in command else QUICK.split()))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    has_axes = arguments[0] in ("verify", "shrink", "bisect")
+    finished = cli(*arguments, *QUICK.split() * has_axes)
     assert finished.code == (1 if arguments[0] in ("shrink", "bisect") else 0), finished
 
 

@@ -91,6 +91,7 @@ def test_every_package_that_the_source_imports_is_declared():
     declared = re.findall(
         r'"([\w-]+)', (ROOT / "pyproject.toml").read_text().split("[project.s")[0]
     )
+    packages -= {"triton"}  # it comes with a CUDA build of torch, which decides its version
     assert packages <= {name.replace("-", "_") for name in declared}
 
 

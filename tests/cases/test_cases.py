@@ -167,4 +167,8 @@ def test_draws_are_seeded_legal_and_cover_every_value():
     )
     assert not any(map(conflict, cases))
     for name, axis in AXES.items():
-        assert set(axis.kind.choices) - {"literal"} <= {getattr(case, name) for case in cases}, name
+        if (
+            "stack" in (axis.workloads or ["stack"]) and name != "workload"
+        ):  # a hunt draws only stacks
+            drawn = {getattr(case, name) for case in cases}
+            assert set(axis.kind.choices) - {"literal"} <= drawn, name

@@ -70,7 +70,7 @@ def test_workers_fork_where_nvml_cannot_count(tmp_path):
 def test_a_gpu_without_working_te_stops_the_run(fake_gpus, tmp_path):
     # Makes torch see the GPU, and TE's import fail as it does beside an old cuBLAS.
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nif 'cuda' in sys.orig_argv[-1] or 'auto' in sys.orig_argv[-1]:\n"
+        "import sys\nif 'auto' in sys.orig_argv:\n"
         "    import torch\n    torch.cuda.is_available = lambda: True\n"
     )
     (package := tmp_path / "transformer_engine").mkdir()

@@ -110,7 +110,7 @@ def test_a_large_group_of_like_failures_is_sampled():
 
 def test_workers_spread_over_gpus_as_memory_allows(monkeypatch):
     gpus = [machine.Gpu("0", "small", 7 << 30), machine.Gpu("1", "large", 80 << 30)]
-    monkeypatch.setattr(pool, "fork_server", lambda _: SimpleNamespace(gpus=gpus))
+    monkeypatch.setattr(pool, "fork_server", lambda *_: SimpleNamespace(gpus=gpus))
     monkeypatch.setattr(machine, "usable_cores", lambda: 8)
 
     def places(jobs):
