@@ -78,6 +78,7 @@ def run_plan(
     strict: bool = False,
     progress: Progress | None = None,
     settings: dict[str, Any] | None = None,
+    amend: Callable[[RunInfo], RunInfo] = lambda info: info,
 ) -> Summary:
     """Check the cases and write the reports, which are marked incomplete after an interrupt."""
     progress = progress or Progress()
@@ -89,7 +90,7 @@ def run_plan(
     with OutputFolder(out) as folder:
         info = describe_run(pool, planned, fail_fast=fail_fast, **settings or {})
         shards = ["{}/{}".format(*shard)] if shard else []
-        info = replace(info, grid=digest.hexdigest()[:16], shards=shards, strict=strict)
+        info = amend(replace(info, grid=digest.hexdigest()[:16], shards=shards, strict=strict))
         resume = resume and _has_results(folder)
         to_do = {
             item.case: item for item in (_missing(folder, info, planned) if resume else planned)

@@ -35,7 +35,7 @@ _IDS = """\
 axis that is off its default. An id stays the same when a release adds an axis, and works with
 `pytest -k`. Its paths are relative to the working directory if they lie below it, and an unusual
 character in them is written as `+` and its hex code. A script's id has `script` in place of the
-counts."""
+counts, and a whole Megatron job's has `megatron`."""
 
 
 def page() -> str:
@@ -48,7 +48,7 @@ def page() -> str:
     gpu = [reason.format(value="FP8 or FP4") for a in AXES.values() for reason in a.needs_gpu]
     blocks += [
         "## Skipped combinations",
-        "These cases are `skipped` on any device. `coverage` grids and `hunt` avoid them.",
+        "These stacks are `skipped` on any device. `coverage` grids and `hunt` avoid them.",
         "\n".join(f"- {reason}" for reason in refused),
         "These are `skipped` on the CPU engine.",
         "\n".join(f"- {reason}" for reason in gpu),

@@ -30,6 +30,11 @@ _RUN = {
     "typer": "typer",
     **({"tomli": "tomli"} if sys.version_info < (3, 11) else {}),
 }
+_LAUNCH_FILES = {  # which no grid needs
+    "yaml": "pyyaml",
+    "tree_sitter": "tree-sitter",
+    "tree_sitter_bash": "tree-sitter-bash",
+}
 _TEST = {
     **_RUN,
     "expecttest": "expecttest",
@@ -38,6 +43,7 @@ _TEST = {
     "peft": "peft",
     "transformers": "transformers",
     "uv": "uv",
+    **_LAUNCH_FILES,
     **({"playwright": "playwright"} if shutil.which("chromium") else {}),
 }
 PACKAGES = {  # by the name under which each is imported
@@ -50,12 +56,17 @@ PACKAGES = {  # by the name under which each is imported
         "ruff": "ruff",
         "pandas-stubs": "pandas-stubs",
         "psutil-stubs": "types-psutil",
+        "yaml-stubs": "types-pyyaml",
     },
 }
 
 
+def absent(packages: dict[str, str]) -> list[str]:
+    return [package for module, package in packages.items() if not find_spec(module)]
+
+
 def missing(job: str) -> list[str]:
-    return [package for module, package in PACKAGES[job].items() if not find_spec(module)]
+    return absent(PACKAGES[job])
 
 
 def make_venv() -> None:
@@ -71,6 +82,7 @@ def make_venv() -> None:
 
 def install(packages: list[str]) -> None:
     print(f"Installing {', '.join(packages)} into {VENV.name}.", file=sys.stderr)
+    packages = [*packages, *absent(_LAUNCH_FILES)]  # so that the `gradcheck` of .venv is whole
     pins = CONSTRAINTS.read_text().splitlines()
     wanted = [pin for pin in pins if pin.partition("==")[0] in packages]
     # Only what is missing is pinned: pip then leaves a borrowed torch or TE alone.

@@ -92,7 +92,8 @@ def test_every_package_that_the_source_imports_is_declared():
         r'"([\w-]+)', (ROOT / "pyproject.toml").read_text().split("[project.s")[0]
     )
     packages -= {"triton"}  # it comes with a CUDA build of torch, which decides its version
-    assert packages <= {name.replace("-", "_") for name in declared}
+    modules = {"pyyaml": "yaml", "megatron-core": "megatron"}
+    assert packages <= {modules.get(name, name.replace("-", "_")) for name in declared}
 
 
 def test_the_workflow_calls_ci_run():

@@ -6,12 +6,16 @@ from typing import Any
 
 from . import schedules
 from .axis import Axis, axis, below, fewer, never
-from .limits import MAX_STEPS
+from .limits import MAX_RANKS, MAX_STEPS
+from .megatron import of_case
+from .megatron.fit import USUAL_STEPS
+from .megatron.graphs import IMPLS
 from .values import (
     BUILT_IN_MODELS,
     COMMAND,
     COUNT,
     DTYPE,
+    ENTRY,
     FLAG,
     FRACTION,
     GRAPH_SOURCE,
@@ -20,21 +24,25 @@ from .values import (
     ORDER,
     RANK,
     WORKLOAD,
+    Kind,
     choice,
     whole,
 )
 
+_BUILT = ("stack", "megatron")
+_FLAGS = Kind(of_case.read_further_flags, separator=None, parts=of_case.parts_of)
+_JOB = Kind(of_case.read_whole_job, separator=None)
 _SCOPE = choice("none", "shared", "per_chunk")
 _MODELS_SIMPLEST_FIRST = ("linear", "mlp", "grouped", "ops", "transformer")
 _TRANSFORMER_ONLY = "mask and rotary are arguments of the transformer model"
 
 
 def _built_here(case: "Case") -> bool:
-    return not case.command
+    return case.has_counts
 
 
 def _interleaved(case: "Case") -> bool:
-    return case.schedule == "interleaved"
+    return case.has_counts and case.schedule == "interleaved"
 
 
 def _splits_into_blocks(tokens: int, block: int) -> bool:
@@ -106,7 +114,7 @@ class Case:
         "The graph.py under test: installed, a release, torch, or a file, wheel or checkout",
         details="See [choosing a graph.py](getting-started.md#choosing-a-graphpy)",
         workloads=None,
-        applies=_built_here,
+        applies=lambda c: c.uses_graph_source,
         refuses={
             "torch.cuda.make_graphed_callables takes only the shared schedule": lambda c: (
                 c.graph_source == "torch" and c.schedule != "shared"
@@ -143,7 +151,8 @@ class Case:
         whole(1, 1024),
         "shape",
         "Pipeline size",
-        details="For `interleaved`",
+        details="For `interleaved`, and for Megatron",
+        workloads=_BUILT,
         applies=_interleaved,
         draws=(1, 2, 2, 4),
         always_drawn=True,
@@ -163,6 +172,7 @@ class Case:
         COUNT,
         "shape",
         "Microbatches per interleaving group; pp_size unless set",
+        workloads=_BUILT,
         applies=_interleaved,
         draws=(1, 3),
     )
@@ -195,6 +205,8 @@ class Case:
         whole(1, 65_536),
         "size",
         "Hidden size",
+        workloads=_BUILT,
+        applies=_built_here,
         draws=(64, 256),
         shrinks=lambda c: below(c.hidden_size, 32, 128),
     )
@@ -203,7 +215,8 @@ class Case:
         whole(1, 1024),
         "size",
         "Attention heads",
-        applies=lambda c: c.model == "transformer" or c.own_model,
+        workloads=_BUILT,
+        applies=lambda c: c.has_counts and (c.is_job or c.model == "transformer" or c.own_model),
         draws=(1, 4),
         shrinks=lambda c: below(c.heads, 2),
     )
@@ -212,6 +225,8 @@ class Case:
         whole(1, 1_048_576),
         "size",
         "Sequence length",
+        workloads=_BUILT,
+        applies=_built_here,
         draws=(16, 64),
         shrinks=lambda c: below(c.seq_len, 8, 32),
     )
@@ -220,6 +235,8 @@ class Case:
         whole(1, 65_536),
         "size",
         "Sequences per microbatch",
+        workloads=_BUILT,
+        applies=_built_here,
         draws=(1, 4),
         shrinks=lambda c: below(c.batch_size, 1, 2),
     )
@@ -297,6 +314,8 @@ class Case:
         "The FP8 or FP4 recipe",
         details="The last two need Blackwell, and have not been run. As in Megatron, delayed "
         "scaling has one autocast per chunk, and the others one per layer",
+        workloads=_BUILT,
+        applies=_built_here,
         refuses={
             "quantized GEMMs need hidden_size and seq_len × batch_size in multiples of 32": (
                 lambda c: c.quantized and (c.hidden_size % 32 or c.seq_len * c.batch_size % 32)
@@ -406,7 +425,14 @@ class Case:
         "First capture and train another stack: the same, or one with the weight cache",
     )
     dropout: float = axis(
-        0.0, FRACTION, "feature", "Dropout probability", draws=(0.1,), escapes=(0.0,)
+        0.0,
+        FRACTION,
+        "feature",
+        "Dropout probability",
+        workloads=_BUILT,
+        applies=_built_here,
+        draws=(0.1,),
+        escapes=(0.0,),
     )
     recompute: bool = axis(
         False,
@@ -438,9 +464,9 @@ class Case:
         "size",
         "Training steps",
         details="Each ends with an update. See [long runs](engines.md#long-runs). Unless it is "
-        "set, a script runs to its end",
+        f"set, Megatron takes {USUAL_STEPS} and a script runs to its end",
         workloads=None,
-        workload_defaults={"script": 0},
+        workload_defaults={"script": 0, "megatron": USUAL_STEPS},
         draws=(2, 4),
         shrinks=lambda c: fewer(c.steps),
     )
@@ -467,7 +493,8 @@ class Case:
         WORKLOAD,
         "feature",
         "What trains",
-        details="`stack` is our own loop over a stack of layers, and `script` is `command`",
+        details="`stack` is our own loop over a stack of layers, `megatron` is "
+        "[Megatron itself](megatron.md#sweeps), and `script` is `command`",
         workloads=None,
         draws=(),
         shrinks=never,
@@ -490,6 +517,74 @@ class Case:
         workloads=("script",),
         shrinks=never,
     )
+    graph_impl: str = axis(
+        "transformer_engine",
+        choice(*IMPLS, aliases={"te": "transformer_engine"}),
+        "graphing",
+        "Who makes Megatron's graphs",
+        details="Its `--cuda-graph-impl`",
+        workloads=("megatron",),
+        applies=_built_here,
+        draws=(),
+        shrinks=never,
+    )
+    dp_size: int = axis(
+        1,
+        whole(1, MAX_RANKS),
+        "shape",
+        "Megatron's data-parallel size",
+        details="Expert parallelism raises it where it needs more",
+        workloads=("megatron",),
+    )
+    megatron_flags: str = axis(
+        "",
+        _FLAGS,
+        "feature",
+        "Further flags of Megatron's, for both runs",
+        details="Variables such as `NVTE_FUSED_ATTN=0` may stand among them",
+        workloads=("megatron",),
+        applies=_built_here,
+        shrinks=never,
+    )
+    megatron_job: str = axis(
+        "",
+        _JOB,
+        "feature",
+        "A whole fitted job, in place of the counts and sizes",
+        details="As [`gradcheck megatron`](megatron.md) makes it. It sets `workload`",
+        workloads=("megatron",),
+        shrinks=never,
+    )
+    entry: str = axis(
+        "",
+        ENTRY,
+        "feature",
+        "A checkout's or a fork's own pretrain_gpt.py",
+        workloads=("megatron",),
+        shrinks=never,
+    )
+
+    @property
+    def is_job(self) -> bool:
+        return self.workload == "megatron"
+
+    @property
+    def is_program(self) -> bool:
+        """Whether each of its runs is a set of new processes."""
+        return bool(self.command) or self.is_job
+
+    @property
+    def has_counts(self) -> bool:
+        return not self.command and not self.megatron_job
+
+    @property
+    def uses_graph_source(self) -> bool:
+        return of_case.impl_for(self) == "transformer_engine" if self.is_job else not self.command
+
+    @property
+    def loaded_code(self) -> str:
+        """What must be found before it can run, beyond torch and TE."""
+        return self.entry or "megatron-core" if self.is_job else self.model * self.own_model
 
     @property
     def layers_per_chunk(self) -> tuple[int, ...]:
@@ -549,15 +644,21 @@ class Case:
         plain["layers"] = self.layers[0] if len(self.layers) == 1 else LAYERS.write(self.layers)
         plain["order"] = ORDER.write(self.order)
         plain["group_size"] = self.group_size or self.pp_size
-        if self.command:  # a script has its own sizes, which the defaults would misstate
+        if self.is_program:  # it has settings of its own, which the defaults would misstate
             plain |= {name: None for name, axis in AXES.items() if not axis.has_effect(self)}
             plain["steps"] = self.steps or None
         return plain
 
 
 AXES: dict[str, Axis] = {field.name: field.metadata["axis"] for field in fields(Case)}
+WHOLE_JOB = "the Megatron job"  # stands for an id that holds all its flags
 COUNTS = ("chunks", "microbatches", "layers")
 _GRAPHING_DEFAULTS = {name: a.default for name, a in AXES.items() if a.role == "graphing"}
+
+
+def axis_of(key: str) -> Axis:
+    """A grid's key is an axis's name, or `NAME.part`."""
+    return AXES[key.partition(".")[0]]
 
 
 def flag_name(axis_name: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import UsageError, suggest
 from ..failure import CAUSES, plain
-from ..text import decode
+from ..text import read_limited
 from .case import AXES, flag_name
 from .grid import DEFAULT_GRID, Expectation, Grid, Planned, plan
 from .limits import MAX_CONFIG_BYTES
@@ -49,17 +49,22 @@ def read_flags(flags: Mapping[str, object]) -> dict[str, list[Any]]:
 def read_axes(table: Mapping[str, object], folder: Path) -> dict[str, list[Any]]:
     values = {}
     for name, raw in _known_keys(table, tuple(AXES)).items():
-        try:
-            values[name] = AXES[name].kind.read_all(raw, folder)
-        except UsageError as error:
-            raise UsageError(f"{name}: {error}") from None
+        in_parts = isinstance(raw, dict) and AXES[name].kind.parts
+        lists = {f"{name}.{part}": raw[part] for part in raw} if in_parts else {name: raw}
+        for key, listed in lists.items():
+            try:
+                values[key] = AXES[name].kind.read_all(listed, folder)
+            except UsageError as error:
+                raise UsageError(f"{key}: {error}") from None
     return values
 
 
 def read_config(path: Path) -> list[Grid]:
+    advice = "Use lists and ranges in place of many grids."
+    text = read_limited(path, MAX_CONFIG_BYTES, "config", advice)
     try:
         # Floats stay text, or the release 2.10 would be read as 2.1.
-        document = tomllib.loads(_read_text(path), parse_float=str)
+        document = tomllib.loads(text, parse_float=str)
     except (ValueError, RecursionError) as error:
         raise UsageError(
             f"{path} is not valid TOML: {error}. Text needs straight quotes and lists need "
@@ -142,19 +147,3 @@ def _known_keys(table: Mapping[str, object], valid: tuple[str, ...]) -> dict[str
             raise UsageError(f"{name} is given twice, in two spellings. Remove one.")
         keys[name] = raw
     return keys
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise UsageError(
-            f"cannot read the config {path}: {error.strerror}. Check the path."
-        ) from None
-    if len(data) > MAX_CONFIG_BYTES:
-        raise UsageError(
-            f"{path} is over the limit of {MAX_CONFIG_BYTES:,} bytes for a config. "
-            "Use lists and ranges in place of many grids."
-        )
-    return re.sub(r"\r\n?", "\n", decode(data, path))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations, product
 from typing import Any
 
-from .case import AXES, Case
+from .case import Case, axis_of
 
 Values = Mapping[str, Sequence[Any]]
 Build = Callable[[dict[str, Any]], Case | None]
@@ -24,12 +24,12 @@ def complete(
         # Defaults conflict with little, so later attempts lean on them more and more.
         boldness = 0.9 ** (attempt % 40)
         row = {
-            name: AXES[name].default
-            if AXES[name].default in options and draw.random() > boldness
+            name: axis_of(name).default
+            if axis_of(name).default in options and draw.random() > boldness
             else draw.choice(options)
             for name, options in values.items()
         } | dict(fixed)
-        if (case := build(row)) and all(AXES[name].has_effect(case) for name in fixed):
+        if (case := build(row)) and all(axis_of(name).has_effect(case) for name in fixed):
             return row
     return None
 
@@ -48,7 +48,7 @@ def covering_cases(values: Values, strength: int, build: Build) -> Iterator[Case
 
     def gain(row: dict[str, Any]) -> list[tuple[_Setting, ...]]:
         case = build(row)
-        settings = [(name, row[name]) for name in varied if case and AXES[name].has_effect(case)]
+        settings = [(name, row[name]) for name in varied if case and axis_of(name).has_effect(case)]
         return [c for c in combinations(settings, strength) if c in uncovered] if case else []
 
     while uncovered:

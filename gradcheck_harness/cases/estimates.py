@@ -1,10 +1,20 @@
 """Rough sizes of a case, for limits and for sharing out work."""
 
 from .case import Case
+from .megatron.of_case import ranks_for
+
+_START_OF_A_RANK = 10_000  # in layer passes
+
+
+def processes(case: Case) -> int:
+    """Return how many train at once, as far as the case tells."""
+    return ranks_for(case) if case.is_job else 1
 
 
 def cost(case: Case) -> int:
     """Estimate the time, in layer passes."""
+    if case.is_job:
+        return _START_OF_A_RANK * ranks_for(case)
     weight = {"linear": 1, "grouped": 2, "mlp": 2, "ops": 2}.get(case.model, 4)
     return weight * case.total_layers * case.microbatches * (case.steps + 3)
 

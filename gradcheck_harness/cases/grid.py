@@ -8,7 +8,7 @@ from itertools import combinations, product
 from typing import Any
 
 from ..errors import UsageError
-from .case import AXES, Case, flag_name
+from .case import AXES, Case, axis_of, flag_name
 from .covering import covering_cases
 from .ids import case_id, id_values
 from .limits import MAX_CASES, MAX_COMBINATIONS
@@ -53,7 +53,7 @@ class Grid:
     """The axes whose values came from overrides."""
 
     def overridden(self, overrides: Values) -> "Grid":
-        values = dict(self.values)
+        values = {k: v for k, v in self.values.items() if k.partition(".")[0] not in overrides}
         if "order" in overrides:
             implied: tuple[str, ...] = ("chunks", "microbatches", "schedule")
         else:
@@ -90,9 +90,10 @@ def plan(grids: Sequence[Grid]) -> list[Planned]:
             if not grid.flags:
                 pairing.check(grid.values, bool(cases))
             ignored = tuple(
-                name
+                name.partition(".")[0]
                 for name, values in grid.values.items()
-                if values != [AXES[name].default] and not any(map(AXES[name].has_effect, cases))
+                if values != [axis_of(name).default]
+                and not any(map(axis_of(name).has_effect, cases))
             )
             for case in cases:
                 item = Planned(case, len(planned), grid.expected, ignored)
@@ -110,7 +111,7 @@ def plan(grids: Sequence[Grid]) -> list[Planned]:
 
 def ignored_values(planned: Sequence[Planned]) -> list[str]:
     """Return a line for each axis whose typed value changed nothing in some grid."""
-    counts = Counter(name for item in planned for name in item.ignored)
+    counts = Counter(name for item in planned for name in dict.fromkeys(item.ignored))
     return [
         f"{flag_name(name)} has no effect on {'these' if count == len(planned) else count} "
         f"cases, and was left at its default there. See `{name}` in docs/axes.md."
@@ -150,7 +151,8 @@ def _prefix(grid: Grid) -> str:
 
 def _spelled_out(grid: Grid) -> dict[str, list[Any]]:
     """Return the values in the order of the axes, with `all` as the ranks that it means."""
-    values = {name: grid.values[name] for name in AXES if name in grid.values}
+    keys = sorted(grid.values, key=lambda key: list(AXES).index(key.partition(".")[0]))
+    values = {key: grid.values[key] for key in keys}
     if "all" in values.get("pp_rank", ()):
         ranks = range(max(values.get("pp_size", [AXES["pp_size"].default])))
         values["pp_rank"] = sorted({*ranks, *values["pp_rank"]} - {"all"})
@@ -170,6 +172,14 @@ def _size(grid: Grid) -> int:
     return math.prod(sorted(lengths)[-grid.strength :])
 
 
+def _has_any(case: Case, key: str, options: list[Any]) -> bool:
+    """A list of settings has an option if it has each of that option's parts."""
+    value, parts = getattr(case, key.partition(".")[0]), axis_of(key).kind.parts
+    if parts is None or not value:
+        return value in options
+    return any(option and {*parts(option)} <= {*parts(value)} for option in options)
+
+
 def _cases(grid: Grid, pairing: _Pairing) -> list[Case]:
     values = _spelled_out(grid)
     # The largest case comes first, so that one over the limits is refused before any expansion.
@@ -178,7 +188,7 @@ def _cases(grid: Grid, pairing: _Pairing) -> list[Case]:
     def build(row: dict[str, Any]) -> Case | None:
         case = pairing.make(row)
         excluded = case and any(
-            all(getattr(case, name) in options for name, options in pattern.items())
+            all(_has_any(case, name, options) for name, options in pattern.items())
             for pattern in grid.exclude
         )
         return None if excluded else case

@@ -13,17 +13,19 @@ from .case import AXES, COUNTS, Case
 from .rules import make_case
 from .values import LAYERS
 
-_SCRIPT = "script"  # in place of the counts, which a script does not have
+_WITHOUT_COUNTS = ("script", "megatron")  # the workload then stands in their place
 _NEXT_PART = r"-(?=\w+:)"
 _NEEDS_ESCAPE = re.compile(rf"[^A-Za-z0-9_.:/-]|{_NEXT_PART}|:(?=:)")
 
 
 def case_id(case: Case) -> str:
     counts = f"c{case.chunks}-m{case.microbatches}-l{LAYERS.write(case.layers)}"
-    parts = [_SCRIPT if case.command else counts]
+    parts = [counts if case.has_counts else case.workload]
     for name, axis in AXES.items():
         value = getattr(case, name)
-        implied = name in COUNTS or (name == "workload" and case.command) or value == "literal"
+        implied = (
+            name in COUNTS or (name == "workload" and not case.has_counts) or value == "literal"
+        )
         if implied or value == axis.default_for(case.workload):
             continue
         parts.append(f"{name}:{_NEEDS_ESCAPE.sub(_escape, axis.kind.write(value))}")
@@ -40,7 +42,7 @@ def id_values(text: str) -> dict[str, Any]:
     """Return the values that the id spells out."""
     head, *parts = re.split(_NEXT_PART, text.strip())
     counts = re.fullmatch(r"c(\d+)-m(\d+)-l([\d+]+)", head)
-    if not counts and head != _SCRIPT:
+    if not counts and head not in _WITHOUT_COUNTS:
         raise UsageError(
             f"{text!r} is not a case id. An id starts like c2-m4-l3; `gradcheck list` prints them."
         )

@@ -1,4 +1,4 @@
-"""What a case that is a user's program needs of its caller, beyond its axes."""
+"""What a case that is a program needs of its caller, beyond its axes."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +8,13 @@ from pathlib import Path
 class Launch:
     environment: dict[str, str]
     """The caller's own. A worker's has one thread and one GPU."""
-    gpus: int
+    gpus: tuple[str, ...]
+    """Each as `CUDA_VISIBLE_DEVICES` names it."""
     timeout: float
     """The seconds that it may go without an optimizer step."""
     logs: Path | None = None
     """The folder for each run's output."""
     function: bytes | None = None
     """A pickled training function, which runs in place of the command."""
+    brief: bool = False
+    """Whether it is enough to know that the runs differ, which takes two and not four."""

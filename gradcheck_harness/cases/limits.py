@@ -1,6 +1,11 @@
 """Sizes beyond which input is taken for a mistake and refused before any work is done."""
 
 MAX_CONFIG_BYTES = 1_000_000
+MAX_LOG_BYTES = 50_000_000
+MAX_SHELL_STEPS = 20_000  # the statements that reading a launch script may follow
+MAX_RANKS = 64
+USUAL_RANKS = 8  # the most that a Megatron job is fitted to, unless more are asked for
+MAX_LAYERS = 10_000  # of a Megatron job, before it is fitted
 MAX_CASES = 200_000
 MAX_COMBINATIONS = 100_000  # the pairs or triples that one `coverage` grid must cover
 MAX_GRAPHS = 20_000  # layers in the stack × microbatches

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
@@ -9,9 +10,11 @@ from . import schedules
 from .case import AXES, Case
 from .estimates import elements_per_step
 from .limits import MAX_GRAPHS, MAX_LISTED_STEPS, MAX_RECORDED_ELEMENTS
+from .megatron.of_case import why_refused
 from .values import LAYERS
 
 _CONFLICTS = [rule for axis in AXES.values() for rule in axis.refuses.items()]
+_IMPLYING = ("order", "schedule", "delay_wgrad")
 _WORKLOAD_DEFAULTS = {n: a.workload_defaults for n, a in AXES.items() if a.workload_defaults}
 
 
@@ -21,19 +24,23 @@ class Misfit(UsageError):
 
 def make_case(values: Mapping[str, Any]) -> Case:
     """Return the canonical case for parsed values. Axes left out follow from the rest."""
-    given = dict(values)
+    given = _with_parts_joined(values)
     if given.get("command"):
         given.setdefault("workload", "script")
+    if given.get("megatron_job") or given.get("megatron_flags") or given.get("entry"):
+        given.setdefault("workload", "megatron")
     if (given.get("workload") == "script") != bool(given.get("command")):
         raise Misfit("the script workload needs a `command`, and no other takes one.")
     for name, defaults in _WORKLOAD_DEFAULTS.items():
         if given.get("workload") in defaults:
             given.setdefault(name, defaults[given["workload"]])
+    if given.get("workload") == "megatron":  # so that they imply nothing below
+        given = {name: value for name, value in given.items() if name not in _IMPLYING}
     if given.get("order"):
         _follow_order(given)
     elif "literal" in (given.get("schedule"), given.get("delay_wgrad")):
         raise Misfit("the value 'literal' needs an `order`, such as 1,2,-2,-1.")
-    if given.get("graph_source") == "torch":
+    if given.get("graph_source") == "torch" and given.get("workload") != "megatron":
         given.setdefault("schedule", "shared")
     if given.get("delay_wgrad", "none") != "none":
         given.setdefault("layers", (1,))
@@ -51,9 +58,17 @@ def make_case(values: Mapping[str, Any]) -> Case:
         idle["group_size"] = 0
     case = replace(case, **idle) if idle else case
     _check_fit(case)
-    if not case.command:
+    if case.has_counts:
         _check_size(case)
     return case
+
+
+def _with_parts_joined(values: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in values.items() if "." not in name}
+    for name in {key.partition(".")[0] for key in values.keys() - given}:
+        parts = (value for key, value in values.items() if key.partition(".")[0] == name)
+        given[name] = AXES[name].kind.read(" ".join(parts), Path())
+    return given
 
 
 def _follow_order(given: dict[str, Any]) -> None:
@@ -111,12 +126,16 @@ def changed(case: Case, **changes: Any) -> Case | None:
 
 
 def conflict(case: Case) -> str | None:
-    """Return why running the case would misuse TE on any device, or None."""
+    """Return why running the case would misuse TE or Megatron on any device, or None."""
+    if case.is_job:
+        return why_refused(case)
     return next((reason for reason, holds in _CONFLICTS if holds(case)), None)
 
 
 def why_gpu(case: Case) -> str | None:
     """Return why the CPU engine cannot run the case, or None."""
+    if case.is_job:
+        return None if case.entry else "Megatron needs a GPU"
     reasons = (
         reason.format(value=getattr(case, name))
         for name, axis in AXES.items()

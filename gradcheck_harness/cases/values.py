@@ -14,6 +14,7 @@ BUILT_IN_MODELS = ("transformer", "mlp", "linear", "ops", "grouped")
 WORKLOADS = {
     "stack": "gradcheck_harness.workloads.stack.workload:StackWorkload",
     "script": "gradcheck_harness.workloads.script.workload:ScriptWorkload",
+    "megatron": "gradcheck_harness.workloads.megatron.workload:MegatronWorkload",
 }
 """Where a worker finds each. No other package names one."""
 RELEASE = re.compile(r"\d+\.\d+\.\d+(\.post\d+|rc\d+)?")
@@ -28,6 +29,8 @@ class Kind:
     choices: tuple[Any, ...] = ()
     has_ranges: bool = False
     separator: str | None = "[,;]"
+    parts: Callable[[str], list[str]] | None = None
+    """For a value that is a list of settings, which `NAME.part` keys of a grid may add up to."""
 
     def read_all(self, raw: object, folder: Path) -> list[Any]:
         """Read one value, a list, or text such as `1, 2, 4` or `1-4`, without repeats."""
@@ -193,6 +196,12 @@ def _command(text: str, _: Path) -> str:
     return text
 
 
+def _entry(text: str, folder: Path) -> str:
+    if not text.endswith(".py"):
+        raise UsageError(f"{text!r} is no Python file. Give a path such as fork/pretrain_gpt.py.")
+    return _path(text, folder)
+
+
 def _workload(text: str, folder: Path) -> str:
     return str(choice(*WORKLOADS).read(text, folder))
 
@@ -215,5 +224,6 @@ LAYERS = Kind(_layers, lambda counts: "+".join(map(str, counts)), has_ranges=Tru
 RANK = Kind(_rank, has_ranges=True)
 ORDER = Kind(_order, _write_order, separator=";")
 COMMAND = Kind(_command, separator=None)
+ENTRY = Kind(_entry)
 GRAPH_SOURCE = Kind(_graph_source)
 MODEL = Kind(_model, choices=BUILT_IN_MODELS)

@@ -15,7 +15,7 @@ from .. import __version__
 from ..errors import UsageError
 from ..judge.results import ExitCode
 from ..provenance import COMMAND
-from . import doctor, hunt, script, search, sweep
+from . import doctor, hunt, megatron, script, search, sweep
 from .options import DEFAULT_FOLDERS, normalised
 
 app = typer.Typer(
@@ -28,6 +28,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command("run", context_settings={"allow_interspersed_args": False})(script.run)
+app.command("megatron")(megatron.megatron)
 app.command("verify")(sweep.verify)
 app.command("list")(sweep.list_cases)
 app.command("report")(sweep.report)

@@ -60,6 +60,10 @@ def hunt(
         raise UsageError(f"--seconds is {seconds:g}. Give a time above 0.")
     fixed, listed = axis_values(axes), _known_defects(known)
     refuse_scripts(fixed.get("command"))
+    if next(random_cases(seed, fixed)).is_job:
+        raise UsageError(
+            "a hunt draws only stacks. For Megatron, verify configs/megatron-jobs.toml."
+        )
     with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
         folder.check_room(["hunt.md"])
         search = Hunt(pool, random_cases(seed, fixed), listed)

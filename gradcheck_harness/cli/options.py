@@ -15,6 +15,7 @@ from ..errors import UsageError
 DEFAULT_FOLDERS = {
     "verify": Path("reports/latest"),
     "run": Path("reports/run"),
+    "megatron": Path("reports/megatron"),
     "shrink": Path("reports/shrunk"),
     "hunt": Path("reports/hunt"),
 }
@@ -33,6 +34,7 @@ Strict = Annotated[bool, typer.Option("--strict", help="Exit 3 if anything was n
 CaseId = Annotated[str, typer.Option("--case", metavar="ID", help="A case's id, from any report.")]
 Shard = Annotated[str | None, typer.Option(metavar="I/N", help="Only this share of the cases.")]
 
+_TAKE_FLAGS = {"--megatron-flags", "--megatron-job"}
 _SWITCHES = {flag_name(name) for name, axis in AXES.items() if axis.kind is FLAG}
 
 
@@ -78,8 +80,11 @@ def normalised(arguments: Sequence[str]) -> list[str]:
     """Accept `--reuse_buffers` for `--reuse-buffers`, and such a switch alone for `true`."""
     if list(arguments[:1]) == ["run"]:  # what follows is the user's own command
         return list(arguments)
-    result = []
+    result: list[str] = []
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if "--" in result or _TAKE_FLAGS.intersection(result[-1:]):  # these words are Megatron's
+            result.append(argument)
+            continue
         name, equals, value = argument.partition("=")
         result.append(
             name.replace("_", "-") + equals + value if name.startswith("--") else argument

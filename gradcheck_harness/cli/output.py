@@ -9,7 +9,7 @@ from rich import progress
 from rich.console import Console
 from rich.markup import escape
 
-from ..cases.case import Case
+from ..cases.case import WHOLE_JOB, Case
 from ..cases.ids import case_id
 from ..judge.results import TROUBLE, CaseResult, RunInfo
 from ..report import terminal
@@ -59,9 +59,9 @@ class ProgressBar(Progress):
         self._bar.update(self._task, description=self._label, total=total, completed=already_done)
 
     def stepped(self, case: Case, stepped: Stepped) -> None:
-        if case.steps < _LONG_CASE_STEPS and not case.command:
+        if case.steps < _LONG_CASE_STEPS and not case.is_program:
             return
-        name = printable(case.command) or case_id(case)
+        name = case_id(case) if case.has_counts else printable(case.command) or WHOLE_JOB
         if self._bar.console.is_terminal:
             if (key := case_id(case)) not in self._long_cases:
                 self._long_cases[key] = self._bar.add_task("", total=case.steps or None)

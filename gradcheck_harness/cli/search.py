@@ -34,11 +34,12 @@ def shrink(
     strict: Strict = False,
     **axes: Any,
 ) -> None:
-    """Reduce a failing case, list its workarounds, and write repro.py and issue.md."""
+    """Reduce a failing case, list its workarounds, and write a reproducer and issue.md."""
     from ..report.folder import OutputFolder
     from ..report.text import failure_message
     from ..run import describe_run
-    from ..search.bug_report import FILES, bug_report
+    from ..search.bug_report import FILES, JOB_FILES, bug_report, job_report
+    from ..search.flags import answer, ways_out
     from ..search.neighbours import as_flag
     from ..search.shrink import shrink as shrink_all
     from ..search.shrink import workarounds
@@ -49,7 +50,7 @@ def shrink(
     item = _one_case(case, axes)
     original = item.case
     with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
-        folder.check_room(FILES)
+        folder.check_room(JOB_FILES if original.is_job else FILES)
         info = replace(describe_run(pool, [item], shrunk_from=case), strict=strict)
         result = pool.results([original])[original]
         files: dict[str, bytes] = {}
@@ -58,14 +59,19 @@ def shrink(
             [(smallest, result)] = shrink_all(pool, [(original, result)])
             say(f"\n{failure_message(result, info)}\n")
             for_original, for_smallest = workarounds(pool, [original, smallest])
-            flags = "".join(f"\n  {as_flag(setting)}" for setting in for_original)
+            ways = ways_out(pool, original, smallest) if original.is_job else []
+            flags = "".join(f"\n  {way}" for way in (*map(as_flag, for_original), *ways))
             say(
                 f"Each of these alone makes your case pass:{flags}"
                 if flags
                 else "No single setting makes your case pass."
             )
-            files, trial = bug_report(pool, info, smallest, result, for_smallest)
-            say(trial)
+            if original.is_job:
+                ways += [f"with {as_flag(setting)}" for setting in for_original]
+                files = job_report(pool, info, smallest, result, answer(smallest, ways))
+            else:
+                files, trial = bug_report(pool, info, smallest, result, for_smallest)
+                say(trial)
         else:
             say(f"There is nothing to shrink: {result.case} is `{result.status}`. {result.reason}")
         folder.remove_added_files()

@@ -87,7 +87,10 @@ def list_cases(
     if not as_json:
         print("\n".join(map(case_id, cases)))
         return
-    rows = ({"case": case_id(c), **c.settings(), "order": c.full_order()} for c in cases)
+    rows = (
+        {"case": case_id(c), **c.settings(), "order": None if c.is_job else c.full_order()}
+        for c in cases
+    )
     print("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]")
 
 

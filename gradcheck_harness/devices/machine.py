@@ -95,11 +95,13 @@ def te_parts() -> dict[str, str]:
 
 
 def versions() -> dict[str, str]:
+    megatron = installed_version("megatron-core")
     return {
         "gradcheck_harness": __version__,
         "python": platform.python_version(),
         "torch": installed_version("torch") or "none",
         "transformer_engine": installed_version("transformer-engine") or "none",
+        **({"megatron_core": megatron} if megatron else {}),
     }
 
 

@@ -32,7 +32,14 @@ def first_rank(
     largest = max(errors.values(), default=0.0)
     right = {rank for rank, error in errors.items() if error < _NEGLIGIBLE * largest}
     suspects = [rank for rank in ranks if rank not in right] or ranks
-    blamed = max(suspects, key=lambda rank: bool(_timely(graphed, rank, (step, step))))
+
+    def weight_of_evidence(rank: int) -> tuple[bool, int]:
+        """A wrong backward spoils every layer before its own."""
+        own = (row for row in wrong if (row.step, row.rank, row.kind) == (step, rank, "param_grad"))
+        depth = max((graphed.remarks[rank].depths.get(row.tensor, 0) for row in own), default=0)
+        return bool(_timely(graphed, rank, (step, step))), depth
+
+    blamed = max(suspects, key=weight_of_evidence)
     return blamed, right - {blamed}
 
 

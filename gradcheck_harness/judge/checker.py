@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..cases.case import Case
 from ..cases.ids import case_id
 from ..cases.launch import Launch
+from ..cases.rules import conflict, why_gpu
 from ..errors import Unsupported, UnsupportedMidway
 from ..sources.files import GraphSource
 from .exceptions import Raised
@@ -44,8 +45,11 @@ class Checker:
         else:
             assert isinstance(workload, Program)
             assert launch is not None
-            trial = ProgramTrial(workload, case, launch, self._progress)
+            trial = ProgramTrial(workload, case, source, launch, self._progress)
         try:
+            emulated = workload.engine.device.type == "cpu"
+            if reason := conflict(case) or (emulated and why_gpu(case)):
+                raise Unsupported(reason)
             result = trial.judge(result)
         except Unsupported as lack:
             self.poisoned |= isinstance(lack, UnsupportedMidway)

@@ -48,7 +48,7 @@ def as_data(error: BaseException, run: Run, tested_file: str = "", rank: int = 0
     telling = [f for f in frames if f.filename == tested_file or not is_framework(f.filename)]
     frame = (telling or frames)[-1]
     place = f"{Path(frame.filename).name}:{frame.lineno}"
-    message = str(error).strip().partition("\n")[0][:400]
+    message = str(error).strip().partition("\n")[0][:400] or frame.line or ""
     if isinstance(error, Gap):
         failure = Failure("emulation gap", text=message)
     elif frames[-1].filename.startswith(_EMULATION) and not isinstance(

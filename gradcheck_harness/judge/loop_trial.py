@@ -8,7 +8,6 @@ import torch
 
 from ..cases.case import Case, flag_name
 from ..cases.limits import STEPS_IN_MEMORY, TIMED_STEPS
-from ..cases.rules import conflict, why_gpu
 from ..errors import Unsupported
 from ..failure import Failure, Run
 from ..sources.files import GraphSource
@@ -52,9 +51,6 @@ class LoopTrial(Trial):
 
     def judge(self, passed: CaseResult) -> CaseResult:
         case, request = self.case, Request(self._kept_at_once)
-        emulated = self._workload.engine.device.type == "cpu"
-        if reason := conflict(case) or (emulated and why_gpu(case)):
-            raise Unsupported(reason)
         if (twin := case.eager_twin()) not in self._last_eager:
             self._last_eager.clear()  # frees its memory before the next is made
             self._last_eager[twin] = self._record("eager", request)

@@ -1,4 +1,4 @@
-"""The trial of a user's program. Its runs are dear, and can differ without any graph's help."""
+"""The trial of a program. Its runs are dear, and can differ without any graph's help."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,6 +7,7 @@ from ..cases.case import Case
 from ..cases.launch import Launch
 from ..cases.limits import MAX_STEPS
 from ..failure import Failure, Run
+from ..sources.files import GraphSource
 from . import alignment, blame, compare
 from .diagnosis import Evidence, diagnose
 from .exceptions import Raised
@@ -21,15 +22,17 @@ from .workload import Program
 
 
 class ProgramTrial(Trial):
-    def __init__(self, workload: Program, case: Case, launch: Launch, progress: Progress) -> None:
+    def __init__(
+        self, workload: Program, case: Case, source: GraphSource, launch: Launch, progress: Progress
+    ) -> None:
         super().__init__(case, progress)
-        self._workload, self._launch = workload, launch
+        self._workload, self._source, self._launch = workload, source, launch
         # Digests cannot apply a tolerance.
         whole = range(1, MAX_STEPS + 1) if case.tolerance else range(0)
         self._request = Request(whole, last_step=case.steps or MAX_STEPS)
 
     def judge(self, passed: CaseResult) -> CaseResult:
-        self._workload.begin()
+        self._workload.begin(self._source)
         eager, graphed = self._comparable_runs()
         first = self._first_wrong(eager, graphed)
         if first and alignment.streams_differ(eager, graphed, first.step):
@@ -77,6 +80,12 @@ class ProgramTrial(Trial):
         passed = replace(passed, ranks=len(graphed.remarks))
         if (bad := compare.first_not_finite(eager)) and bad.step <= first.step:
             return failed(passed, bad)
+        if self._launch.brief:
+            wrong = Failure(
+                "wrong numbers", first.kind, "wrong values", rank=first.rank, tensor=first.tensor
+            )
+            other = alignment.other_training(eager, graphed, first)
+            return failed(replace(passed, differences=[first]), other or wrong)
         measured, listed, keys = measured_part(eager, graphed, listed, first.step)
         asking: dict[str, Any] = {"about": [first.step], "last_step": measured[-1]}
         asking |= {} if self.case.tolerance else {"whole": measured, "keys": keys}

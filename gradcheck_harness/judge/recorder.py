@@ -88,6 +88,8 @@ class Remarks:
     """The step in which a graph was first captured."""
     replaying_steps: list[int] = field(default_factory=list)
     optimizer_settings: dict[str, str] = field(default_factory=dict)
+    depths: dict[str, int] = field(default_factory=dict)
+    """How late in the whole model each parameter comes, where ranks hold different layers."""
     suspicions: list[Suspicion] = field(default_factory=list)
     unseeded: list[str] = field(default_factory=list)
     """The lines of the script that draw on the clock or the system's entropy."""

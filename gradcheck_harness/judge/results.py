@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
-from ..cases.case import COUNTS, Case
+from ..cases.case import COUNTS, WHOLE_JOB, Case
 from ..cases.grid import Expectation, Planned
 from ..failure import Failure, TensorKind
 
@@ -101,8 +101,29 @@ class CaseResult:
         return str(self.settings.get("command") or "")
 
     @property
+    def is_job(self) -> bool:
+        return self.settings.get("workload") == "megatron"
+
+    @property
+    def is_program(self) -> bool:
+        return bool(self.command) or self.is_job
+
+    @property
+    def has_counts(self) -> bool:
+        return not self.command and not self.settings.get("megatron_job")
+
+    @property
     def title(self) -> str:
-        return self.command or self.case
+        return self.case if self.has_counts else self.command or WHOLE_JOB
+
+    def fails_like(self, other: "CaseResult") -> bool:
+        """A search runs programs only briefly, which tells no symptom."""
+        mine, theirs = self.failure, other.failure
+        if mine and theirs and self.is_program and mine.kind == "wrong numbers":
+            return mine.kind == theirs.kind
+        return mine == theirs and (
+            not self.is_program or not mine or not theirs or mine.place == theirs.place
+        )
 
     @property
     def steps(self) -> Sequence[int]:
@@ -220,6 +241,8 @@ class RunInfo:
     command: str = ""
     unchecked: list[str] = field(default_factory=list)
     """What was asked for and left out, other than skipped cases."""
+    unchecked_flags: dict[str, str] = field(default_factory=dict)
+    """Those of a user's job that the fitted one goes without, and why."""
     remarks: list[str] = field(default_factory=list)
     strict: bool = False
     format_version: int = FORMAT_VERSION
@@ -231,7 +254,8 @@ class RunInfo:
             for name in ("engine", "device")
             if getattr(self, name) != getattr(other, name)
         ]
-        for mine, theirs in (self.versions, other.versions), (self.environment, other.environment):
+        shared = {name: other.versions.get(name, own) for name, own in self.versions.items()}
+        for mine, theirs in (self.versions, shared), (self.environment, other.environment):
             found += [
                 f"{key} ({mine.get(key, 'unset')} and {theirs.get(key, 'unset')})"
                 for key in sorted({*mine, *theirs})
@@ -250,6 +274,8 @@ class RunInfo:
         return replace(
             self,
             device=" and ".join(sorted(devices)),
+            versions=other.versions | self.versions,
+            unchecked_flags=self.unchecked_flags | other.unchecked_flags,
             graph_sources=self.graph_sources | other.graph_sources,
             model_files=self.model_files | other.model_files,
             unchecked=list(dict.fromkeys(self.unchecked + other.unchecked)),

@@ -36,7 +36,7 @@ def counted(count: float, noun: str) -> str:
 
 
 def pass_sentence(result: CaseResult, steps: int, replaying_steps: int, reseeded: bool) -> str:
-    parameters = len({tensor.name for tensor in result.tensors})
+    parameters = len({tensor.name for tensor in result.tensors if tensor.kind == "param_grad"})
     ranks = f" on {result.ranks} ranks" * (result.ranks > 1)
     sentences = [
         f"Compared the gradients and updates of {counted(parameters, 'parameter')}{ranks} over "
@@ -46,7 +46,7 @@ def pass_sentence(result: CaseResult, steps: int, replaying_steps: int, reseeded
     ]
     if reseeded:
         sentences.append(
-            "That is with both runs seeded anew at each step. As the script stands, graphs shift "
+            "That is with both runs seeded anew at each step. Without that, graphs shift "
             "the random stream, which gives other numbers and is no fault."
         )
     if replaying_steps < 3:

@@ -4,7 +4,7 @@ import signal
 from dataclasses import replace
 
 from ..failure import Failure
-from . import script_wording
+from . import job_wording, script_wording
 from .results import CaseResult, Status, TensorRow
 
 OVERWRITTEN = "overwritten after it was returned"
@@ -14,7 +14,13 @@ _STATUSES: dict[str, Status] = {"wrong numbers": "fail", "unstable": "unstable"}
 def failed(result: CaseResult, failure: Failure) -> CaseResult:
     """Return the result with the failure, and the status and reason that follow from it."""
     status = _STATUSES.get(failure.kind, "error")
-    return replace(result, status=status, failure=failure, reason=_sentence(failure, result))
+    reason = _sentence(failure, result)
+    if result.is_job:
+        tensor = on_rank(failure.tensor, failure.rank, result.ranks)
+        reason = job_wording.sentence(failure, tensor) or reason
+        if failure.kind in ("raised", "crash", "time-out") and not failure.concerns_graphs:
+            reason = f"{reason.rstrip('. ')}. {job_wording.NOT_THE_GRAPHS}"
+    return replace(result, status=status, failure=failure, reason=reason)
 
 
 def on_rank(name: str, rank: int, ranks: int) -> str:
@@ -56,7 +62,7 @@ def _sentence(failure: Failure, result: CaseResult) -> str:
             name = on_rank(failure.tensor, failure.rank, result.ranks)
             why = f"the eager run itself is not finite, from {name}"
             why = why if failure.tensor else "every eager gradient is zero or None"
-            why += ", or its step was skipped," * bool(result.command and not failure.tensor)
+            why += ", or its step was skipped," * bool(result.is_program and not failure.tensor)
             return f"This case proves nothing: {why} at step {failure.step}."
         case "no replay":
             part = on_rank(failure.tensor, failure.rank, result.ranks)
@@ -72,7 +78,7 @@ def _sentence(failure: Failure, result: CaseResult) -> str:
                 "gradcheck-harness, and no fault of the code under test: run this case on a GPU."
             )
         case "freed memory":
-            if result.command:
+            if result.is_program:
                 return (
                     "A graph uses a tensor that was made before its capture and has since been "
                     "freed. The numbers agree here, but on a GPU they depend on what gets that "
@@ -96,7 +102,7 @@ def _sentence(failure: Failure, result: CaseResult) -> str:
             )
         case "usage":
             return failure.text
-        case "time-out" if result.command:
+        case "time-out" if result.is_program:
             who = on_rank(f"The {failure.run} run", failure.rank, result.ranks)
             return (
                 f"{who} hangs{place}: it took no optimizer step for {failure.amount:g} s, after "
@@ -105,7 +111,7 @@ def _sentence(failure: Failure, result: CaseResult) -> str:
         case "time-out":
             return f"Timed out after {failure.amount:g} s{place}; --timeout sets the limit."
         case "crash":
-            who = f"The {failure.run} run" if result.command else "The worker"
+            who = f"The {failure.run} run" if result.is_program else "The worker"
             return _crash(on_rank(who, failure.rank, result.ranks), failure, place)
 
 

@@ -25,7 +25,7 @@ class Workload:
         return 1
 
     def fingerprint(self, case: Case) -> str:
-        """Load the user's code that the case names, and return its SHA-256."""
+        """Find the case's `loaded_code`, and return its SHA-256 if it is the user's."""
         return ""
 
     def warm_up(self) -> None:
@@ -53,7 +53,7 @@ class Program(Workload, ABC):
     """Trains in processes of its own, and by rules of its own: the judge assumes none of them."""
 
     @abstractmethod
-    def begin(self) -> None:
+    def begin(self, source: GraphSource | None) -> None:
         """Forget what the runs of an earlier case have shown."""
 
     @abstractmethod

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..cases.case import AXES
+
 _MOST_TERMS = 3  # a longer condition tells less than the table does
 _MOST_ATOMS = 4
 _NEVER_A_CAUSE = ("seed", "order")
@@ -53,7 +55,13 @@ def _term(atoms: Sequence[_Atom], inside: int, outside: int, wanted: int) -> lis
 
 
 def _atoms(name: str, column: Sequence[Any]) -> Iterator[_Atom]:
-    values = list(dict.fromkeys(column))
+    values = [value for value in dict.fromkeys(column) if value is not None]
+    if name in AXES and (split := AXES[name].kind.parts):
+        parts = {value: split(value or "") for value in dict.fromkeys(column)}
+        for part in dict.fromkeys(part for found in parts.values() for part in found):
+            has = _bits([part in parts[value] for value in column])
+            yield from ((f"it has {part}", has), (f"it lacks {part}", ~has))
+        return
     if not 1 < len(values) <= 64:
         return
     if name == "layers":  # with uneven chunks, the deepest counts
@@ -64,10 +72,13 @@ def _atoms(name: str, column: Sequence[Any]) -> Iterator[_Atom]:
     if all(isinstance(v, int | float) and not isinstance(v, bool) for v in values):
         ordered = sorted(values)
         for low in ordered[1:] if name != "layers" else ():
-            yield f"{name} ≥ {low}", _bits([value >= low for value in column])
+            yield f"{name} ≥ {low}", _bits([value is not None and value >= low for value in column])
         for high in ordered[:-1]:
             sign = "=" if high == ordered[0] else "≤"
-            yield f"{name} {sign} {high}", _bits([value <= high for value in column])
+            yield (
+                f"{name} {sign} {high}",
+                _bits([value is not None and value <= high for value in column]),
+            )
         return
     for chosen in values:
         text = str(chosen).lower() if isinstance(chosen, bool) else chosen

@@ -28,13 +28,15 @@ class PageData:
     def line(self, result: CaseResult) -> str:
         order: tuple[float, ...] = ()
         with suppress(UsageError):  # an id with an axis from a later release
-            order = () if result.command else parse_id(result.case).full_order()
+            order = () if result.is_program else parse_id(result.case).full_order()
         tensors = [
             (label(t.name, t.kind, t.rank, result.ranks), *t[1:3], t.first_step)
             for t in result.tensors
         ]
         texts: tuple[str, ...] = result.reason, result.cause, result.expected, result.traceback
-        texts += result.command, rerun_command(result, self._info) if result.command else ""
+        texts += (
+            ("", "") if result.has_counts else (result.title, rerun_command(result, self._info))
+        )
         parts = *map(printable, texts), order, tensors, list(result.steps), result.replays
         settings = [result.settings.get(name) for name in AXES]
         shared = list(map(self._share, parts))

@@ -9,7 +9,11 @@ _SHOWN_NOTES = 30
 def render(summary: Summary) -> str:
     info = summary.info
     header, *rows = summary.table()
-    blocks = [f"# {summary.verdict}", markdown(info.engine_note), markdown(info.provenance)]
+    blocks = [
+        f"# {markdown(summary.verdict)}",
+        markdown(info.engine_note),
+        markdown(info.provenance),
+    ]
     blocks += [
         f"**{markdown(text)}**" for text in (summary.incompleteness, summary.condition) if text
     ]

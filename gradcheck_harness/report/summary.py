@@ -11,6 +11,7 @@ from .condition import failure_condition
 
 SHOWN_FAILURES = 30
 SHOWN_TENSORS = 5
+_NAMED_FLAGS = 3
 _MOST_ROWS, _MOST_COLUMNS = 40, 10
 
 
@@ -33,7 +34,7 @@ class Summary:
         status = result.status
         self.counts[status] += 1
         self._unfinished.pop(result.case, None)
-        if not result.command:
+        if result.has_counts:
             self._cells[tuple(result.settings[name] for name in COUNTS)][status] += 1
         if status in TROUBLE:
             if len(self.troubles) < SHOWN_FAILURES:
@@ -43,7 +44,7 @@ class Summary:
             self.notes[status, result.expected if status == "xfail" else result.reason] += 1
         if result.failure and result.failure.kind != "wrong numbers":
             self._without_verdict += 1
-        elif status != "skipped" and not result.command:
+        elif status != "skipped" and result.has_counts:
             values = ((name, result.settings.get(name)) for name in AXES)
             self._settings.append(tuple(self._shared.setdefault(pair, pair[1]) for pair in values))
             self._failed.append(status in ("fail", "xfail"))
@@ -70,7 +71,12 @@ class Summary:
     def not_checked(self) -> list[str]:
         """Return a line for each thing that was asked for and left out."""
         skipped = [(why, n) for (status, why), n in self.notes.most_common() if status == "skipped"]
-        return [*self.info.unchecked, *(f"{count} skipped: {why}" for why, count in skipped)]
+        flags = [f"{flag}: {why}" for flag, why in self.info.unchecked_flags.items()]
+        return [
+            *self.info.unchecked,
+            *flags,
+            *(f"{count} skipped: {why}" for why, count in skipped),
+        ]
 
     @property
     def remarks(self) -> list[str]:
@@ -115,6 +121,9 @@ class Summary:
             tally += "; nothing was compared" if tally else "nothing was compared"
         if self.info.unchecked:
             tally += "; changes outside graph.py were not checked"
+        if flags := list(self.info.unchecked_flags):
+            more = f" and {len(flags) - _NAMED_FLAGS} more" * bool(flags[_NAMED_FLAGS:])
+            tally += f"; not checked: {', '.join(flags[:_NAMED_FLAGS])}{more}"
         if code != self.exit_code:
             tally += "; --strict wants all checked"
         return f"{word}: {tally}"

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+from ..cases.case import AXES, flag_name
 from ..judge.results import CaseResult, RunInfo, TensorRow
 from ..judge.wording import on_rank
 
@@ -54,8 +55,16 @@ def fenced(text: str, language: str = "") -> str:
 
 def rerun_command(result: CaseResult, info: RunInfo) -> str:
     """Its reports get a folder of their own, so that they replace none that is being read."""
-    if not result.command:
+    if result.has_counts:
         return verify_command(info) + shlex.quote(result.case)
+    if result.is_job:
+        given = [
+            f"{flag_name(name)}={value}"
+            for name, axis in AXES.items()
+            if (value := result.settings[name]) not in (None, axis.default_for("megatron"))
+            and name != "workload"
+        ]
+        return f"gradcheck verify {_rerun_flags(info)} {shlex.join(given)}"
     if info.settings.get("function"):
         return ""
     values = {flag: result.settings[name] for flag, name in _RUN_FLAGS.items()}
@@ -97,8 +106,8 @@ def tensor_lines(result: CaseResult, most: int) -> list[str]:
 
 
 def last_output(result: CaseResult) -> str:
-    """Return the end of what a user's program printed, if it ended in an error."""
-    lines = result.traceback.strip().splitlines() if result.command else []
+    """Return the end of what a program printed, if it ended in an error."""
+    lines = result.traceback.strip().splitlines() if result.is_program else []
     return "\n".join(lines[-_OUTPUT_LINES:])
 
 

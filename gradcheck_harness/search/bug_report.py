@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..cases.case import Case
+from ..cases.megatron.command import launch_script
 from ..failure import Failure
 from ..judge.results import CaseResult, RunInfo
 from ..report.text import bullets, fenced, markdown, printable, rerun_command, tensor_lines
@@ -14,6 +15,7 @@ from ..sweep.pool import Pool
 from .neighbours import Setting, apply, as_flag
 
 FILES = ("repro.py", "control.py", "issue.md", SWAPPED_FILE)
+JOB_FILES = ("repro.sh", "issue.md", SWAPPED_FILE)
 _SHOWN_TENSORS = 8
 
 
@@ -43,6 +45,31 @@ def bug_report(
     return BugReport(written | ({SWAPPED_FILE: source.content} if swapped else {}), trial)
 
 
+def job_report(
+    pool: Pool, info: RunInfo, case: Case, failure: CaseResult, answer: str
+) -> dict[str, bytes]:
+    """`answer` says which flags matter."""
+    source, script = pool.sources.get(case.graph_source), launch_script(case)
+    symptom = "raises" if failure.status == "error" else "gives other numbers than eager training"
+    blocks = [f"# Megatron with CUDA graphs {symptom}", *_symptoms(failure), markdown(answer)]
+    blocks += ["## To reproduce", fenced(script, "sh"), *_environment(info, source)]
+    texts = {"repro.sh": script, "issue.md": "\n\n".join(blocks) + "\n"}
+    written = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+    return written | ({SWAPPED_FILE: source.content} if source and source.is_swapped else {})
+
+
+def _symptoms(failure: CaseResult) -> list[str]:
+    lines, trace = tensor_lines(failure, _SHOWN_TENSORS), failure.traceback
+    return list(filter(None, [markdown(failure.reason), bullets(lines), trace and fenced(trace)]))
+
+
+def _environment(info: RunInfo, source: GraphSource | None) -> list[str]:
+    facts = [info.engine_note, *(f"{name} {version}" for name, version in info.versions.items())]
+    facts += [f"graph.py: {source.name}, SHA-256 {source.sha256}"] if source else []
+    facts += [f"{name}={value}" for name, value in info.environment.items()]
+    return ["## Environment", bullets(facts)]
+
+
 def _trial(pool: Pool, info: RunInfo, case: Case, script: str) -> str:
     if info.engine == "cpu":
         return (
@@ -69,15 +96,8 @@ def _issue(
     expected = "Graphed and eager training agree bit for bit."
     if failure.failure == Failure("freed memory"):
         symptom, expected = "writes to freed memory", "The graphs write only to live tensors."
-    blocks = [
-        f"# `make_graphed_callables` {symptom} in {markdown(failure.case)}",
-        markdown(failure.reason),
-    ]
-    if lines := tensor_lines(failure, _SHOWN_TENSORS):
-        blocks.append(bullets(lines))
-    if failure.traceback:
-        blocks.append(fenced(failure.traceback))
-    blocks.append("## To reproduce")
+    title = f"# `make_graphed_callables` {symptom} in {markdown(failure.case)}"
+    blocks = [title, *_symptoms(failure), "## To reproduce"]
     if script:
         blocks += [_how_to_run(source), markdown(trial), fenced(script, "python")]
     blocks += ["With gradcheck-harness:", fenced(rerun_command(failure, info), "sh")]
@@ -85,11 +105,7 @@ def _issue(
     if passing:
         blocks[-1] += " They do with any one of these changes:"
         blocks.append("\n".join(f"- {flag}" for flag in passing))
-    facts = [info.engine_note, *(f"{name} {version}" for name, version in info.versions.items())]
-    facts.append(f"graph.py: {source.name}, SHA-256 {source.sha256}")
-    facts += [f"{name}={value}" for name, value in info.environment.items()]
-    blocks += ["## Environment", bullets(facts)]
-    return "\n\n".join(blocks) + "\n"
+    return "\n\n".join([*blocks, *_environment(info, source)]) + "\n"
 
 
 def _how_to_run(source: GraphSource) -> str:

@@ -8,19 +8,19 @@ from ..errors import UsageError
 from ..judge.results import CaseResult
 from ..sweep.confirm import Outcome
 from ..sweep.pool import Pool
+from .flags import fewest_flags
 from .neighbours import Change, Setting, alternatives, apply, leaps, reductions
 
 _Search = Generator[list[Case], None, None]
-
-
-def same_failure(first: CaseResult, second: CaseResult) -> bool:
-    return first.failure == second.failure
 
 
 def shrink(pool: Pool, failures: Sequence[Outcome]) -> list[Outcome]:
     """Return the smallest form of each failure. They shrink side by side, to fill the workers."""
     known: dict[Case, CaseResult] = dict(failures)
     trails = [[case] for case, _ in failures]
+    for trail, (case, result) in zip(trails, failures, strict=True):
+        if case.is_job and (fewer := fewest_flags(pool, case, result)) != case:
+            trail.append(fewer)
     searches = [_search(trail, known) for trail in trails]
     while requests := [asked for search in searches if (asked := next(search, None)) is not None]:
         untried = [case for asked in requests for case in asked if case not in known]
@@ -28,9 +28,9 @@ def shrink(pool: Pool, failures: Sequence[Outcome]) -> list[Outcome]:
     # Trials went unconfirmed, so step back from any that a fresh process does not repeat.
     while True:
         fresh = pool.results([trail[-1] for trail in trails if len(trail) > 1])
-        flukes = [t for t in trails if len(t) > 1 and not same_failure(fresh[t[-1]], known[t[0]])]
+        flukes = [t for t in trails if len(t) > 1 and not fresh[t[-1]].fails_like(known[t[0]])]
         if not flukes:
-            return [(trail[-1], known[trail[-1]]) for trail in trails]
+            return [(trail[-1], (known | fresh)[trail[-1]]) for trail in trails]
         for trail in flukes:
             trail.pop()
 
@@ -38,10 +38,10 @@ def shrink(pool: Pool, failures: Sequence[Outcome]) -> list[Outcome]:
 def _search(trail: list[Case], known: dict[Case, CaseResult]) -> _Search:
     """Extend the trail with ever simpler cases. Yields the cases whose results it needs."""
     original = known[trail[0]]
-    for change in leaps(trail[0], min((row.step for row in original.wrong), default=1)):
-        if new := apply(trail[0], change):
+    for change in leaps(trail[-1], min((row.step for row in original.wrong), default=1)):
+        if new := apply(trail[-1], change):
             yield [new]
-            if same_failure(known[new], original):
+            if known[new].fails_like(original):
                 trail.append(new)
                 break
     while True:
@@ -50,7 +50,7 @@ def _search(trail: list[Case], known: dict[Case, CaseResult]) -> _Search:
         yield [new for _, new in steps]
         harmless: Change = {}
         for change, new in steps:
-            if same_failure(known[new], original):
+            if known[new].fails_like(original):
                 harmless |= {name: value for name, value in change.items() if name not in harmless}
         if not harmless:
             return
@@ -59,9 +59,9 @@ def _search(trail: list[Case], known: dict[Case, CaseResult]) -> _Search:
         runs = [apply(case, dict(items[:length])) for length in range(len(items), 0, -1)]
         combined = [new for new in runs if new]
         yield combined[:1]
-        if not same_failure(known[combined[0]], original):
+        if not known[combined[0]].fails_like(original):
             yield combined
-        trail.append(next(new for new in combined if same_failure(known[new], original)))
+        trail.append(next(new for new in combined if known[new].fails_like(original)))
 
 
 def workarounds(pool: Pool, cases: Sequence[Case]) -> list[list[Setting]]:

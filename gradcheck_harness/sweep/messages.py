@@ -34,7 +34,7 @@ class Job(NamedTuple):
     """`module:class`."""
     case: Case
     source: Any
-    """A `GraphSource`, or None for a user's program."""
+    """A `GraphSource`, or None for a case that uses none."""
     extra: Any = None
     """For the check of a program, its `Launch`; for a fingerprint, all cases whose models lie in
     one file; for a reproducer, the result to show; for a script, its path."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..cases.case import Case
+from ..cases.estimates import processes
 from ..cases.ids import case_id
 from ..cases.launch import Launch
 from ..cases.limits import DEFAULT_TIMEOUT, MAX_JOBS
@@ -68,13 +69,14 @@ class Pool:
         self.on_step: Callable[[Case, Stepped], None] = lambda case, stepped: None
         self.on_load: Callable[[str], None] = lambda file: None
         self.logs: Callable[[Case], Path | None] = lambda case: None
-        """Gives the folder for the output of a case's command."""
+        """Gives the folder for the output of a program."""
         self._folder, self._function = folder or Path.cwd(), function
         self._preload: tuple[str, ...] = ()
+        self._needs_te = False
         self._models: dict[str, str] = {}
         self._unused: dict[str, list[str]] = {}
         self._orphaned: set[Case] = set()
-        self._next_roll_call = 0.0
+        self._next_roll_call, self._brief = 0.0, False
         self._slots: list[_Slot] = []
         self._stopped: list[int] = []
         self._server: ForkServer  # from the first `prepare`
@@ -99,10 +101,11 @@ class Pool:
 
     def prepare(self, cases: Sequence[Case]) -> RunInfo:
         """Fetch and load all that the cases name, so that bad input stops a run at its start."""
-        for name in dict.fromkeys(case.graph_source for case in cases if not case.command):
+        for name in dict.fromkeys(case.graph_source for case in cases if case.uses_graph_source):
             self.source(name)
         # A command imports what it likes. A function is spared the compiler, as optimizers need it.
-        preload = (machine.TE,) if self.sources else ("torch._dynamo",) if self._function else ()
+        self._needs_te |= bool(self.sources) or any(not case.command for case in cases)
+        preload = (machine.TE,) if self._needs_te else ("torch._dynamo",) if self._function else ()
         if not self._slots or preload != self._preload:
             self.close()
             self._server, self._preload = fork_server(self._device, preload), preload
@@ -112,8 +115,8 @@ class Pool:
             self._slots = [_Slot(gpu) for gpu in places]
             self._spares = Spares(room, self._fork)
         by_file: dict[str, dict[str, Case]] = {}
-        for case in (c for c in cases if c.own_model and c.model not in self._models):
-            by_file.setdefault(case.model.rpartition(":")[0], {})[case.model] = case
+        for case in (c for c in cases if c.loaded_code and c.loaded_code not in self._models):
+            by_file.setdefault(case.loaded_code.rsplit(":", 1)[0], {})[case.loaded_code] = case
         for file, models in by_file.items():
             self.on_load(file)
             job = self._job("fingerprint", next(iter(models.values())), list(models.values()))
@@ -124,7 +127,7 @@ class Pool:
             device=" and ".join(sorted({gpu.name for gpu in gpus})) or "cpu",
             versions=machine.versions(),
             graph_sources={name: source.sha256 for name, source in self.sources.items()},
-            model_files=dict(self._models),
+            model_files={name: sha for name, sha in self._models.items() if sha},
             environment=machine.numeric_environment(),
         )
 
@@ -145,7 +148,7 @@ class Pool:
         self, work: Iterable[Sequence[Case]], confirm: bool = True
     ) -> Generator[Outcome, None, None]:
         """Yield each case's result as it becomes final. A batch stays with one worker."""
-        pending, confirmer = iter(work), Confirmer()
+        pending, confirmer, self._brief = iter(work), Confirmer(), not confirm
         need_fresh: deque[Case] = deque()
         final: list[Outcome] = []
         try:
@@ -158,7 +161,7 @@ class Pool:
                     return
                 final = []
                 for case, result, fresh in self._collect():
-                    trusted = fresh or not confirm or bool(case.command)  # whose processes are new
+                    trusted = fresh or not confirm or case.is_program  # whose processes are new
                     done, again = confirmer.review(case, result, trusted)
                     final += done
                     need_fresh += again
@@ -182,12 +185,11 @@ class Pool:
         return code, line
 
     def _job(self, task: Any, case: Case, extra: object = None) -> Job:
-        workload = WORKLOADS[case.workload]
-        if not case.command:
-            return Job(task, workload, case, self.source(case.graph_source), extra)
-        gpus, logs = len(self._server.gpus), self.logs(case)
-        launch = Launch(dict(os.environ), gpus, self._timeout, logs, self._function)
-        return Job(task, workload, case, None, extra or launch)
+        source = self.source(case.graph_source) if case.uses_graph_source else None
+        if case.is_program and task == "check":
+            gpus, logs = tuple(gpu.id for gpu in self._server.gpus), self.logs(case)
+            extra = Launch(dict(os.environ), gpus, self._timeout, logs, self._function, self._brief)
+        return Job(task, WORKLOADS[case.workload], case, source, extra)
 
     def _fork(self, gpu: machine.Gpu | None) -> Worker:
         with suppress(ServerDied):
@@ -224,7 +226,7 @@ class Pool:
             # Sharing an eager run saves less than an idle core loses.
             donor = max((other.queue for other in self._slots), key=len)
             slot.queue.extend(donor.pop() for _ in range((len(donor) + 1) // 2))
-        if not slot.queue:
+        if not slot.queue or not self._has_room_for(slot.queue[0]):
             return
         case = slot.queue.popleft()
         warm_up = self._job("warm up", case)
@@ -234,10 +236,17 @@ class Pool:
         if not any(s.running and s.worker and s.worker.jobs_sent == 1 for s in self._slots):
             self._spares.refill(slot.gpu, warm_up)
 
+    def _has_room_for(self, case: Case) -> bool:
+        """Each rank takes the core and the memory of a worker."""
+        busy = sum(processes(slot.running) for slot in self._slots if slot.running)
+        return not busy or busy + processes(case) <= self.jobs
+
     def _start(self, slot: _Slot, worker: Worker | None, case: Case) -> None:
         slot.worker = worker or self._fork(slot.gpu)
         start = _CUDA_START_SECONDS if slot.gpu and not slot.worker.jobs_sent else 0
-        seconds = math.inf if case.command else self._timeout + start  # its worker times each run
+        seconds = (
+            math.inf if case.is_program else self._timeout + start
+        )  # its worker times each run
         slot.running, slot.deadline = case, time.monotonic() + seconds
         slot.worker.send(self._job("check", case))
 

@@ -99,7 +99,7 @@ function drawDetail(item) {
     make("p", { class: item.cause ? "lead" : "" }, item.reason || "Every tensor is exactly equal at every step."),
     ...(item.expected ? [make("p", { id: "expected" }, `The config expects a failure: ${item.expected}`)] : []),
     ...(item.tensors.length ? [...errorPlot(item), ...errorMap(item)] : []),
-    ...(item.script ? [] : timeline(item.order)),
+    ...(item.order.length ? timeline(item.order) : []),
     ...(item.script && !item.rerun ? [] : [heading("Run it again", ""), ...commandBox(item)]),
     ...(item.replays ? [replayCounts(item.replays)] : []),
     ...(item.traceback ? [heading(item.script ? "Last output" : "Traceback", ""), make("pre", {}, item.traceback)] : []));

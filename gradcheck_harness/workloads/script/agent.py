@@ -1,7 +1,6 @@
 """Setting up a process of the script once it has imported torch, and seeing it out."""
 
 import atexit
-import faulthandler
 import os
 import pickle
 import sys
@@ -10,7 +9,7 @@ from typing import NoReturn
 
 from ...devices.engine import StrayWrite
 from ...judge.recording import Packed
-from . import messages, repeatable
+from . import hangs, messages, repeatable
 from .callables import watch_callables
 from .graphs import Graphs, Onlooker
 from .link import Link
@@ -26,21 +25,13 @@ def install(folder: str, seed: int, shares_gpu: bool) -> None:
         order: messages.Order = pickle.loads(Path(folder, messages.ORDER).read_bytes())
     except FileNotFoundError:  # the run is over
         return
-    stacks = os.open(messages.stack_file(Path(folder), os.getpid()), os.O_WRONLY | os.O_CREAT)
-    faulthandler.register(messages.STACK_SIGNAL, stacks, all_threads=False)
-    if not faulthandler.is_enabled():
-        faulthandler.enable(2, all_threads=False)
     repeatable.make_repeatable(seed, order.strict_kernels)
 
     if order.request.whole:
         pickle.dumps(Packed({}))  # its imports, during a profile of the script, break the profiler
 
-    link = Link(Path(folder), order)
+    link = linked(Path(folder), order)
     link.remarks.notes += [_SHARED_GPU] * shares_gpu
-    if order.emulated:
-        from ...devices.emulation.everywhere import emulate_graphs
-
-        emulate_graphs(lambda: setattr(link.remarks, "stray_write", StrayWrite()))
     onlookers: list[Onlooker] = []
     graphs = Graphs(link, onlookers)
     steps = Steps(link, graphs, onlookers)
@@ -52,6 +43,17 @@ def install(folder: str, seed: int, shares_gpu: bool) -> None:
         onlookers.append(Mistakes(link, steps))
     watch_callables(graphs, replace=order.run != "graphed")
     _see_out(link, steps)
+
+
+def linked(folder: Path, order: messages.Order) -> Link:
+    """Return this process's recorder, with graphs emulated if there is no GPU."""
+    hangs.answer_when_asked(folder)
+    link = Link(folder, order)
+    if order.emulated:
+        from ...devices.emulation.everywhere import emulate_graphs
+
+        emulate_graphs(lambda: setattr(link.remarks, "stray_write", StrayWrite()))
+    return link
 
 
 def _see_out(link: Link, steps: Steps) -> None:

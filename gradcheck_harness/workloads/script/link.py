@@ -14,16 +14,21 @@ import torch
 
 from ...failure import Failure
 from ...judge.exceptions import as_data
-from ...judge.recorder import Recorder, Remarks, Step
+from ...judge.recorder import Key, Recorder, Remarks, Step
 from ...judge.recording import Packed
 from . import messages
-from .messages import Failed, Finished, Hello, Names, Order, Welcome
+from .messages import Failed, Finished, Hello, Lacks, Names, Order, Welcome
 from .startup import number_in
 
 _NO_GPU = re.compile("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|_cuda_setDevice")
 _NEVER_CALL_THE_SCRIPT = tuple(
     f"gradcheck_harness/{module}.py"
-    for module in ("judge/snapshot", "judge/recorder", "workloads/script/names")
+    for module in (
+        "judge/snapshot",
+        "judge/recorder",
+        "workloads/script/names",
+        "workloads/megatron/tensors",
+    )
 )
 
 
@@ -94,6 +99,16 @@ class Link:
         """End the run. The script could catch an exception, and go on without graphs."""
         self._fail(Failure("usage", run=self.order.run, rank=self._rank(), text=text), "")
         os._exit(1)
+
+    def lack(self, text: str) -> NoReturn:
+        self.send(Lacks(text))
+        os._exit(1)
+
+    def keeps(self, key: Key, any_step: bool = False) -> bool:
+        """Return whether the whole tensor is wanted."""
+        request = self.order.request
+        wanted = bool(request.whole) if any_step else self.recorder.step in request.whole
+        return wanted and key.role != "start" and (request.keys is None or key[:3] in request.keys)
 
     def _fail(self, failure: Failure, trace: str) -> None:
         self.finished = True

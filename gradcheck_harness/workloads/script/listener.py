@@ -13,13 +13,14 @@ from typing import Any
 
 import psutil
 
+from ...errors import Unsupported
 from ...failure import Failure
 from ...judge.recorder import Remarks, Step
 from ...judge.recording import Recording
 from . import messages
 from .guardian import Guardian
-from .messages import Failed, Finished, Hello, Names, Stepping, Welcome
-from .places import Place, is_users
+from .hangs import culprit
+from .messages import Failed, Finished, Hello, Lacks, Names, Stepping, Welcome
 
 _GRACE_SECONDS = 5.0  # for other ranks to follow the first, and for a script to tidy up
 _FOLLOWS_ANOTHER = re.compile(r"ChildFailedError|Dist\w*Error|gloo|NCCL|SignalException")
@@ -117,6 +118,8 @@ class Listener:
             if not _FOLLOWS_ANOTHER.search(message.failure.exception):
                 self.traces.setdefault(message.failure.rank, message.trace)
             self._fail(message.failure, number)
+        elif isinstance(message, Lacks):
+            raise Unsupported(message.text)
         elif isinstance(message, Stepping):
             self._heard = time.monotonic()
             self._step = max(self._step, message.step)
@@ -183,24 +186,10 @@ class Listener:
             time.sleep(0.01)
 
     def _hang(self, guardian: Guardian, timeout: float) -> Failure:
-        """Blame a process that stands in the user's code, before one that waits in torch."""
-        files = {p: messages.stack_file(self._folder, p.pid) for p in guardian.processes()}
-        for process in (process for process, file in files.items() if file.exists()):
-            with suppress(psutil.Error):
-                process.send_signal(messages.STACK_SIGNAL)
-        time.sleep(0.2)
-        numbers, found = {rank.pid: number for number, rank in self._ranks.items()}, []
-        for process, file in files.items():
-            stack = re.findall(
-                r'File "(.+)", line (\d+)', file.read_text() if file.exists() else ""
-            )
-            found += [
-                (depth, numbers.get(process.pid, 0), Place(name, int(line)))
-                for depth, (name, line) in enumerate(stack)
-                if name.endswith(".py") and is_users(name)
-            ]
-        _, rank, place = min(found, default=(0, 0, Place()))
-        return Failure("time-out", rank=rank, place=str(place), amount=timeout, step=self._step)
+        numbers = {rank.pid: number for number, rank in self._ranks.items()}
+        found = culprit(self._folder, guardian.processes(), numbers)
+        place = str(found.place)
+        return Failure("time-out", rank=found.rank, place=place, amount=timeout, step=self._step)
 
 
 def _is_alive(process: psutil.Process) -> bool:

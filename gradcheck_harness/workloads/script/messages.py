@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
@@ -13,7 +12,6 @@ from ...failure import Failure, Run
 from ...judge.recorder import Remarks, Request
 
 ORDER = "order.pickle"
-STACK_SIGNAL = signal.SIGRTMIN + 7  # the two that are meant for users, scripts use
 
 Names = list[tuple[str, tuple[int, ...]]]
 """A rank's parameters and their shapes, in the order in which optimizers first met them."""
@@ -27,9 +25,9 @@ class Order(NamedTuple):
     emulated: bool
     two_commands: bool
     """Whether the user gave the eager run a command of its own."""
-    strict_kernels: bool
+    strict_kernels: bool = True
     """Whether an operation that has no deterministic kernel raises."""
-    undone_steps: int
+    undone_steps: int = 0
     """The first steps, which are a warm-up that the script takes back."""
 
 
@@ -66,6 +64,12 @@ class Failed(NamedTuple):
     trace: str
 
 
+class Lacks(NamedTuple):
+    """The machine or the graph.py lacks something, so the case is skipped."""
+
+    text: str
+
+
 def send(channel: Connection, message: object) -> None:
     channel.send_bytes(pickle.dumps(message))  # `send` would put tensors in shared memory
 
@@ -82,8 +86,3 @@ def socket_in(folder: Path) -> Iterator[str]:
         yield f"/proc/self/fd/{descriptor}/socket"
     finally:
         os.close(descriptor)
-
-
-def stack_file(folder: Path, pid: int) -> Path:
-    """It exists once the process answers `STACK_SIGNAL` by writing its stack there."""
-    return folder / f"{pid}.stack"

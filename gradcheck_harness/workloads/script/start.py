@@ -8,7 +8,6 @@ import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,7 +18,7 @@ from ...cases.launch import Launch
 from . import startup
 
 _INJECT = str(Path(__file__).with_name("inject"))
-_UNLESS_SET = {
+UNLESS_SET = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
     "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0",
     "PYTHONHASHSEED": "0",
@@ -28,13 +27,9 @@ _UNLESS_SET = {
 }
 
 
-def become(
-    case: Case, launch: Launch, graphs: bool, folder: Path, let_go: Callable[[], None]
-) -> NoReturn:
-    """`let_go` closes what the child must not hold open of the worker's."""
-    let_go()
-    environment = _UNLESS_SET | launch.environment
-    settings = {"folder": str(folder), "seed": case.seed, "gpus": launch.gpus}
+def become(case: Case, launch: Launch, graphs: bool, folder: Path) -> NoReturn:
+    environment = UNLESS_SET | launch.environment
+    settings = {"folder": str(folder), "seed": case.seed, "gpus": len(launch.gpus)}
     environment[startup.SETTINGS] = json.dumps(settings)
     environment["PYTHONPATH"] = os.pathsep.join(
         filter(None, [_INJECT, environment.get("PYTHONPATH")])
@@ -49,8 +44,8 @@ def become(
     os.execve("/bin/sh", ["sh", "-c", command], environment)
 
 
-def _call(function: bytes, graphs: bool, environment: dict[str, str]) -> NoReturn:
-    """Do as a new Python would, without the seconds that its imports take."""
+def as_new_python(environment: dict[str, str]) -> None:
+    """Undo what the worker has set, which spares a fork the seconds that its imports take."""
     os.environ.clear()
     os.environ.update(environment)
     atexit._clear()
@@ -59,6 +54,10 @@ def _call(function: bytes, graphs: bool, environment: dict[str, str]) -> NoRetur
     inductor: Any = sys.modules.get("torch._inductor.config")
     if hasattr(inductor, "deterministic"):  # it has read its variable already
         inductor.deterministic = True
+
+
+def _call(function: bytes, graphs: bool, environment: dict[str, str]) -> NoReturn:
+    as_new_python(environment)
     startup.start()
     code = 0
     try:

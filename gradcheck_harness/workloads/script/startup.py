@@ -41,15 +41,15 @@ def number_in(variable: str, default: int) -> int:
     return int(text) if text.isdecimal() else default
 
 
-def _share_gpus(gpus: int) -> bool:
+def on_shared_gpu(rank: int, gpu: int) -> dict[str, str]:
     """NCCL refuses two ranks on one GPU, unless each seems to be on a host of its own."""
+    return _ONE_GPU_FOR_RANKS | {"LOCAL_RANK": str(gpu), "NCCL_HOSTID": f"gradcheck-rank-{rank}"}
+
+
+def _share_gpus(gpus: int) -> bool:
     if not 0 < gpus < number_in("LOCAL_WORLD_SIZE", 1):
         return False
-    os.environ.update(
-        _ONE_GPU_FOR_RANKS,
-        LOCAL_RANK=str(number_in("LOCAL_RANK", 0) % gpus),
-        NCCL_HOSTID=f"gradcheck-rank-{number_in('RANK', 0)}",
-    )
+    os.environ.update(on_shared_gpu(number_in("RANK", 0), number_in("LOCAL_RANK", 0) % gpus))
     return True
 
 

@@ -130,11 +130,11 @@ class Steps:
         call.snapshots["weights"] = self._take(call.named, "weight", "value")
         if not self._graphs.current:
             return self._record(call.named, list(call.snapshots.values()))
-        addresses = [_local(parameter).data_ptr() for parameter in call.named.values()]
+        addresses = [local(parameter).data_ptr() for parameter in call.named.values()]
 
         def after_replay() -> None:
-            taken = {name: s.after_replay(self._keeps) for name, s in call.snapshots.items()}
-            if addresses != [_local(parameter).data_ptr() for parameter in call.named.values()]:
+            taken = {name: s.after_replay(self._link.keeps) for name, s in call.snapshots.items()}
+            if addresses != [local(parameter).data_ptr() for parameter in call.named.values()]:
                 # The graph trains memory that is no longer the model's.
                 taken["weights"] = self._take(call.named, "weight", "value")
             self._record(call.named, list(taken.values()))
@@ -176,15 +176,10 @@ class Steps:
     def _take(self, named: Named, kind: TensorKind, role: Role) -> Snapshot:
         rank, in_graph = self._link.recorder.rank, self._graphs.current is not None
         tensors = {
-            Key(name, kind, rank, role): _local(p) if kind == "weight" else _gradient(p)
+            Key(name, kind, rank, role): local(p) if kind == "weight" else _gradient(p)
             for name, p in named.items()
         }
-        return Snapshot.take(tensors, partial(self._keeps, any_step=in_graph), in_graph)
-
-    def _keeps(self, key: Key, any_step: bool = False) -> bool:
-        request = self._link.order.request
-        wanted = bool(request.whole) if any_step else self._link.recorder.step in request.whole
-        return wanted and key.role != "start" and (request.keys is None or key[:3] in request.keys)
+        return Snapshot.take(tensors, partial(self._link.keeps, any_step=in_graph), in_graph)
 
     def _finish(self, at_limit: bool) -> None:
         remarks = self._link.remarks
@@ -225,11 +220,11 @@ def _unbound(function: Callable[..., Any]) -> Callable[..., Any]:
 def _gradient(parameter: Tensor) -> Tensor | None:
     for name in ("grad", "decoupled_grad", "main_grad"):  # the last two are TE's and Megatron's
         if (gradient := getattr(parameter, name, None)) is not None:
-            return _local(gradient)
+            return local(gradient)
     return None
 
 
-def _local(tensor: Any) -> Tensor:
+def local(tensor: Any) -> Tensor:
     """Return this rank's values as a plain tensor."""
     tensor = getattr(tensor, "_local_tensor", tensor).detach()  # of a DTensor
     if type(tensor) is not Tensor and "dequantize" in vars(type(tensor)):

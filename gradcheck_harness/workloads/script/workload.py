@@ -1,12 +1,7 @@
 """The `script` workload, as the judge sees it."""
 
-import pickle
-import tempfile
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import IO
 
 from ...cases.case import Case
 from ...cases.launch import Launch
@@ -18,12 +13,11 @@ from ...judge.recorder import Request, Step
 from ...judge.recording import Recording
 from ...judge.trial import Progress
 from ...judge.workload import Program
-from . import messages, start
-from .guardian import Guardian
-from .listener import Listener
-from .messages import Names, Order
+from ...sources.files import GraphSource
+from . import start
+from .messages import Order
+from .runs import Runs
 
-_TAIL_BYTES = 4000
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 _LENIENT = "An operation of the script has no deterministic kernel, so torch was told only to warn."
 
@@ -32,8 +26,7 @@ _LENIENT = "An operation of the script has no deterministic kernel, so torch was
 class _Learned:
     """What earlier runs of one case have shown."""
 
-    runs: int = 0
-    names: dict[int, Names] = field(default_factory=dict)
+    runs: Runs = field(default_factory=Runs)
     strict_kernels: bool = True
     eager_restarts: set[int] = field(default_factory=set)
     undone_steps: int = 0
@@ -48,7 +41,7 @@ class ScriptWorkload(Program):
         super().__init__(engine)
         self._learned = _Learned()
 
-    def begin(self) -> None:
+    def begin(self, source: GraphSource | None) -> None:
         self._learned = _Learned()
 
     def record(
@@ -82,7 +75,6 @@ class ScriptWorkload(Program):
         self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
     ) -> Recording:
         learned, graphs = self._learned, run == "graphed"
-        learned.runs += 1
         order = Order(
             run,
             request,
@@ -91,24 +83,8 @@ class ScriptWorkload(Program):
             strict_kernels=learned.strict_kernels,
             undone_steps=learned.undone_steps * graphs,
         )
-        progress(run, 0)
-        with ExitStack() as stack:
-            log = stack.enter_context(_open_log(launch, f"{learned.runs}-{run}"))
-            folder = Path(tempfile.mkdtemp(prefix="gradcheck-"))
-            (folder / messages.ORDER).write_bytes(pickle.dumps(order))
-            inspector = _Inspector(learned, order)
-            listener = Listener(folder, learned.names, inspector.see, partial(progress, run))
-            stack.enter_context(closing(listener))
-            become = partial(start.become, case, launch, graphs, folder, listener.close)
-            with closing(Guardian(become, log.fileno(), folder)) as guardian:
-                failure = listener.listen(guardian, launch.timeout)
-            listener.recording.output = _tail(log)
-        if failure:
-            # After a rank's traceback, its launcher prints a long report of its own.
-            trace = listener.traces.get(failure.rank) if listener.world_size > 1 else None
-            output = trace or listener.recording.output
-            raise Raised(replace(failure, run=run), output, listener.world_size)
-        return listener.recording
+        become = partial(start.become, case, launch, graphs)
+        return learned.runs.record(become, order, launch, progress, _Inspector(learned, order).see)
 
 
 class _Inspector:
@@ -141,16 +117,3 @@ class _Inspector:
         elif after not in learned.eager_restarts and not learned.undone_steps:
             learned.undone_steps = after
             raise _Again
-
-
-def _open_log(launch: Launch, name: str) -> IO[bytes]:
-    if launch.logs is None:
-        return tempfile.TemporaryFile("a+b")
-    launch.logs.mkdir(parents=True, exist_ok=True)
-    return (launch.logs / f"{name.replace(' ', '-')}.log").open("a+b")
-
-
-def _tail(log: IO[bytes]) -> str:
-    log.seek(start_at := max(0, log.seek(0, 2) - _TAIL_BYTES))
-    text = log.read().decode(errors="replace").partition("\nExtension modules:")[0]
-    return text.partition("\n")[2] if start_at else text

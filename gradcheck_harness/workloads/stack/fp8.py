@@ -22,16 +22,16 @@ _AVAILABILITY_CHECKS = {
 }
 
 
-def require_recipe(case: Setup) -> None:
+def require_recipe(recipe: str) -> None:
     import transformer_engine.pytorch as te
     from transformer_engine.common import recipe as recipes
 
-    if not hasattr(recipes, _CLASSES[case.recipe]):
-        raise Unsupported(f"the installed TE has no {_CLASSES[case.recipe]}")
-    check = _AVAILABILITY_CHECKS.get(case.recipe, "is_fp8_available")
+    if not hasattr(recipes, _CLASSES[recipe]):
+        raise Unsupported(f"the installed TE has no {_CLASSES[recipe]}")
+    check = _AVAILABILITY_CHECKS.get(recipe, "is_fp8_available")
     available, reason = getattr(te.graph.FP8GlobalStateManager, check)()
     if not available:
-        raise Unsupported(f"this GPU lacks the {case.recipe} recipe: {reason}")
+        raise Unsupported(f"this GPU lacks the {recipe} recipe: {reason}")
 
 
 def make_recipe(case: Setup) -> Any:

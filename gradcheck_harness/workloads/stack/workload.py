@@ -118,7 +118,7 @@ class StackWorkload(Loop):
         if case.dtype == "fp64" and not case.own_model:
             raise Unsupported("TE's kernels have no fp64")
         if case.quantized:
-            fp8.require_recipe(case)
+            fp8.require_recipe(case.recipe)
         fp8.reset_fp8()
         self._attention.reset(case.attention)
 

@@ -1,0 +1,33 @@
+"""`python -m benchmarks.megatron`: how many Megatron jobs of one rank are checked in a minute."""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+from gradcheck_harness.cases.config import load_plan, read_flags
+from gradcheck_harness.run import run_plan
+from gradcheck_harness.sweep.pool import Pool
+
+JOB = {"workload": "megatron", "chunks": 1, "microbatches": 4, "layers": 4, "pp_size": 1}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=32, help="one job for each")
+    parser.add_argument("--jobs", type=int, help="workers; else one per core")
+    options = parser.parse_args()
+    planned = load_plan(None, read_flags(JOB | {"seed": f"1-{options.seeds}"}))
+    with Pool("auto", options.jobs) as pool, tempfile.TemporaryDirectory() as out:
+        pool.prepare([item.case for item in planned])  # the imports of torch and TE
+        began = time.perf_counter()
+        summary = run_plan(planned, pool, Path(out))
+        seconds = time.perf_counter() - began
+        if summary.counts["pass"] != len(planned):
+            raise SystemExit(f"A time counts only if every job passes. {summary.verdict}")
+        rate = 60 * len(planned) / seconds
+        print(f"{len(planned)} jobs on {pool.jobs} workers: {seconds:.0f} s, {rate:.1f} a minute")
+
+
+if __name__ == "__main__":
+    main()

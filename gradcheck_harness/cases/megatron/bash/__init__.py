@@ -1,0 +1,1 @@
+"""Following a bash script to its Megatron command, without running any part of it."""

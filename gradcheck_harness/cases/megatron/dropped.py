@@ -1,0 +1,97 @@
+"""The flags that a checked job goes without, and the variables that it keeps."""
+
+import re
+
+from .job import Flags
+from .options import options
+
+_GROUPS = {
+    *("checkpointing", "logging", "profiling", "straggler", "workload inspector", "msc"),
+    *("fault tolerance", "In-process restart", "rerun engine", "fault injector"),
+    *("data and dataloader", "dataloader", "tokenizer", "validation", "inference", "rl"),
+    *("learning rate and weight decay", "sft", "varlen dataset", "vision"),
+    *("offline distillation: teacher logits saving", "offline distillation: cached logits loading"),
+}
+"""By the titles of Megatron's `--help`."""
+_KEPT = re.compile(
+    r"--(seq-length|cuda-graph-.*|eval-i(ters|nterval)|reset-(position-ids|attention-mask)|"
+    r"eod-mask-loss|no-create-attention-mask-in-dataloader|.*-load-balanc.*)"
+)
+_DROPPED = re.compile(
+    r"--(train-.*|exit-.*|distributed-timeout-.*|(.*-)?flight-recorder-.*|iterations-to-skip|"
+    r"local-rank|gpu-sniff-.*|log-num-zeros-in-grad|decrease-batch-.*|inference-.*|"
+    r"dump-param-.*|check-.*|external-gpu-device-mapping|moe-per-layer-logging|"
+    r"(.*-)?(load|save|ckpt|checkpoints?|wandb|tensorboard|mlflow|comet|neptune)(-.*)?|"
+    r".*-(dir|path|file|filename|folder|url|uri)|(.*-)?(api|access|auth|hf)-(key|token))"
+)
+"""The last two lines also catch a fork's own."""
+
+_OWN_GPUS = "it needs ranks on GPUs of their own"
+_OTHER_DATA = "the check trains on Megatron's plain mock data, of one length"
+_NOT_CHECKED = {
+    r"--(no-|disable-)?tp-comm-.*|--symmetric-ar-type": _OWN_GPUS,
+    r"--use-(sharp|nccl-ub)|--sharp-.*|--fsdp-manual-registration": _OWN_GPUS,
+    r"--pipeline-model-parallel-comm-backend|--use-ring-exchange-p2p": _OWN_GPUS,
+    r"--(expert-)?tensor-parallel-num-\w+-shards|--gtp-.*": "weight sharding is not fitted",
+    r"--hierarchical-context-parallel-sizes": "context parallelism is fitted with one level",
+    r"--sft|--fim-data|--use-varlen-dataset|--dataloader-inter-document-masking": _OTHER_DATA,
+    r"--(dynamic|hybrid)-context-parallel|--sequence-packing-scheduler": _OTHER_DATA,
+    r"--max-seq(len|-length)-per-.*|--pad-packed-.*|--cuda-graph-thd-.*": _OTHER_DATA,
+    r"--rampup-batch-size|--step-batch-size-schedule": "the batch keeps one size in so few steps",
+    r"--perform-rl-step|--logits-load-dir": "the check trains on the plain language-model loss",
+    r"--use-(mp-args-from-)?checkpoint-args": "its checkpoint's settings are not read",
+    r"--(te-precision|kitchen)-config-file|--heterogeneous-layers-.*|--yaml-cfg": (
+        "it takes settings from another file, which is not read"
+    ),
+    r"--checkpoint-activations": "Megatron has replaced it by --recompute-granularity full",
+    r"--fake-process-group": "every rank runs, with real communication",
+}
+_VARIABLES = re.compile(
+    r"NVTE_\w+|CUBLAS(LT)?_WORKSPACE_\w+|CUDNN_FRONTEND_\w+|CUDA_DEVICE_MAX_CONNECTIONS|"
+    r"CUDA_GRAPHS_\w+|PYTORCH_(CUDA_)?ALLOC_CONF|NCCL_(ALGO|PROTO)|NVIDIA_TF32_OVERRIDE|"
+    r"TORCH_NCCL_AVOID_RECORD_STREAMS|TORCH(DYNAMO|_COMPILE)_DISABLE|(MCORE|MEGATRON)_\w+"
+)
+_NOT_BEHAVIOUR = re.compile(r".*(DIR|PATH|HOME|ROOT|FILE|REPO|LOGGING_LEVEL|DEBUG(_LEVEL)?)")
+
+
+def why_unchecked(flag: str) -> str | None:
+    return next((why for names, why in _NOT_CHECKED.items() if re.fullmatch(names, flag)), None)
+
+
+def is_dropped(flag: str) -> bool:
+    if why_unchecked(flag):
+        return True
+    in_group = flag in options() and options()[flag].group in _GROUPS
+    return not _KEPT.fullmatch(flag) and bool(in_group or _DROPPED.fullmatch(flag))
+
+
+def changes_behaviour(variable: str) -> bool:
+    return bool(_VARIABLES.fullmatch(variable)) and not _NOT_BEHAVIOUR.fullmatch(variable)
+
+
+def own_flags(flags: Flags) -> Flags:
+    """Return those that are neither dropped nor set for every job."""
+    ours = harness_flags(flags, 0)
+    return Flags({f: words for f, words in flags.items() if f not in ours and not is_dropped(f)})
+
+
+def harness_flags(flags: Flags, steps: int) -> Flags:
+    """Return what stands in for the dropped flags."""
+    own = {
+        "--train-iters": steps,
+        # In a real warm-up no bf16 weight would move, and stale weights would go unseen.
+        "--lr": "1e-3",
+        "--lr-decay-style": "constant",
+        "--tokenizer-type": "NullTokenizer",
+        "--vocab-size": 1024,
+        "--num-workers": 0,
+        "--log-interval": 1,
+        "--rerun-mode": "disabled",
+    }
+    if "--use-megatron-fsdp" in flags:
+        own["--ckpt-format"] = "fsdp_dtensor"  # it insists, although nothing is saved
+    if "--fp16" in flags and "--loss-scale" not in flags:
+        own["--initial-loss-scale"] = 1024  # at Megatron's own, every step would overflow
+    switches = ["--mock-data", "--no-one-logger", "--no-check-for-nan-in-loss-and-grad"]
+    switches.append("--te-rng-tracker")  # which Megatron would turn on for the graphed run alone
+    return Flags({flag: (str(value),) for flag, value in own.items()} | dict.fromkeys(switches, ()))

@@ -1,0 +1,31 @@
+"""Short names for the flags that shape a job."""
+
+TENSOR = "--tensor-model-parallel-size"
+PIPELINE = "--pipeline-model-parallel-size"
+CONTEXT = "--context-parallel-size"
+EXPERT = "--expert-model-parallel-size"
+EXPERT_TENSOR = "--expert-tensor-parallel-size"
+
+LAYERS = "--num-layers"
+CHUNKS = "--num-virtual-stages-per-pipeline-rank"
+PER_CHUNK = "--num-layers-per-virtual-pipeline-stage"
+LAYOUT = "--pipeline-model-parallel-layout"
+FIRST = "--decoder-first-pipeline-num-layers"
+LAST = "--decoder-last-pipeline-num-layers"
+ACCOUNTS = ("--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split")
+GROUP = "--microbatch-group-size-per-virtual-pipeline-stage"
+
+HIDDEN = "--hidden-size"
+HEADS = "--num-attention-heads"
+SEQUENCE = "--seq-length"
+POSITIONS = "--max-position-embeddings"
+MICRO_BATCH = "--micro-batch-size"
+GLOBAL_BATCH = "--global-batch-size"
+EXPERTS = "--num-experts"
+STEPS = "--train-iters"
+DROPOUTS = ("--attention-dropout", "--hidden-dropout")
+
+IMPL = "--cuda-graph-impl"
+MODULES = "--cuda-graph-modules"
+WARM_UP = "--cuda-graph-warmup-steps"
+EXPERT_OVERLAP = "--overlap-moe-expert-parallel-comm"

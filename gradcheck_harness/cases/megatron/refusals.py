@@ -1,0 +1,128 @@
+"""Combinations that Megatron refuses or cannot capture, so that a grid need not start them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .depth import chunks_of
+from .graphs import has_fixed_capacity, impl_of, modules_of, recomputed
+from .job import Flags
+from .names import DROPOUTS, EXPERT, EXPERT_OVERLAP, EXPERTS, PIPELINE, TENSOR
+from .patterns import has_dense_layers
+
+_RECOMPUTE = (
+    *("--recompute-granularity", "--recompute-activations", "--recompute-modules"),
+    *("--recompute-method", "--recompute-num-layers", "--distribute-saved-activations"),
+)
+
+
+class Refusal(NamedTuple):
+    reason: str
+    flags: tuple[str, ...] = ()
+    """Those that graphs do not allow, where that is the trouble."""
+
+
+def refusals(flags: Flags) -> Iterator[Refusal]:
+    for rules in (_of_graphs, _of_experts, _of_the_rest):
+        yield from (Refusal(reason, *more) for holds, reason, *more in rules(flags) if holds)
+
+
+_Rules = list[tuple[object, str] | tuple[object, str, tuple[str, ...]]]
+
+
+def _of_graphs(flags: Flags) -> _Rules:
+    by_layer, parts, again = (
+        impl_of(flags) != "full_iteration",
+        modules_of(flags),
+        recomputed(flags),
+    )
+    attention, hidden = map(flags.fraction, DROPOUTS)
+    draws = {"core_attn": attention, "mlp": hidden, "moe": hidden}
+    holders = {"core_attn": "attn", "mlp": "mlp", "moe": "moe"}
+    redraws = any(draws[m] and (not parts or holders[m] in parts) for m in again & draws.keys())
+    return [
+        (
+            by_layer and flags.text("--recompute-granularity") == "full",
+            "only a graph of the full iteration allows full recomputation",
+            _RECOMPUTE,
+        ),
+        (redraws, "a graph cannot recompute what has dropout", _RECOMPUTE),
+        (
+            by_layer and flags.number("--cpu-offloading-num-layers"),
+            "only a graph of the full iteration allows offloading to the CPU",
+            ("--cpu-offloading-num-layers",),
+        ),
+        (parts and not by_layer, "a graph of the full iteration takes no modules"),
+    ]
+
+
+def _of_experts(flags: Flags) -> _Rules:
+    parts, again = modules_of(flags), recomputed(flags)
+    if flags.number(EXPERTS) < 2:
+        wanted = any(name.startswith("moe") for name in parts | again) or flags.number(EXPERT) > 1
+        return [(wanted or EXPERT_OVERLAP in flags, f"these flags need {EXPERTS}")]
+    overlaps, tensor = EXPERT_OVERLAP in flags, flags.number(TENSOR) > 1
+    return [
+        ("mlp" in parts and not has_dense_layers(flags), "there is no dense layer to graph"),
+        (
+            (not parts or "moe" in parts) and not has_fixed_capacity(flags),
+            "a graph holds the experts only if their input is padded to a fixed capacity",
+        ),
+        ("moe_router" in parts and "moe" in again, "a recomputed MoE layer has no router graph"),
+        (tensor and "--sequence-parallel" not in flags, "experts need sequence parallelism here"),
+        (
+            tensor and "--disable-bias-linear" not in flags,
+            "experts with tensor parallelism take no bias",
+        ),
+        (overlaps and flags.number(EXPERT) < 2, "the experts' overlap needs expert parallelism"),
+        (
+            overlaps and flags.number(PIPELINE) > 1 == chunks_of(flags),
+            "the experts' overlap needs virtual stages in a pipeline",
+        ),
+        (
+            overlaps
+            and ({"moe", "mlp"} & parts or "moe" in again or "--recompute-method" in flags),
+            "the experts' overlap allows neither a graph of the MLP nor its recomputation",
+        ),
+        (
+            overlaps and flags.keys().isdisjoint(("--bf16", "--fp16")),
+            "the experts' overlap needs bf16 or fp16",
+        ),
+        (
+            {"--delay-wgrad-compute", "--overlap-grad-reduce"} <= flags.keys()
+            and "attn" in parts
+            and "--disable-bias-linear" not in flags,
+            "graphed attention with delayed weight gradients takes no bias",
+        ),
+    ]
+
+
+def _of_the_rest(flags: Flags) -> _Rules:
+    delayed = "--fp8-format" in flags and flags.text("--fp8-recipe") == "delayed"
+    is_quantized = flags.keys() & {"--fp8-format", "--fp4-format"}
+    return [
+        (
+            ("--fp8-param-gather" in flags and "--fp8-format" not in flags)
+            or ("--first-last-layers-bf16" in flags and not is_quantized),
+            "these flags need an FP8 recipe",
+        ),
+        (
+            "--fp32-residual-connection" in flags and flags.keys().isdisjoint(("--bf16", "--fp16")),
+            "a residual in fp32 needs bf16 or fp16",
+        ),
+        (
+            chunks_of(flags) > 1 == flags.number(PIPELINE),
+            "Megatron has virtual stages only in a pipeline",
+        ),
+        (
+            flags.number("--mtp-num-layers")
+            and flags.text("--position-embedding-type") not in ("rope", "none"),
+            "multi-token prediction needs RoPE or no position embedding",
+        ),
+        (
+            delayed
+            and (
+                "--first-last-layers-bf16" in flags or {"layernorm", "moe_act"} & recomputed(flags)
+            ),
+            "delayed scaling allows neither bf16 layers nor recomputing a norm or an activation",
+        ),
+    ]

@@ -1,0 +1,81 @@
+"""The fewest flags with which a job still fails, and the single changes that make it pass."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..cases.case import Case
+from ..cases.estimates import processes
+from ..cases.megatron.simpler import PARALLELISM, optional_parts, other_impls, without
+from ..cases.rules import changed
+from ..judge.results import CaseResult
+from ..sweep.pool import Pool
+
+
+def fewest_flags(
+    pool: Pool, case: Case, failure: CaseResult, on_left: Callable[[int], None] = lambda _: None
+) -> Case:
+    """Return a case that fails alike, and from which no single flag can go."""
+    known: dict[Case, CaseResult] = {}
+
+    def fail_without(choices: Sequence[Sequence[str]]) -> list[Case | None]:
+        tried = [_changed(case, without(case, set(parts))) for parts in choices]
+        known.update(pool.results((c for c in tried if c and c not in known), confirm=False))
+        return [c if c and c != case and known[c].fails_like(failure) else None for c in tried]
+
+    # Parallelism goes first: with fewer ranks, more trials run side by side.
+    if kinds := [name for name in optional_parts(case) if name in PARALLELISM]:
+        case = fail_without([kinds])[0] or case
+    groups = 2
+    while parts := list(optional_parts(case)):
+        on_left(len(parts))
+        groups = min(len(parts), max(groups, pool.jobs // processes(case)))
+        shares = [
+            parts[n * len(parts) // groups : (n + 1) * len(parts) // groups] for n in range(groups)
+        ]
+        alone = fail_without(shares)
+        idle = [share for share, failing in zip(shares, alone, strict=True) if failing]
+        if idle:
+            # What is idle alone is mostly so together. Else half of it, or the first share.
+            for count in (len(idle), len(idle) // 2 or 1, 1):
+                if smaller := fail_without([[part for share in idle[:count] for part in share]])[0]:
+                    case = smaller
+                    break
+        elif groups == len(parts):
+            break
+        else:
+            groups *= 2
+    return case
+
+
+def ways_out(pool: Pool, case: Case, smallest: Case) -> list[str]:
+    """Return each single change with which the case itself passes, in words."""
+    own = optional_parts(case)
+    changes: dict[str, Mapping[str, Any] | None] = {
+        f"without {own[name]}": without(case, {name})
+        for name in optional_parts(smallest)
+        if name in own
+    }
+    changes |= {f"with {flag}": change for flag, change in other_impls(case).items()}
+    if case.megatron_job:
+        changes["with the installed TE's graph.py"] = {"graph_source": "installed"}
+    cases = {text: new for text, change in changes.items() if (new := _changed(case, change))}
+    results = pool.results((new for new in cases.values() if new != case), confirm=False)
+    return [text for text, new in cases.items() if new != case and results[new].status == "pass"]
+
+
+def answer(smallest: Case, ways: Sequence[str]) -> str:
+    flags = " ".join(optional_parts(smallest).values())
+    needs = (
+        f"The fewest flags that still fail, beside sizes and graphs: {flags}."
+        if flags
+        else "It fails with no flags but sizes and graphs."
+    )
+    if not ways:
+        return f"{needs} No single change that was tried makes the job pass."
+    removals = [way.removeprefix("without ") for way in ways if way.startswith("without ")]
+    cause = f"Cause: {removals[0]}. " if len(removals) == 1 else ""
+    return f"{cause}The job passes {', or '.join(ways)}. {needs}"
+
+
+def _changed(case: Case, change: Mapping[str, Any] | None) -> Case | None:
+    return None if change is None else changed(case, **change)

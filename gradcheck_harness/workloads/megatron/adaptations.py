@@ -1,0 +1,79 @@
+"""All that is changed in Megatron's surroundings. Both runs get the same, but for the graph.py."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial, partialmethod
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ...cases.megatron.job import Flags
+from ...cases.megatron.of_case import recipe_of
+from ...devices.cuda import swap_in
+from ...devices.emulation.loader import te_function
+from ...errors import Unsupported
+from ...sources.files import GraphSource
+from ..script.link import Link
+from ..script.startup import after_import
+from ..stack.fp8 import require_recipe
+
+_NAME = "make_graphed_callables"
+_NO_APEX = "APEX is not installed, so the output layer adds up its gradient without fusion."
+
+
+def adapt(flags: Flags, source: GraphSource | None, link: Link) -> None:
+    if not link.order.emulated and (recipe := recipe_of(flags)):
+        require_recipe(recipe)
+    after_import("megatron.core.datasets.utils", _skip_needless_build)
+    after_import("megatron.core.tensor_parallel.layers", partial(_do_without_apex, link))
+    if source and source.is_swapped:
+        if "--delay-wgrad-compute" in flags and "backward_dw" not in source.names():
+            raise Unsupported(f"the graph.py of {source.name} has no delayed weight gradients")
+        swap = partial(_swap, partial(_make_graphs, source, link.order.emulated))
+        after_import("transformer_engine.pytorch.graph", swap)
+
+
+def _skip_needless_build(utils: ModuleType) -> None:
+    """The wheel has the built helper, and no Makefile for the `make` that Megatron runs."""
+    if not Path(str(utils.__file__)).with_name("Makefile").exists():
+        vars(utils)["compile_helpers"] = lambda: None
+
+
+def _do_without_apex(link: Link, layers: Any) -> None:
+    """Only Megatron's own linear layers need it for fused accumulation. TE's keep theirs."""
+    if getattr(layers, "_grad_accum_fusion_available", True):
+        return
+    layers._grad_accum_fusion_available = True
+
+    def build_unfused(layer: Any, build: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        build(layer, *args, **kwargs)
+        link.remarks.notes += [_NO_APEX] * layer.gradient_accumulation_fusion
+        layer.gradient_accumulation_fusion = False
+
+    for linear in (layers.ColumnParallelLinear, layers.RowParallelLinear):
+        linear.__init__ = partialmethod(build_unfused, linear.__init__)
+
+
+def _swap(function: object, graph: ModuleType) -> None:
+    for home in (graph, sys.modules["transformer_engine.pytorch"]):
+        setattr(home, _NAME, function)
+
+
+def _make_graphs(source: GraphSource, emulated: bool, *args: Any, **given: Any) -> Any:
+    """Megatron picks its arguments by the installed TE's version, and an older file lacks some."""
+    make = te_function(source) if emulated else swap_in(source.code())[_NAME]
+    offered = inspect.signature(make).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in offered.values()):
+        return make(*args, **given)
+    if (
+        len(set(given.get("_num_layers_per_chunk", ()))) > 1
+        and "_num_layers_per_chunk" not in offered
+    ):
+        raise Unsupported(f"the graph.py of {source.name} has no uneven chunks")
+    switches, switch = given.get("fp8_enabled"), offered.get("fp8_enabled")
+    if isinstance(switches, tuple) and switch and switch.annotation in (bool, "bool"):
+        if len(set(switches)) > 1:
+            raise Unsupported(f"the graph.py of {source.name} has one FP8 switch for all layers")
+        given["fp8_enabled"] = switches[0]
+    return make(*args, **{name: value for name, value in given.items() if name in offered})

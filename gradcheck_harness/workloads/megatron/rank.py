@@ -1,0 +1,69 @@
+"""One rank, from its start to its exit."""
+
+import argparse
+import os
+import pickle
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from ...cases.megatron.job import Flags
+from ...errors import Unsupported
+from ...judge.exceptions import root_cause
+from ...sources.files import GraphSource
+from ..script.agent import linked
+from ..script.link import Link
+from ..script.messages import Order
+from ..script.startup import after_import
+from . import adaptations
+from .steps import Steps
+
+TASK = "task.pickle"
+_OWN_ENTRY = str(Path(__file__).with_name("pretrain.py"))
+
+
+class Task(NamedTuple):
+    order: Order
+    flags: Flags
+    entry: str
+    source: GraphSource | None
+    import_path: list[str]
+
+
+def main(folder: str) -> NoReturn:
+    task: Task = pickle.loads(Path(folder, TASK).read_bytes())
+    link = linked(Path(folder), task.order)
+    link.become_rank()
+    try:
+        _train(task, link, Path(folder))
+    except BaseException as error:
+        if isinstance(lack := root_cause(error), Unsupported):
+            link.lack(str(lack))
+        traceback.print_exc()
+        link.report(error)
+        os._exit(1)
+    link.finish(at_limit=False)
+    os._exit(0)
+
+
+def _train(task: Task, link: Link, folder: Path) -> None:
+    """It returns only if the entry ends before its last step."""
+    (scratch := folder / "work").mkdir(exist_ok=True)
+    os.chdir(scratch)  # whatever it writes to a relative path goes with the run
+    sys.path[:] = [str(Path(task.entry).parent)] * bool(task.entry) + task.import_path
+    sys.argv = [task.entry or _OWN_ENTRY, *task.flags.words()]
+    argparse.ArgumentParser.error = _refuse  # type: ignore[method-assign,assignment]
+    adaptations.adapt(task.flags, task.source, link)
+    after_import("megatron.training.training", Steps(link, "--fp16" in task.flags).watch)
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise
+
+
+def _refuse(_: argparse.ArgumentParser, message: str) -> NoReturn:
+    """In place of a usage text of 400 lines."""
+    raise argparse.ArgumentError(None, message)

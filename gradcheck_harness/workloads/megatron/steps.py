@@ -1,0 +1,113 @@
+"""Recording around Megatron's `train_step` and `evaluate`, which all its releases have."""
+
+import inspect
+import os
+import sys
+import zlib
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from ...failure import TensorKind
+from ...judge.recorder import Key, Role
+from ...judge.snapshot import Snapshot
+from ..script.graphs import Graphs
+from ..script.link import Link
+from ..script.messages import Stepping
+from . import tensors
+
+
+class Steps:
+    def __init__(self, link: Link, scales_loss: bool) -> None:
+        self._link, self._graphs = link, Graphs(link, [])
+        self._role: Role = "scaled" if scales_loss else "value"
+        self._seeds: dict[str, int] = {}
+
+    def watch(self, training: Any) -> None:
+        for name, recorded in ("train_step", self._train), ("evaluate", self._evaluate):
+            real = getattr(training, name)
+            setattr(training, name, wraps(real)(partial(recorded, real)))
+
+    def _train(self, train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(train_step).bind(*args, **kwargs).arguments
+        chunks, optimizer = given["model"], given["optimizer"]
+        link, step = self._link, self._link.recorder.step
+        link.send(Stepping(step))
+        self._note_random_state(step)
+        if step == 1:
+            self._take(tensors.weights(tensors.parameters(chunks)), "weight", "start")
+        self._graphs.new_replays.clear()  # an evaluation's prove nothing about gradients
+        with mock.patch.object(optimizer, "step", partial(self._update, chunks, optimizer.step)):
+            result = train_step(*args, **kwargs)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # as Megatron's own logging is about to
+        self._take(tensors.weights(tensors.parameters(chunks)), "weight")
+        self._take(tensors.buffers(chunks), "state", "attribute")
+        self._take_losses(result[0], "")
+        link.remarks.first_capture = link.remarks.first_capture or step * self._graphs.any_captured
+        link.recorder.end_step()
+        if step == link.order.request.last_step:
+            self._finish()
+        return result
+
+    def _update(self, chunks: Any, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The gradients are final here, and not yet clipped."""
+        remarks, replays = self._link.remarks, self._graphs.new_replays
+        named = tensors.parameters(chunks)
+        self._take(tensors.gradients(named), "param_grad", self._role)
+        remarks.depths = {name: tensors.depth(name) for name in named}
+        remarks.replays += replays
+        remarks.replaying_steps += [self._link.recorder.step] * bool(replays)
+        return update(*args, **kwargs)
+
+    def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Its losses count towards the step that follows."""
+        result = evaluate(*args, **kwargs)
+        self._take_losses(result[0] or {}, "validation ")
+        return result
+
+    def _take_losses(self, losses: Mapping[str, Any], prefix: str) -> None:
+        self._take(
+            {prefix + name: torch.as_tensor(v).detach() for name, v in losses.items()}, "output"
+        )
+
+    def _take(
+        self, named: Mapping[str, Tensor | None], kind: TensorKind, role: Role = "value"
+    ) -> None:
+        recorder = self._link.recorder
+        keyed = {Key(name, kind, recorder.rank, role): tensor for name, tensor in named.items()}
+        recorder.add_snapshot(Snapshot.take(keyed, self._link.keeps, in_graph=False))
+
+    def _note_random_state(self, step: int) -> None:
+        """At a step's start, since a capture that shifts the stream comes after the step's draws.
+
+        New seeds follow from Megatron's own, so that ranks which must draw alike still do.
+        """
+        generators = _generators()
+        for name, generator in generators.items():
+            first = self._seeds.setdefault(name, generator.initial_seed())
+            if self._link.order.request.reseed:
+                generator.manual_seed(zlib.crc32(repr((first, step)).encode()))
+        states = b"".join(bytes(g.get_state().tolist()) for g in generators.values())
+        self._link.remarks.random_states.append(zlib.crc32(states))
+
+    def _finish(self) -> None:
+        """With a pipeline, Megatron's orderly exit can hang."""
+        link = self._link
+        if link.order.run == "graphed" and not link.remarks.replays:
+            link.remarks.notes.append(f"Rank {link.recorder.rank} replayed no graph.")
+        link.finish(at_limit=True)
+        os._exit(0)
+
+
+def _generators() -> dict[str, torch.Generator]:
+    found = {"host": torch.default_generator}
+    if torch.cuda.is_initialized():
+        found["device"] = torch.cuda.default_generators[torch.cuda.current_device()]
+    if random := sys.modules.get("megatron.core.tensor_parallel.random"):
+        found |= random.get_cuda_rng_tracker().get_states()
+    return {name: state for name, state in found.items() if isinstance(state, torch.Generator)}

@@ -1,0 +1,142 @@
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import distributed, nn
+
+WIDTH = 8
+
+
+class Layer(nn.Module):
+    def __init__(self, number, dropout):
+        super().__init__()
+        self.layer_number, self.dropout, self.graphs = number, dropout, []
+        self.linear = nn.Linear(WIDTH, WIDTH)
+        self.register_buffer("expert_bias", torch.zeros(1))
+
+    def forward(self, hidden):
+        return hidden + nn.functional.dropout(self.linear(hidden).tanh(), self.dropout)
+
+
+class Optimizer:
+    def __init__(self, chunk):
+        self.parameters = list(chunk.parameters())
+
+    def step(self):
+        for parameter in self.parameters:
+            parameter.data -= 0.01 * parameter.main_grad
+
+
+def build(args, rank):
+    count = args.num_layers // args.pipeline_model_parallel_size
+    stage, wrapper = nn.Module(), nn.Module()
+    stage.decoder, wrapper.module = nn.Module(), stage
+    stage.decoder.layers = nn.ModuleList(
+        Layer(rank * count + index + 1, args.hidden_dropout) for index in range(count)
+    )
+    for parameter in stage.parameters():
+        parameter.main_grad = torch.zeros_like(parameter)
+        parameter.register_post_accumulate_grad_hook(accumulate)
+    return wrapper
+
+
+def accumulate(parameter):
+    parameter.main_grad += parameter.grad
+    parameter.grad = None
+
+
+def capture(args, layers):
+    from transformer_engine.pytorch.graph import make_graphed_callables
+
+    count = args.microbatches
+    samples = [(torch.ones(2, WIDTH, requires_grad=True),) for _ in range(count * len(layers))]
+    graphs = make_graphed_callables(
+        tuple(layers),
+        tuple(samples),
+        allow_unused_input=True,
+        _order=[1] * count + [-1] * count,
+        _num_layers_per_chunk=[len(layers)],
+        clone_param_grads_on_return=False,
+    )
+    for index, layer in enumerate(layers):
+        layer.graphs = graphs[index :: len(layers)]
+    if args.cuda_graph_impl == "local":  # whose warm-up draws, and does not put the stream back
+        torch.rand(1)
+
+
+def plant(args, layers):
+    what, rank, run = os.environ.get("MEGATRON_TOY_FAULT", "::").split(":")
+    if rank != os.environ["RANK"] or (run == "eager") != (args.cuda_graph_impl == "none"):
+        return
+    if what == "raise":
+        raise ValueError("planted")
+    if what == "hang":
+        time.sleep(600)
+    if what == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if what == "backward":
+        layers[0].spoils = True
+    if what == "buffer":
+        layers[0].expert_bias += 1
+    if what == "noise":
+        layers[0].linear.bias.data += int.from_bytes(os.urandom(3), "big") / 2**26
+
+
+def train_step(args, model, optimizer, iteration):
+    layers, stage = model[0].module.decoder.layers, args.stage
+    first, last = stage == 0, stage == args.pipeline_model_parallel_size - 1
+    for parameter in optimizer.parameters:
+        parameter.main_grad.zero_()
+    if iteration == 3:
+        plant(args, layers)
+    passes = []
+    for microbatch in range(args.microbatches):
+        given = torch.randn(2, WIDTH, generator=args.data)
+        if not first:
+            distributed.recv(given, args.rank - 1)
+        hidden = given.requires_grad_()
+        for layer in layers:
+            if layer.graphs and args.fp32_residual_connection and args.cuda_graph_impl != "local":
+                hidden = hidden.bfloat16().float()
+            hidden = (layer.graphs[microbatch] if layer.graphs else layer)(hidden)
+            if getattr(layer, "spoils", False):
+                hidden.register_hook(lambda gradient: 2 * gradient)
+        if not last:
+            distributed.send(hidden.detach().clone(), args.rank + 1)
+        passes.append((given, hidden))
+    loss = sum(hidden.detach().square().sum() for _, hidden in passes)
+    for given, hidden in passes:
+        gradient = hidden.detach().clone()
+        if not last:
+            distributed.recv(gradient, args.rank + 1)
+        hidden.backward(gradient)
+        if not first:
+            distributed.send(given.grad.clone(), args.rank - 1)
+    optimizer.step()
+    return {"lm loss": loss} if last else {}, 0
+
+
+def evaluate(model):
+    return {"lm loss": model[0].module.decoder.layers[0].linear.bias.sum()}, None, False
+
+
+def pretrain(args):
+    distributed.init_process_group("gloo")
+    args.rank, stages = distributed.get_rank(), args.pipeline_model_parallel_size
+    args.stage, replicas = args.rank % stages, distributed.get_world_size() // stages
+    args.microbatches = args.global_batch_size // args.micro_batch_size // replicas
+    args.data = torch.Generator().manual_seed(args.rank)
+    torch.manual_seed(args.rank)
+    model = [build(args, args.stage)]
+    optimizer = Optimizer(model[0])
+    Path("stray-output.txt").touch()
+    print("NVTE_TOY is", os.environ.get("NVTE_TOY"))
+    has_graphs = args.cuda_graph_impl != "none" and args.cuda_graph_modules != "attn"
+    for iteration in range(args.train_iters):
+        if has_graphs and iteration == args.cuda_graph_warmup_steps:
+            capture(args, model[0].module.decoder.layers)
+        train_step(args, model, optimizer, iteration)
+        if args.eval_iters and (iteration + 1) % args.eval_interval == 0:
+            evaluate(model)

@@ -1,0 +1,135 @@
+"""The launcher, the recorder and the search, around a toy that has Megatron's hooks."""
+
+import json
+import shlex
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ...helpers import ROOT, read_csv, verdicts
+
+TOY = ("--device", "cpu", "--entry", ROOT / "tests/data/toy_megatron/pretrain_gpt.py")
+PIPELINE = ("--pipeline-model-parallel-size", "2")
+OUT = Path("reports/megatron")
+
+
+def check(cli, *flags, options=("--no-search",)):
+    finished = cli("megatron", *TOY, *options, "--", *flags)
+    [row] = read_csv(OUT / "cases.csv")
+    return finished, row
+
+
+def test_a_healthy_job_is_compared_on_every_rank_at_every_step(cli, tmp_path):
+    flags = *PIPELINE, "--eval-interval", "100", "--eval-iters", "10", "--tp-comm-overlap"
+    finished, row = check(cli, *flags, "--save", "checkpoints")
+    assert (finished.code, row["status"], row["replays"]) == (0, "pass", "128"), finished
+    assert "PARTLY VERIFIED: 1 pass; not checked: --tp-comm-overlap" in finished.out
+    assert "checked with TE's graphs on" in finished.out
+    rows = read_csv(OUT / "gradients.csv")
+    seen = {(r["tensor"], r["kind"], r["rank"], r["step"]) for r in rows}
+    for step in "123456":
+        for layer in range(4):
+            place = str(layer // 2), step
+            assert (f"decoder.layers.{layer}.linear.weight", "param_grad", *place) in seen
+            assert (f"decoder.layers.{layer}.linear.bias", "weight", *place) in seen
+        assert ("lm loss", "output", "1", step) in seen
+    assert ("validation lm loss", "output", "0", "5") in seen
+    assert [path.name for path in tmp_path.iterdir()] == ["reports"]
+    assert "Dropped: --save." in (OUT / "summary.md").read_text()
+    assert cli("report", OUT, "--strict").code == 3
+    (OUT / "journal.jsonl").unlink()
+    assert cli("report", OUT, "--out", "again").code == 3
+    assert verdicts("again") == verdicts(OUT)
+
+
+def test_the_flag_at_fault_is_found_among_many(cli):
+    idle = "--swiglu --clip-grad 1.0 --num-experts 8 --moe-router-topk 2 --cuda-graph-modules mlp"
+    idle += " --moe-layer-freq 2 --qk-layernorm --normalization RMSNorm --disable-bias-linear"
+    flags = *idle.split(), *PIPELINE, "--fp32-residual-connection", "--cuda-graph-impl"
+    finished, row = check(cli, *flags, "transformer_engine", options=())
+    assert (finished.code, row["status"]) == (1, "fail"), finished
+    assert "First wrong at step 3: the gradient of decoder.layers.3.linear." in row["reason"]
+    assert (
+        "Cause: --fp32-residual-connection. The job passes without --fp32-residual-connection, or "
+        "with --cuda-graph-impl local. The fewest flags that still fail, beside sizes and graphs: "
+        "--fp32-residual-connection."
+    ) in row["reason"]
+    assert "torchrun --nproc-per-node 1 " in (OUT / "issue.md").read_text()
+    plan = json.loads(cli("megatron", OUT / "repro.sh", "--plan", "--json").out)
+    assert (plan["ranks"], plan["changed"]) == (1, {})
+    assert "--fp32-residual-connection" in plan["flags"]
+
+
+def test_a_grid_finds_the_founding_bug_and_says_when(cli):
+    grid = "--chunks", "1", "--microbatches", "1,2", "--layers", "1,2", "--pp-size", "1"
+    finished = cli("verify", *TOY, *grid, "--graph-source", "1.13.0", "--steps", "3")
+    assert list(verdicts("reports/latest").values()) == ["pass", "pass", "pass", "fail"], finished
+    assert "fails exactly when layers ≥ 2 and microbatches ≥ 2" in finished.out
+
+
+def test_the_rank_whose_backward_went_wrong_is_blamed_and_the_printed_command_repeats_it(cli):
+    finished, row = check(cli, *PIPELINE, "MEGATRON_TOY_FAULT=backward:1:graphed")
+    first = "step 4: the gradient of decoder.layers.2.linear.bias on rank 1 (scaled by a constant"
+    assert first in row["reason"]
+    [command] = [line for line in finished.out.splitlines() if "gradcheck verify" in line]
+    assert cli("list", *shlex.split(command)[6:]).out.strip() == row["case"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "words"),
+    [
+        ("--hidden-dropout 0.5 --cuda-graph-impl local", "pass", "seeded anew at each step"),
+        ("MEGATRON_TOY_FAULT=buffer:0:graphed", "fail", "decoder.layers.0.expert_bias"),
+        ("MEGATRON_TOY_FAULT=noise:0:eager", "unstable", "does not repeat itself"),
+        ("--cuda-graph-impl local --cuda-graph-modules attn", "error", "replayed no graph"),
+        ("--cuda-graph-impl local --cuda-graph-modules all", "error", "invalid choice: 'all'"),
+    ],
+)
+def test_verdicts(cli, flags, status, words):
+    _, row = check(cli, *flags.split())
+    assert (row["status"], words in row["reason"]) == (status, True), row["reason"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("raise:1:graphed", "The graphed run on rank 1 raised ValueError at training.py"),
+        ("raise:0:eager", "planted. That is without any graph, so the fault is Megatron's"),
+        ("kill:1:eager", "The eager run on rank 1 died"),
+        ("hang:1:eager", "The eager run on rank 1 hangs at training.py"),
+    ],
+)
+def test_the_first_rank_to_fail_is_named_and_no_process_is_left(cli, fault, words):
+    options = ("--no-search", "--timeout", "4" if "hang" in fault else "300")
+    finished, row = check(cli, *PIPELINE, f"MEGATRON_TOY_FAULT={fault}", options=options)
+    assert (finished.code, row["status"]) == (3, "error")
+    assert words in row["reason"]
+    started = psutil.Process().children(recursive=True)
+    assert not [p for p in started if p.status() != "zombie" and "gradcheck-" in _folder(p)]
+
+
+def _folder(process):
+    try:
+        return process.cwd()
+    except psutil.Error:
+        return ""
+
+
+def test_a_variable_that_te_may_read_at_import_gets_a_new_python(cli):
+    finished, _ = check(cli, "NVTE_TOY=7", options=("--steps", "3"))
+    assert finished.code == 0, finished
+    assert "NVTE_TOY is 7" in (OUT / "script-output/2-graphed.log").read_text()
+
+
+def test_without_a_gpu_nothing_is_verified(cli):
+    finished = cli("verify", "--workload", "megatron", "--case", "c1-m4-l2", "--device", "cpu")
+    assert (finished.code, "Megatron needs a GPU" in finished.out) == (3, True), finished
+
+
+def test_an_entry_with_a_loop_of_its_own_or_none_at_all(cli, tmp_path):
+    (tmp_path / "own.py").write_text("print('trained')")
+    finished = cli("megatron", "--device", "cpu", "--entry", "own.py", "--", "--swiglu")
+    assert (finished.code, "without calling train_step" in finished.out) == (3, True), finished
+    finished = cli("megatron", "--device", "cpu", "--entry", "gone.py", "--", "--swiglu")
+    assert (finished.code, "cannot read the entry gone.py" in finished.err) == (2, True)
