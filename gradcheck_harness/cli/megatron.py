@@ -76,7 +76,14 @@ def megatron(
     axes = read_flags({name: text for name, text in texts.items() if text is not None})
     if several := [name for name, values in axes.items() if values[1:]]:
         raise UsageError(f"{several[0]} has several values. Give one, or sweep with `verify`.")
-    fitted = fit(read_arguments(words or [], os.environ), ranks, axes["steps"][0], entry or "")
+    try:
+        job = read_arguments(words or [], os.environ)
+    except ModuleNotFoundError as error:  # in a clone, where `make` installs only what it needs
+        raise UsageError(
+            f"reading this file needs {error.name}. Run `pip install pyyaml tree-sitter "
+            "tree-sitter-bash`."
+        ) from None
+    fitted = fit(job, ranks, axes["steps"][0], entry or "")
     [item] = plan([Grid(axes | {name: [value] for name, value in fitted.axes().items()})])
     if reason := conflict(item.case):
         raise UsageError(f"{reason}.")

@@ -10,6 +10,8 @@ from ..cases.rules import changed
 from ..judge.results import CaseResult
 from ..sweep.pool import Pool
 
+_INSTALLED = "with --graph-source installed"
+
 
 def fewest_flags(
     pool: Pool, case: Case, failure: CaseResult, on_left: Callable[[int], None] = lambda _: None
@@ -57,7 +59,7 @@ def ways_out(pool: Pool, case: Case, smallest: Case) -> list[str]:
     }
     changes |= {f"with {flag}": change for flag, change in other_impls(case).items()}
     if case.megatron_job:
-        changes["with the installed TE's graph.py"] = {"graph_source": "installed"}
+        changes[_INSTALLED] = {"graph_source": "installed"}
     cases = {text: new for text, change in changes.items() if (new := _changed(case, change))}
     results = pool.results((new for new in cases.values() if new != case), confirm=False)
     return [text for text, new in cases.items() if new != case and results[new].status == "pass"]
@@ -73,7 +75,8 @@ def answer(smallest: Case, ways: Sequence[str]) -> str:
     if not ways:
         return f"{needs} No single change that was tried makes the job pass."
     removals = [way.removeprefix("without ") for way in ways if way.startswith("without ")]
-    cause = f"Cause: {removals[0]}. " if len(removals) == 1 else ""
+    is_sole_cause = len(removals) == 1 and _INSTALLED not in ways
+    cause = f"Cause: {removals[0]}. " if is_sole_cause else ""
     return f"{cause}The job passes {', or '.join(ways)}. {needs}"
 
 

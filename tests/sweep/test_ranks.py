@@ -49,10 +49,11 @@ def test_the_rank_that_goes_wrong_is_named_and_none_is_left(
 ):
     monkeypatch.setenv("PAIR_FAULT", f"if rank == 1 and step == 2: {fault}")
     timeout = 2 if cause == "time-out" else 60
+    earlier = set(psutil.Process().children(recursive=True))
     [case] = verify_case(CASE, device="cpu", timeout=timeout).cases.itertuples()
     assert (case.status, case.cause, words in case.reason) == (status, cause, True), case.reason
     servers = psutil.Process().children()
-    assert [process for server in servers for process in server.children(recursive=True)] == []
+    assert {process for server in servers for process in server.children(recursive=True)} <= earlier
 
 
 def test_reports_and_shrinking_keep_the_rank(cli, tmp_path, monkeypatch):

@@ -70,7 +70,8 @@ def fit(given: Job, ranks: int | None = None, steps: int = USUAL_STEPS, entry: s
     fit_patterns(flags, flags.number(LAYERS))
     fit_sizes(flags, sizes)
     own_replicas = own_replicas if job.world_size else max(own_replicas, sizes[DATA])
-    usual = 0 if LAYERS in given.flags else ranks_of(sizes) * 64
+    # Megatron's default is one microbatch, but a job without either size is only a sketch.
+    usual = 0 if MICRO_BATCH in given.flags else ranks_of(sizes) * 64
     fit_batch(
         flags, sizes, own.number(GLOBAL_BATCH, usual) // own.number(MICRO_BATCH) // own_replicas
     )

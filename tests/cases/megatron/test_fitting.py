@@ -215,6 +215,11 @@ def test_further_flags_that_would_mislead_are_refused(cli, flags, words):
     assert (finished.code, words in finished.err) == (2, True), finished
 
 
+def test_a_job_without_batch_sizes_gets_several_microbatches():
+    flags = fit(Job.from_text("--num-layers 4")).job.flags
+    assert flags.number("--global-batch-size") == 4 * flags.number("--micro-batch-size")
+
+
 def test_too_few_steps_for_a_capture_are_refused():
     with pytest.raises(UsageError, match="Use 5 or more"):
         fit(Job.from_text("--num-layers 4"), steps=2)

@@ -133,3 +133,38 @@ def test_an_entry_with_a_loop_of_its_own_or_none_at_all(cli, tmp_path):
     assert (finished.code, "without calling train_step" in finished.out) == (3, True), finished
     finished = cli("megatron", "--device", "cpu", "--entry", "gone.py", "--", "--swiglu")
     assert (finished.code, "cannot read the entry gone.py" in finished.err) == (2, True)
+
+
+def test_a_case_of_a_grid_shrinks_to_a_megatron_command(cli):
+    flags = "--megatron-flags", "--swiglu --fp32-residual-connection"
+    case = "c1-m2-l1-pp_size:1-steps:3-workload:megatron"
+    finished = cli("shrink", "--case", case, *TOY, *flags, "--hidden-size", "32", "--seq-len", "8")
+    assert finished.code == 1, finished
+    assert "\n  without --fp32-residual-connection" in finished.out
+    assert "\n  --graph-impl local" in finished.out
+    script = Path("reports/shrunk/repro.sh").read_text()
+    assert ("--fp32-residual-connection" in script, "--swiglu" in script) == (True, False)
+    assert "--global-batch-size 1 " in script
+
+
+def test_jobs_run_in_the_pytest_matrix(pytester):
+    pytester.makepyfile(f"""
+        import pytest
+
+        @pytest.mark.gradcheck(
+            entry="{TOY[-1]}", chunks=1, microbatches=1, layers=1, pp_size=1, steps=3,
+            megatron_flags=["", "--fp32-residual-connection", "--fp8-param-gather"],
+        )
+        def test_jobs(gradcheck_case):
+            gradcheck_case.verify()
+    """)
+    plugin = "-p", "gradcheck_harness.pytest_plugin", "--gradcheck-device", "cpu"
+    pytester.runpytest(*plugin).assert_outcomes(passed=1, failed=1, skipped=1)
+
+
+def test_an_old_graph_py_is_named_as_the_way_out_and_no_flag_as_the_cause(cli):
+    options = "--graph-source", "1.13.0", "--steps", "3"
+    _, row = check(cli, "--cuda-graph-impl", "transformer_engine", options=options)
+    assert "with --graph-source installed." in row["reason"]
+    assert "Cause:" not in row["reason"]
+    assert (OUT / "graph_under_test.py").exists()
