@@ -656,9 +656,13 @@ COUNTS = ("chunks", "microbatches", "layers")
 _GRAPHING_DEFAULTS = {name: a.default for name, a in AXES.items() if a.role == "graphing"}
 
 
-def axis_of(key: str) -> Axis:
+def axis_in(key: str) -> str:
     """A grid's key is an axis's name, or `NAME.part`."""
-    return AXES[key.partition(".")[0]]
+    return key.partition(".")[0]
+
+
+def axis_of(key: str) -> Axis:
+    return AXES[axis_in(key)]
 
 
 def flag_name(axis_name: str) -> str:

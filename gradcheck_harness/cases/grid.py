@@ -8,7 +8,7 @@ from itertools import combinations, product
 from typing import Any
 
 from ..errors import UsageError
-from .case import AXES, Case, axis_of, flag_name
+from .case import AXES, Case, axis_in, axis_of, flag_name
 from .covering import covering_cases
 from .ids import case_id, id_values
 from .limits import MAX_CASES, MAX_COMBINATIONS
@@ -53,7 +53,7 @@ class Grid:
     """The axes whose values came from overrides."""
 
     def overridden(self, overrides: Values) -> "Grid":
-        values = {k: v for k, v in self.values.items() if k.partition(".")[0] not in overrides}
+        values = {k: v for k, v in self.values.items() if axis_in(k) not in overrides}
         if "order" in overrides:
             implied: tuple[str, ...] = ("chunks", "microbatches", "schedule")
         else:
@@ -90,7 +90,7 @@ def plan(grids: Sequence[Grid]) -> list[Planned]:
             if not grid.flags:
                 pairing.check(grid.values, bool(cases))
             ignored = tuple(
-                name.partition(".")[0]
+                axis_in(name)
                 for name, values in grid.values.items()
                 if values != [axis_of(name).default]
                 and not any(map(axis_of(name).has_effect, cases))
@@ -151,7 +151,7 @@ def _prefix(grid: Grid) -> str:
 
 def _spelled_out(grid: Grid) -> dict[str, list[Any]]:
     """Return the values in the order of the axes, with `all` as the ranks that it means."""
-    keys = sorted(grid.values, key=lambda key: list(AXES).index(key.partition(".")[0]))
+    keys = sorted(grid.values, key=lambda key: list(AXES).index(axis_in(key)))
     values = {key: grid.values[key] for key in keys}
     if "all" in values.get("pp_rank", ()):
         ranks = range(max(values.get("pp_size", [AXES["pp_size"].default])))
@@ -174,7 +174,7 @@ def _size(grid: Grid) -> int:
 
 def _has_any(case: Case, key: str, options: list[Any]) -> bool:
     """A list of settings has an option if it has each of that option's parts."""
-    value, parts = getattr(case, key.partition(".")[0]), axis_of(key).kind.parts
+    value, parts = getattr(case, axis_in(key)), axis_of(key).kind.parts
     if parts is None or not value:
         return value in options
     return any(option and {*parts(option)} <= {*parts(value)} for option in options)

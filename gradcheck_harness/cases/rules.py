@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import UsageError
 from . import schedules
-from .case import AXES, Case
+from .case import AXES, Case, axis_in
 from .estimates import elements_per_step
 from .limits import MAX_GRAPHS, MAX_LISTED_STEPS, MAX_RECORDED_ELEMENTS
 from .megatron.of_case import why_refused
@@ -65,8 +65,8 @@ def make_case(values: Mapping[str, Any]) -> Case:
 
 def _with_parts_joined(values: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in values.items() if "." not in name}
-    for name in {key.partition(".")[0] for key in values.keys() - given}:
-        parts = (value for key, value in values.items() if key.partition(".")[0] == name)
+    for name in {axis_in(key) for key in values.keys() - given}:
+        parts = (value for key, value in values.items() if axis_in(key) == name)
         given[name] = AXES[name].kind.read(" ".join(parts), Path())
     return given
 

@@ -18,7 +18,7 @@ from ..cases.rules import conflict
 from ..devices.machine import visible_gpus
 from ..errors import UsageError
 from ..judge.results import ExitCode, RunInfo
-from .options import DEFAULT_FOLDERS, Device, Out, Strict
+from .options import DEFAULT_FOLDERS, Device, Out, StepTimeout, Strict
 
 if TYPE_CHECKING:
     from ..report.summary import Summary
@@ -58,9 +58,7 @@ def megatron(
         bool, typer.Option(help="After a failure, find the flags that cause it.")
     ] = True,
     device: Device = "auto",
-    timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="The limit for a run to take its next step.")
-    ] = DEFAULT_TIMEOUT,
+    timeout: StepTimeout = DEFAULT_TIMEOUT,
     out: Out = DEFAULT_FOLDERS["megatron"],
     strict: Strict = False,
 ) -> None:

@@ -30,6 +30,9 @@ Timeout = Annotated[
     float,
     typer.Option(metavar="SECONDS", help="The limit for a case, or for each 10 of its steps."),
 ]
+StepTimeout = Annotated[
+    float, typer.Option(metavar="SECONDS", help="The limit for a run to take its next step.")
+]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit 3 if anything was not checked.")]
 CaseId = Annotated[str, typer.Option("--case", metavar="ID", help="A case's id, from any report.")]
 Shard = Annotated[str | None, typer.Option(metavar="I/N", help="Only this share of the cases.")]

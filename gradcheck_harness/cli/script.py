@@ -12,7 +12,7 @@ from ..cases.config import read_flags
 from ..cases.grid import Grid, plan
 from ..cases.limits import DEFAULT_TIMEOUT
 from ..errors import UsageError
-from .options import DEFAULT_FOLDERS, Device, Out, Strict
+from .options import DEFAULT_FOLDERS, Device, Out, StepTimeout, Strict
 
 _SHELL_WORDS = ("cd", "export", "source", ".", "exec", "unset", "set", "ulimit", "if", "for")
 
@@ -38,9 +38,7 @@ def run(
     seed: Annotated[
         str | None, typer.Option(metavar="N", help="For what the script leaves unseeded; else 0.")
     ] = None,
-    timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="The limit for a run to take its next step.")
-    ] = DEFAULT_TIMEOUT,
+    timeout: StepTimeout = DEFAULT_TIMEOUT,
     out: Out = DEFAULT_FOLDERS["run"],
     strict: Strict = False,
 ) -> None:

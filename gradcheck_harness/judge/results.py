@@ -119,11 +119,11 @@ class CaseResult:
     def fails_like(self, other: "CaseResult") -> bool:
         """A search runs programs only briefly, which tells no symptom."""
         mine, theirs = self.failure, other.failure
-        if mine and theirs and self.is_program and mine.kind == "wrong numbers":
+        if not (self.is_program and mine and theirs):
+            return mine == theirs
+        if mine.kind == "wrong numbers":
             return mine.kind == theirs.kind
-        return mine == theirs and (
-            not self.is_program or not mine or not theirs or mine.place == theirs.place
-        )
+        return mine == theirs and mine.place == theirs.place
 
     @property
     def steps(self) -> Sequence[int]:

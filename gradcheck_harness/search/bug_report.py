@@ -1,7 +1,7 @@
 """The files that make a shrunk case a report that upstream can act on."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,9 +40,7 @@ def bug_report(
         texts["control.py"] = pool.reproducer(passing, failure)
     flags = [f"`{as_flag(s)}`" + " (control.py)" * (s in control) for s in workarounds]
     texts["issue.md"] = _issue(info, source, failure, flags, texts["repro.py"], trial)
-    written = {name: text.encode(errors="backslashreplace") for name, text in texts.items() if text}
-    swapped = source.is_swapped and texts["repro.py"]
-    return BugReport(written | ({SWAPPED_FILE: source.content} if swapped else {}), trial)
+    return BugReport(_files(texts, source if texts["repro.py"] else None), trial)
 
 
 def job_report(
@@ -53,8 +51,11 @@ def job_report(
     symptom = "raises" if failure.status == "error" else "gives other numbers than eager training"
     blocks = [f"# Megatron with CUDA graphs {symptom}", *_symptoms(failure), markdown(answer)]
     blocks += ["## To reproduce", fenced(script, "sh"), *_environment(info, source)]
-    texts = {"repro.sh": script, "issue.md": "\n\n".join(blocks) + "\n"}
-    written = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+    return _files({"repro.sh": script, "issue.md": "\n\n".join(blocks) + "\n"}, source)
+
+
+def _files(texts: Mapping[str, str | None], source: GraphSource | None) -> dict[str, bytes]:
+    written = {name: text.encode(errors="backslashreplace") for name, text in texts.items() if text}
     return written | ({SWAPPED_FILE: source.content} if source and source.is_swapped else {})
 
 

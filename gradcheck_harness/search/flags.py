@@ -1,14 +1,13 @@
 """The fewest flags with which a job still fails, and the single changes that make it pass."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from ..cases.case import Case
 from ..cases.estimates import processes
 from ..cases.megatron.simpler import PARALLELISM, optional_parts, other_impls, without
-from ..cases.rules import changed
 from ..judge.results import CaseResult
 from ..sweep.pool import Pool
+from .neighbours import Change, apply
 
 _INSTALLED = "with --graph-source installed"
 
@@ -20,9 +19,9 @@ def fewest_flags(
     known: dict[Case, CaseResult] = {}
 
     def fail_without(choices: Sequence[Sequence[str]]) -> list[Case | None]:
-        tried = [_changed(case, without(case, set(parts))) for parts in choices]
+        tried = [apply(case, without(case, set(parts))) for parts in choices]
         known.update(pool.results((c for c in tried if c and c not in known), confirm=False))
-        return [c if c and c != case and known[c].fails_like(failure) else None for c in tried]
+        return [c if c and known[c].fails_like(failure) else None for c in tried]
 
     # Parallelism goes first: with fewer ranks, more trials run side by side.
     if kinds := [name for name in optional_parts(case) if name in PARALLELISM]:
@@ -52,7 +51,7 @@ def fewest_flags(
 def ways_out(pool: Pool, case: Case, smallest: Case) -> list[str]:
     """Return each single change with which the case itself passes, in words."""
     own = optional_parts(case)
-    changes: dict[str, Mapping[str, Any] | None] = {
+    changes: dict[str, Change] = {
         f"without {own[name]}": without(case, {name})
         for name in optional_parts(smallest)
         if name in own
@@ -60,9 +59,9 @@ def ways_out(pool: Pool, case: Case, smallest: Case) -> list[str]:
     changes |= {f"with {flag}": change for flag, change in other_impls(case).items()}
     if case.megatron_job:
         changes[_INSTALLED] = {"graph_source": "installed"}
-    cases = {text: new for text, change in changes.items() if (new := _changed(case, change))}
-    results = pool.results((new for new in cases.values() if new != case), confirm=False)
-    return [text for text, new in cases.items() if new != case and results[new].status == "pass"]
+    cases = {text: new for text, change in changes.items() if (new := apply(case, change))}
+    results = pool.results(cases.values(), confirm=False)
+    return [text for text, new in cases.items() if results[new].status == "pass"]
 
 
 def answer(smallest: Case, ways: Sequence[str]) -> str:
@@ -78,7 +77,3 @@ def answer(smallest: Case, ways: Sequence[str]) -> str:
     is_sole_cause = len(removals) == 1 and _INSTALLED not in ways
     cause = f"Cause: {removals[0]}. " if is_sole_cause else ""
     return f"{cause}The job passes {', or '.join(ways)}. {needs}"
-
-
-def _changed(case: Case, change: Mapping[str, Any] | None) -> Case | None:
-    return None if change is None else changed(case, **change)

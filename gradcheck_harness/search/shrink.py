@@ -30,7 +30,8 @@ def shrink(pool: Pool, failures: Sequence[Outcome]) -> list[Outcome]:
         fresh = pool.results([trail[-1] for trail in trails if len(trail) > 1])
         flukes = [t for t in trails if len(t) > 1 and not fresh[t[-1]].fails_like(known[t[0]])]
         if not flukes:
-            return [(trail[-1], (known | fresh)[trail[-1]]) for trail in trails]
+            known |= fresh
+            return [(trail[-1], known[trail[-1]]) for trail in trails]
         for trail in flukes:
             trail.pop()
 

@@ -244,9 +244,8 @@ class Pool:
     def _start(self, slot: _Slot, worker: Worker | None, case: Case) -> None:
         slot.worker = worker or self._fork(slot.gpu)
         start = _CUDA_START_SECONDS if slot.gpu and not slot.worker.jobs_sent else 0
-        seconds = (
-            math.inf if case.is_program else self._timeout + start
-        )  # its worker times each run
+        # A program's worker times each of its runs.
+        seconds = math.inf if case.is_program else self._timeout + start
         slot.running, slot.deadline = case, time.monotonic() + seconds
         slot.worker.send(self._job("check", case))
 

@@ -21,7 +21,8 @@ def command_lines(job: Job, ranks: int, entry: str) -> list[str]:
 
 def launch_script(case: "Case") -> str:
     job = job_of(case)
-    graphing = " ".join(flag for flag in job.flags if flag not in without_graphs(job.flags))
+    eager = without_graphs(job.flags)
+    graphing = " ".join(flag for flag in job.flags if flag not in eager)
     lines = [
         "#!/bin/bash",
         "# The graphed run, for a checkout of Megatron-LM and a GPU per rank.",

@@ -35,7 +35,7 @@ def optional_parts(case: "Case") -> dict[str, str]:
     return parts | ({DATA: f"data parallelism over {case.dp_size} ranks"} if needed else {})
 
 
-def without(case: "Case", parts: set[str]) -> dict[str, Any] | None:
+def without(case: "Case", parts: set[str]) -> dict[str, Any]:
     """Return the axes that change. What has no meaning without these parts goes with them."""
     job = Job.from_text(case.megatron_job or case.megatron_flags)
     job.environment = {k: v for k, v in job.environment.items() if k not in parts}
@@ -50,7 +50,7 @@ def without(case: "Case", parts: set[str]) -> dict[str, Any] | None:
     return _refitted(case, job, 1 if DATA in parts else case.dp_size)
 
 
-def other_impls(case: "Case") -> dict[str, dict[str, Any] | None]:
+def other_impls(case: "Case") -> dict[str, dict[str, Any]]:
     """Return the axes that change, by the flag that a user would type."""
     job, changes = Job.from_text(case.megatron_job), {}
     for impl in graphs.IMPLS if case.megatron_job else ():
@@ -60,9 +60,9 @@ def other_impls(case: "Case") -> dict[str, dict[str, Any] | None]:
     return changes
 
 
-def _refitted(case: "Case", job: Job, replicas: int) -> dict[str, Any] | None:
+def _refitted(case: "Case", job: Job, replicas: int) -> dict[str, Any]:
     job.world_size = ranks_of(sizes_of(job.flags, replicas))
     try:
         return fit(job, job.world_size, case.steps, case.entry).axes()
     except UsageError:
-        return None
+        return {}  # no such job, and so no change

@@ -51,7 +51,8 @@ class Steps:
         link.remarks.first_capture = link.remarks.first_capture or step * self._graphs.any_captured
         link.recorder.end_step()
         if step == link.order.request.last_step:
-            self._finish()
+            link.finish(at_limit=True)
+            os._exit(0)  # with a pipeline, Megatron's orderly exit can hang
         return result
 
     def _update(self, chunks: Any, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -94,14 +95,6 @@ class Steps:
                 generator.manual_seed(zlib.crc32(repr((first, step)).encode()))
         states = b"".join(bytes(g.get_state().tolist()) for g in generators.values())
         self._link.remarks.random_states.append(zlib.crc32(states))
-
-    def _finish(self) -> None:
-        """With a pipeline, Megatron's orderly exit can hang."""
-        link = self._link
-        if link.order.run == "graphed" and not link.remarks.replays:
-            link.remarks.notes.append(f"Rank {link.recorder.rank} replayed no graph.")
-        link.finish(at_limit=True)
-        os._exit(0)
 
 
 def _generators() -> dict[str, torch.Generator]:

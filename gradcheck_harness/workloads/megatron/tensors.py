@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import Tensor
 from torch.nn import Module
 
-from ..script.steps import local
+from ..script.steps import Named, gradient_in, local
 
-Named = dict[str, Tensor]
+_GRADIENTS = ("main_grad", "decoupled_grad", "grad")
 _LAYER = re.compile(r"(?:^|\.)decoder\.layers\.(\d+)")
 
 
@@ -35,11 +35,7 @@ def depth(name: str) -> int:
 
 
 def gradients(named: Named) -> dict[str, Tensor | None]:
-    def final(parameter: Tensor) -> Tensor | None:
-        homes = (getattr(parameter, name, None) for name in ("main_grad", "decoupled_grad", "grad"))
-        return next((local(gradient) for gradient in homes if gradient is not None), None)
-
-    return {name: final(parameter) for name, parameter in named.items()}
+    return {name: gradient_in(_GRADIENTS, parameter) for name, parameter in named.items()}
 
 
 def weights(named: Named) -> Named:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ...cases.case import Case
 from ...cases.launch import Launch
-from ...devices.engine import Engine
 from ...errors import UsageError
 from ...failure import Run
 from ...judge.recorder import Request
@@ -21,10 +20,6 @@ from .launcher import become_launcher
 
 
 class MegatronWorkload(Program):
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
-        self._runs = Runs()
-
     def begin(self, source: GraphSource | None) -> None:
         self._runs, self._source = Runs(), source
 

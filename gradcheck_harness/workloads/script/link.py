@@ -72,6 +72,8 @@ class Link:
 
     def finish(self, at_limit: bool) -> None:
         self.finished = True
+        if self.order.run == "graphed" and not self.remarks.replays:
+            self.remarks.notes.append(f"Rank {self.recorder.rank} replayed no graph.")
         self.send(Finished(self.recorder.finish(), self.names, at_limit))
         if at_limit and self._channel:
             _flush_output()

@@ -24,6 +24,7 @@ from .messages import Stepping
 from .names import Namer
 
 Named = dict[str, Tensor]
+_GRADIENTS = ("grad", "decoupled_grad", "main_grad")  # the last two are TE's and Megatron's
 
 
 class Steps:
@@ -176,7 +177,9 @@ class Steps:
     def _take(self, named: Named, kind: TensorKind, role: Role) -> Snapshot:
         rank, in_graph = self._link.recorder.rank, self._graphs.current is not None
         tensors = {
-            Key(name, kind, rank, role): local(p) if kind == "weight" else _gradient(p)
+            Key(name, kind, rank, role): local(p)
+            if kind == "weight"
+            else gradient_in(_GRADIENTS, p)
             for name, p in named.items()
         }
         return Snapshot.take(tensors, partial(self._link.keeps, any_step=in_graph), in_graph)
@@ -185,8 +188,6 @@ class Steps:
         remarks = self._link.remarks
         idle = [label for label, never in self._graphs.never_replayed.items() if never]
         remarks.notes += [f"The {label} were never replayed." for label in idle]
-        if self._link.order.run == "graphed" and not remarks.replays:
-            remarks.notes.append(f"Rank {self._link.recorder.rank} replayed no graph.")
         self._link.finish(at_limit)
 
 
@@ -217,8 +218,8 @@ def _unbound(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: function(*args, **kwargs)
 
 
-def _gradient(parameter: Tensor) -> Tensor | None:
-    for name in ("grad", "decoupled_grad", "main_grad"):  # the last two are TE's and Megatron's
+def gradient_in(attributes: tuple[str, ...], parameter: Tensor) -> Tensor | None:
+    for name in attributes:
         if (gradient := getattr(parameter, name, None)) is not None:
             return local(gradient)
     return None
