@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from gradcheck_harness.cases.config import load_plan
 from gradcheck_harness.cases.ids import case_id, parse_id
 from gradcheck_harness.cases.megatron.fit import fit
-from gradcheck_harness.cases.megatron.graphs import without_graphs
+from gradcheck_harness.cases.megatron.graphs import has_fixed_capacity, recomputed, without_graphs
 from gradcheck_harness.cases.megatron.job import Job
-from gradcheck_harness.cases.megatron.of_case import job_of, ranks_for
+from gradcheck_harness.cases.megatron.of_case import job_of, parts_of, ranks_for
 from gradcheck_harness.cases.megatron.options import options
 from gradcheck_harness.cases.rules import conflict, make_case
 from gradcheck_harness.errors import UsageError
@@ -231,3 +231,30 @@ def test_every_shipped_job_can_run_within_eight_ranks(config):
     assert {(case.workload, conflict(case)) for case in cases} == {("megatron", None)}
     assert max(map(ranks_for, cases)) <= 8
     assert len({case.graph_impl for case in cases}) == 3
+
+
+def has_known_trigger(case):
+    flags = job_of(case).flags
+    positions = flags.text("--position-embedding-type")
+    if case.graph_impl == "transformer_engine":
+        is_bf16 = "--bf16" in flags and "--fp32-residual-connection" not in flags
+        return not is_bf16 or positions == "yarn" or case.graph_source == "1.13.0"
+    return case.graph_impl == "local" and (
+        (case.pp_size > 1 and positions == "rope")
+        or (case.recipe != "none" and "mlp" in recomputed(flags))
+        or ("--num-experts" in flags and not has_fixed_capacity(flags))
+    )
+
+
+def test_no_pair_of_flags_hides_behind_a_known_defect():
+    assert all(has_known_trigger(item.case) for item in shipped("megatron-known") if item.expected)
+    jobs = [item.case for item in shipped("megatron-jobs")]
+    assert [case_id(case) for case in jobs if has_known_trigger(case)] == []
+
+
+def test_no_flag_meets_a_kind_of_graphs_only_on_blackwell():
+    def met(cases):
+        return {(c.graph_impl, part) for c in cases for part in parts_of(c.megatron_flags)}
+
+    jobs = [item.case for item in shipped("megatron-jobs")]
+    assert met(case for case in jobs if case.recipe not in ("mxfp8", "nvfp4")) == met(jobs)
