@@ -6,6 +6,7 @@ NOT_THE_GRAPHS = "That is without any graph, so the fault is Megatron's or the f
 
 
 def sentence(failure: Failure, tensor: str) -> str | None:
+    when = f"at step {failure.step}" if failure.step else "at the start"
     match failure.kind:
         case "no replay":
             return (
@@ -19,13 +20,11 @@ def sentence(failure: Failure, tensor: str) -> str | None:
             )
         case "unstable":
             size = "" if failure.amount is None else f" by {failure.amount:.2g}"
-            when = f"at step {failure.step}" if failure.step else "at the start"
             return (
                 f"The job does not repeat itself, so the graphs are not to blame: two eager runs "
                 f"differ{size}, first in {tensor} {when}. Try Megatron's --deterministic-mode."
             )
         case "other start" | "other training":
-            when = f"at step {failure.step}" if failure.step else "at the start"
             return (
                 f"The graph flags change the numbers before any graph is captured: {tensor} "
                 f"differs {when}. So the graphs cannot be compared with the eager run."

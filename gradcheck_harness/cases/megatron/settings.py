@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 
 from ...errors import UsageError
@@ -78,6 +79,7 @@ def from_bridge(pairs: Iterable[tuple[str, str]]) -> Job:
     return job
 
 
+@cache
 def _flags_by_setting() -> dict[str, list[str]]:
     flags: dict[str, list[str]] = {}
     for flag, option in options().items():

@@ -184,12 +184,12 @@ class Shell(Flow):
         names = [Path(bare(word)).name for word in words]
         if not words or names[0] in (*_PRINTERS, "eval"):
             return
-        scripts = [document] * (names[0] in _SHELLS)
+        scripts = [document or ""] * (names[0] in _SHELLS)
         for before, word in zip(["", *words], words, strict=False):
             if re.fullmatch(r"-\w*c|--wrap", before) and not {*_SHELLS}.isdisjoint(names):
                 scripts.append(word)
-        scripts = [script for script in scripts if script and "--" in script]
-        for script in filter(None, scripts):
+        scripts = [script for script in scripts if "--" in script]
+        for script in scripts:
             outer, self._outer = self._outer, [*self._outer, *words]
             with self.subshell(), self._placed(self._file, self._place(node)):
                 self.read(script)
