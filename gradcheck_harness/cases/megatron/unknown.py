@@ -5,6 +5,8 @@ import re
 from typing import NamedTuple
 
 _MARK = re.compile("\ue000([0-9a-f]+)\ue001")
+SECRET = re.compile(r"(_KEY|_TOKEN|SECRET|PASSWORD)$")
+"""Such a variable of the caller's stays unknown, since a job's flags go into reports."""
 
 
 class Unknown(NamedTuple):

@@ -132,3 +132,14 @@ def test_a_plan_imports_neither_torch_nor_megatron():
     finished = run(sys.executable, "-c", code, "megatron", FILES / "arrays.sh", "--plan")
     assert finished.code == 0, finished
     assert "Fitted to 4 ranks (pipeline 2, expert 2, data 2), 8 layers" in finished.out
+
+
+@pytest.mark.parametrize("variable", ["API_KEY", "HF_TOKEN", "CLIENT_SECRET", "DB_PASSWORD"])
+@pytest.mark.parametrize(
+    "text", [f"{LAUNCH} --normalization $NAME", "ARGS:\n  num_layers: 4\n  normalization: ${NAME}"]
+)
+def test_no_form_takes_a_secret_from_the_environment(cli, tmp_path, monkeypatch, text, variable):
+    monkeypatch.setenv(variable, "hush")
+    (tmp_path / "job").write_text(text.replace("NAME", variable))
+    finished = cli("megatron", "job", "--plan")
+    assert (finished.code, "hush" in finished.out + finished.err) == (2, False), finished

@@ -7,15 +7,14 @@ from pathlib import Path
 from ....errors import UsageError
 from ..job import ASSIGNMENT, Job, parse_flags, spelling
 from ..options import options
-from ..unknown import bare
+from ..unknown import SECRET, bare
 from .commands import Command, Shell
 
-_SECRET = re.compile(r"(_KEY|_TOKEN|SECRET|PASSWORD)$")
 _OF_LAUNCHERS = ("--host", "--local-rank", "--profile", "--seed")  # Megatron has these too
 
 
 def read_bash(text: str, path: Path, environment: Mapping[str, str]) -> Job:
-    shell = Shell(path, {k: v for k, v in environment.items() if not _SECRET.search(k)})
+    shell = Shell(path, {k: v for k, v in environment.items() if not SECRET.search(k)})
     try:
         shell.follow(text)
     except RecursionError:
