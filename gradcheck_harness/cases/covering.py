@@ -6,6 +6,7 @@ from itertools import combinations, product
 from typing import Any
 
 from .case import Case, axis_of
+from .estimates import processes
 
 Values = Mapping[str, Sequence[Any]]
 Build = Callable[[dict[str, Any]], Case | None]
@@ -46,10 +47,13 @@ def covering_cases(values: Values, strength: int, build: Build) -> Iterator[Case
         for chosen in product(*(values[name] for name in names))
     )
 
-    def gain(row: dict[str, Any]) -> list[tuple[_Setting, ...]]:
-        case = build(row)
-        settings = [(name, row[name]) for name in varied if case and axis_of(name).has_effect(case)]
-        return [c for c in combinations(settings, strength) if c in uncovered] if case else []
+    def gain(row: dict[str, Any]) -> tuple[list[tuple[_Setting, ...]], float]:
+        """Return what it newly covers, and how much that is for each of its processes."""
+        if not (case := build(row)):
+            return [], 0
+        settings = [(name, row[name]) for name in varied if axis_of(name).has_effect(case)]
+        covered = [c for c in combinations(settings, strength) if c in uncovered]
+        return covered, len(covered) / processes(case)
 
     while uncovered:
         target = next(iter(uncovered))
@@ -64,13 +68,13 @@ def covering_cases(values: Values, strength: int, build: Build) -> Iterator[Case
                 )
             del uncovered[target]
             continue
-        best = gain(row)
+        best, most = gain(row)
         free = [name for name in varied if name not in dict(target)]
         for name in draw.sample(free, len(free)):
             for value in draw.sample(list(values[name]), min(len(values[name]), _CANDIDATES)):
-                covered = gain(row | {name: value}) if value != row[name] else []
-                if len(covered) > len(best) and target in covered:
-                    row, best = row | {name: value}, covered
+                covered, worth = gain(row | {name: value}) if value != row[name] else ([], 0)
+                if worth > most and target in covered:
+                    row, best, most = row | {name: value}, covered, worth
         for combination in best:
             del uncovered[combination]
         if case := build(row):

@@ -79,7 +79,7 @@ def megatron(
     except ModuleNotFoundError as error:  # in a clone, where `make` installs only what it needs
         raise UsageError(
             f"reading this file needs {error.name}. Run `pip install pyyaml tree-sitter "
-            "tree-sitter-bash`."
+            "tree-sitter-bash charset-normalizer`."
         ) from None
     fitted = fit(job, ranks, axes["steps"][0], entry or "")
     [item] = plan([Grid(axes | {name: [value] for name, value in fitted.axes().items()})])

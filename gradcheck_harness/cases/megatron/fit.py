@@ -16,7 +16,9 @@ from .refusals import refusals
 from .sizes import fit_batch, fit_sizes
 from .unknown import as_written, unknowns
 
-USUAL_STEPS = 6
+_WARM_UP_STEPS = 2
+_GRAPHED_STEPS = 3  # a defect can be right on the first replay
+USUAL_STEPS = _WARM_UP_STEPS + _GRAPHED_STEPS
 _SMALL_JOB = {
     LAYERS: 4,
     names.HIDDEN: 128,
@@ -81,7 +83,7 @@ def fit(given: Job, ranks: int | None = None, steps: int = USUAL_STEPS, entry: s
     if steps <= job.flags.number(WARM_UP):
         raise UsageError(
             f"--steps {steps} ends within the {job.flags.number(WARM_UP)} warm-up steps. "
-            f"Use {job.flags.number(WARM_UP) + 3} or more."
+            f"Use {job.flags.number(WARM_UP) + _GRAPHED_STEPS} or more."
         )
     return Plan(job, sizes, _changes(given, job))
 
@@ -90,12 +92,12 @@ def prepare_to_run(job: Job, steps: int) -> None:
     """Add what every checked job needs: data, a length, and numbers that repeat."""
     flags, environment = job.flags, job.environment
     if WARM_UP not in flags:
-        flags.put(WARM_UP, 2)
+        flags.put(WARM_UP, _WARM_UP_STEPS)
     # One evaluation, with graphed steps on both sides of it.
     interval = min(flags.number("--eval-interval"), flags.number(WARM_UP) + 2)
     # A graph of the full iteration has a warm-up of its own for evaluating.
-    most = flags.number(WARM_UP) + 2 if interval else 0
-    flags.put("--eval-iters", min(flags.number("--eval-iters"), most))
+    most = flags.number(WARM_UP) + 2 if graphs.impl_of(flags) == "full_iteration" else 1
+    flags.put("--eval-iters", min(flags.number("--eval-iters"), most if interval else 0))
     flags.put("--eval-interval", interval if flags.number("--eval-iters") else steps)
     flags |= dropped.harness_flags(flags, steps)
     environment["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"

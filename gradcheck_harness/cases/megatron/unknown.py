@@ -25,7 +25,8 @@ class Unknown(NamedTuple):
 
     def explain(self, what: str, fix: str) -> str:
         setting = f"set {self.variable} in the environment"
-        fixes = ", or ".join(filter(None, [setting * bool(self.variable), fix]))
+        helps = bool(self.variable) and not SECRET.search(self.variable)
+        fixes = ", or ".join(filter(None, [setting * helps, fix]))
         return (
             f"{self.place}: {what} depends on `{self.source}`, which cannot be known from the "
             f"file. {fixes[0].upper()}{fixes[1:]}."

@@ -27,6 +27,8 @@ def adapt(flags: Flags, source: GraphSource | None, link: Link) -> None:
         require_recipe(recipe)
     after_import("megatron.core.datasets.utils", _skip_needless_build)
     after_import("megatron.core.tensor_parallel.layers", partial(_do_without_apex, link))
+    after_import("triton.runtime.autotuner", _tune_alike)
+    after_import("torch._inductor.config", _compile_in_this_process)
     if source and source.is_swapped:
         if "--delay-wgrad-compute" in flags and "backward_dw" not in source.names():
             raise Unsupported(f"the graph.py of {source.name} has no delayed weight gradients")
@@ -53,6 +55,17 @@ def _do_without_apex(link: Link, layers: Any) -> None:
 
     for linear in (layers.ColumnParallelLinear, layers.RowParallelLinear):
         linear.__init__ = partialmethod(build_unfused, linear.__init__)
+
+
+def _tune_alike(autotuner: Any) -> None:
+    """On a shared GPU the timings are slow to take, and two runs would choose differently."""
+    prune = autotuner.Autotuner.prune_configs
+    autotuner.Autotuner.prune_configs = lambda *args, **kwargs: prune(*args, **kwargs)[:1]
+
+
+def _compile_in_this_process(inductor: Any) -> None:
+    """Or each rank starts a compiler for each core."""
+    inductor.compile_threads = 1
 
 
 def _swap(function: object, graph: ModuleType) -> None:

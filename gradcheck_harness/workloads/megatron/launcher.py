@@ -39,7 +39,7 @@ def become_launcher(
     server = socket.create_server(("127.0.0.1", 0))
     port = server.getsockname()[1]
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OF_OTHER_LAUNCHERS)}
-    shared = start.UNLESS_SET | _shared_tuning() | inherited | job.environment
+    shared = start.UNLESS_SET | inherited | job.environment
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
     shared["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     # torch and TE have read some variables already, and importing them again takes 20 s.
@@ -58,11 +58,6 @@ def become_launcher(
         if code := os.waitstatus_to_exitcode(os.wait()[1]):
             os._exit(code if code > 0 else 128 - code)
     os._exit(0)
-
-
-def _shared_tuning() -> dict[str, str]:
-    """So the runs tune alike. Megatron's deterministic mode wants the usual cache spelled out."""
-    return {"TRITON_CACHE_AUTOTUNING": "1", "TRITON_CACHE_DIR": str(Path.home() / ".triton/cache")}
 
 
 def _place(number: int, gpus: tuple[str, ...]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 It gives `pretrain` the two things that a script must: a dataset and a forward step.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -73,6 +74,8 @@ def _embedding_ranks(pipeline: list[int]) -> list[int]:
 
 
 def main() -> None:
+    # Megatron imports it if it can, for tokenizers that no job has. That takes half of a run.
+    sys.modules.setdefault("transformers", None)  # type: ignore[arg-type]
     args = arguments.parse_and_validate_args()
     config = argument_utils.pretrain_cfg_container_from_args(
         args,

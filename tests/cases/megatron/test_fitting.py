@@ -179,7 +179,7 @@ def test_the_counts_of_a_grid_become_flags():
     words = str(job_of(case))
     for part in (
         *("--num-layers 12 ", "--num-virtual-stages-per-pipeline-rank 2", "--global-batch-size 16"),
-        *("--fp8-recipe tensorwise", "--cuda-graph-impl transformer_engine", "--train-iters 6"),
+        *("--fp8-recipe tensorwise", "--cuda-graph-impl transformer_engine", "--train-iters 5"),
     ):
         assert part in words
     assert (ranks_for(case), conflict(case)) == (4, None)
@@ -218,6 +218,17 @@ def test_further_flags_that_would_mislead_are_refused(cli, flags, words):
 def test_a_job_without_batch_sizes_gets_several_microbatches():
     flags = fit(Job.from_text("--num-layers 4")).job.flags
     assert flags.number("--global-batch-size") == 4 * flags.number("--micro-batch-size")
+
+
+def test_the_warm_up_leaves_three_steps_on_graphs():
+    flags = fit(Job.from_text("--cuda-graph-impl local --cuda-graph-warmup-steps 50")).job.flags
+    assert flags.number("--train-iters") - flags.number("--cuda-graph-warmup-steps") == 3
+
+
+@pytest.mark.parametrize(("impl", "batches"), [("transformer_engine", 1), ("full_iteration", 4)])
+def test_an_evaluation_is_long_enough_to_replay_its_own_graph(impl, batches):
+    job = Job.from_text(f"--cuda-graph-impl {impl} --eval-interval 100 --eval-iters 10")
+    assert fit(job).job.flags.number("--eval-iters") == batches
 
 
 def test_too_few_steps_for_a_capture_are_refused():

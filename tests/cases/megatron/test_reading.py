@@ -21,7 +21,7 @@ FITTED = """
     --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 2
     --expert-model-parallel-size 2 --micro-batch-size 1 --global-batch-size 12
     --cuda-graph-impl transformer_engine --cuda-graph-modules attn moe_router
-    --cuda-graph-warmup-steps 2 --eval-iters 0 --eval-interval 6 --train-iters 6 --lr 1e-3
+    --cuda-graph-warmup-steps 2 --eval-iters 0 --eval-interval 5 --train-iters 5 --lr 1e-3
     --lr-decay-style constant --tokenizer-type NullTokenizer --vocab-size 1024 --num-workers 0
     --log-interval 1 --rerun-mode disabled --mock-data --no-one-logger
     --no-check-for-nan-in-loss-and-grad --te-rng-tracker
@@ -143,3 +143,4 @@ def test_no_form_takes_a_secret_from_the_environment(cli, tmp_path, monkeypatch,
     (tmp_path / "job").write_text(text.replace("NAME", variable))
     finished = cli("megatron", "job", "--plan")
     assert (finished.code, "hush" in finished.out + finished.err) == (2, False), finished
+    assert "in the environment" not in finished.err  # which would not help

@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 
+import psutil
 import pytest
 
 from gradcheck_harness import verify
@@ -17,7 +18,7 @@ EXAMPLE = ROOT / "examples/megatron_job.sh"
 
 def test_the_example_passes(cli):
     finished = cli("megatron", EXAMPLE, "--strict")
-    assert (finished.code, "on 4 ranks over 6 steps" in finished.out) == (0, True), finished
+    assert (finished.code, "on 4 ranks over 5 steps" in finished.out) == (0, True), finished
 
 
 def test_the_residual_in_fp32_is_named_among_the_examples_flags(cli):
@@ -31,6 +32,33 @@ def test_a_grid_says_when_the_founding_bug_strikes(cli):
     grid = "--chunks", "1,2", "--microbatches", "1,4", "--layers", "1,2"
     finished = cli("verify", "--workload", "megatron", "--graph-source", "1.13.0", *grid)
     assert "fails exactly when layers ≥ 2 and microbatches ≥ 4" in finished.out, finished
+
+
+def test_under_nccl_the_first_rank_to_fail_is_named_and_no_process_is_left(
+    cli, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MEGATRON_PIDS", str(tmp_path / "pids"))
+    faults = {
+        "raise:1:graphed": "The graphed run on rank 1 raised ValueError at faulty_pretrain.py",
+        "kill:1:eager": "The eager run on rank 1 died",
+        "hang:1:eager": "The eager run on rank 1 hangs at faulty_pretrain.py",
+        "hang:0:eager --tensor-model-parallel-size 2": "on rank 0 hangs at faulty_pretrain.py",
+    }
+    (tmp_path / "faults.toml").write_text(f"""
+        [[grid]]
+        entry = "{ROOT / "tests/data/faulty_pretrain.py"}"
+        chunks = 1
+        microbatches = 2
+        layers = 1
+        megatron_flags = {[f"MEGATRON_FAULT={fault}" for fault in faults]}
+    """)
+    finished = cli("verify", "faults.toml", "--timeout", "30")
+    rows = read_csv("reports/latest/cases.csv")
+    assert (finished.code, [row["status"] for row in rows]) == (3, ["error"] * 4), finished
+    for row, words in zip(rows, faults.values(), strict=True):
+        assert words in row["reason"]
+    ranks = list(map(int, (tmp_path / "pids").read_text().split()))
+    assert (len(ranks), any(map(psutil.pid_exists, ranks))) == (12, False)
 
 
 def test_the_known_verdicts_hold():

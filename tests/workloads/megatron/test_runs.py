@@ -23,12 +23,12 @@ def check(cli, *flags, options=("--no-search",)):
 def test_a_healthy_job_is_compared_on_every_rank_at_every_step(cli, tmp_path):
     flags = *PIPELINE, "--eval-interval", "100", "--eval-iters", "10", "--tp-comm-overlap"
     finished, row = check(cli, *flags, "--save", "checkpoints")
-    assert (finished.code, row["status"], row["replays"]) == (0, "pass", "128"), finished
+    assert (finished.code, row["status"], row["replays"]) == (0, "pass", "96"), finished
     assert "PARTLY VERIFIED: 1 pass; not checked: --tp-comm-overlap" in finished.out
     assert "checked with TE's graphs on" in finished.out
     rows = read_csv(OUT / "gradients.csv")
     seen = {(r["tensor"], r["kind"], r["rank"], r["step"]) for r in rows}
-    for step in "123456":
+    for step in "12345":
         for layer in range(4):
             place = str(layer // 2), step
             assert (f"decoder.layers.{layer}.linear.weight", "param_grad", *place) in seen
