@@ -52,7 +52,8 @@ def other_training(eager: Recording, graphed: Recording, first: TensorRow) -> Fa
     """Return the failure, if the runs part before any graph exists."""
     if start := other_start(eager, graphed):
         return start
-    if any(0 < rank.first_capture <= first.step for rank in graphed.remarks):
+    captured = any(0 < rank.first_capture <= first.step for rank in graphed.remarks)
+    if captured or tracker_to_blame(eager, graphed, first):
         return None
     ours, theirs = (run.remarks[first.rank].optimizer_settings for run in (eager, graphed))
     changed = [
@@ -66,6 +67,13 @@ def other_training(eager: Recording, graphed: Recording, first: TensorRow) -> Fa
         tensor=first.tensor,
         subject=", ".join(changed),
     )
+
+
+def tracker_to_blame(eager: Recording, graphed: Recording, first: TensorRow) -> bool:
+    """Return whether the runs part when all that sets them apart is the graphs' RNG tracker."""
+    ours, theirs = eager.remarks[first.rank], graphed.remarks[first.rank]
+    replayed = any(s <= first.step for rank in graphed.remarks for s in rank.replaying_steps)
+    return theirs.graph_safe_tracker and not ours.graph_safe_tracker and not replayed
 
 
 def streams_differ(eager: Recording, graphed: Recording, step: int) -> bool:

@@ -3,6 +3,11 @@
 from ..failure import Failure
 
 NOT_THE_GRAPHS = "That is without any graph, so the fault is Megatron's or the flags'."
+TRACKER = "RNG tracker"
+TRACKER_REDRAWS = (
+    " No graph had run yet. Graphs turn on an RNG tracker that recomputation does not rewind, so "
+    "it draws other random numbers than the forward did."
+)
 
 
 def sentence(failure: Failure, tensor: str) -> str | None:

@@ -8,7 +8,7 @@ from ..cases.launch import Launch
 from ..cases.limits import MAX_STEPS
 from ..failure import Failure, Run
 from ..sources.files import GraphSource
-from . import alignment, blame, compare
+from . import alignment, blame, compare, job_wording
 from .diagnosis import Evidence, diagnose
 from .exceptions import Raised
 from .listing import measured_part
@@ -117,6 +117,8 @@ class ProgramTrial(Trial):
         failure = blame.with_mistake(failure, watched, (explained[0].step, first.step))
         if not failure.mistake and alignment.streams_differ(eager, graphed, first.step):
             failure = replace(failure, subject="random numbers")
+        if alignment.tracker_to_blame(eager, graphed, first):
+            failure = replace(failure, subject=job_wording.TRACKER)
         return failed(replace(result, differences=explained), failure)
 
     def _instability(

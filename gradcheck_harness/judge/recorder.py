@@ -84,6 +84,8 @@ class Remarks:
     # Only programs have the rest.
     random_states: list[int] = field(default_factory=list)
     """A digest of torch's generators at each step."""
+    graph_safe_tracker: bool = False
+    """Whether Megatron's RNG tracker is of the kind that graphs need."""
     first_capture: int = 0
     """The step in which a graph was first captured."""
     replaying_steps: list[int] = field(default_factory=list)

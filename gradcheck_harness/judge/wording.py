@@ -37,6 +37,8 @@ def tensor_name(row: TensorRow, ranks: int = 1) -> str:
 def _sentence(failure: Failure, result: CaseResult) -> str:
     place = f" at {failure.place}" if failure.place else ""
     match failure.kind:
+        case "wrong numbers" if result.is_job and failure.subject == job_wording.TRACKER:
+            return _wrong_numbers(failure, result) + job_wording.TRACKER_REDRAWS
         case "wrong numbers":
             return _wrong_numbers(failure, result) + script_wording.cause_sentence(failure)
         case "unstable" if result.command:

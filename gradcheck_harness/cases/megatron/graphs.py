@@ -2,7 +2,7 @@
 
 from ..limits import MAX_STEPS
 from .job import Flags
-from .names import EXPERT_OVERLAP, EXPERTS, IMPL, MODULES, WARM_UP
+from .names import DROPOUTS, EXPERT_OVERLAP, EXPERTS, IMPL, MODULES, WARM_UP
 from .patterns import has_dense_layers
 
 IMPLS = ("transformer_engine", "local", "full_iteration")
@@ -69,4 +69,11 @@ def without_graphs(flags: Flags) -> Flags:
     eager = Flags({flag: words for flag, words in flags.items() if not flag.startswith(graphing)})
     if "--optimizer-cuda-graph" in flags:  # it also picks Adam's kernels, so it stays and waits
         eager.put(WARM_UP, MAX_STEPS + 1)
+    if _may_redraw(flags):  # the graphs' tracker would make the eager run just as wrong
+        eager.remove("--te-rng-tracker")
     return eager
+
+
+def _may_redraw(flags: Flags) -> bool:
+    draws = any(map(flags.fraction, (*DROPOUTS, "--moe-input-jitter-eps")))
+    return draws and bool(recomputed(flags) or flags.text("--recompute-granularity") == "full")

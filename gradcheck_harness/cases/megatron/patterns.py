@@ -8,6 +8,7 @@ from typing import TypeVar
 from ...errors import UsageError
 from ..limits import MAX_LAYERS
 from .job import Flags
+from .names import LAYERS
 
 T = TypeVar("T")
 _PERIODIC = (
@@ -39,11 +40,19 @@ def has_dense_layers(flags: Flags) -> bool:
     return 0 in pattern(flags, flag) if "[" in flags.text(flag) else flags.number(flag) > 1
 
 
+def ends_dense(flags: Flags) -> bool:
+    flag = "--moe-layer-freq"
+    if "[" in flags.text(flag):
+        return not pattern(flags, flag)[-1]
+    return bool((flags.number(LAYERS) - 1) % max(1, flags.number(flag)))
+
+
 def resampled(values: list[T], length: int) -> list[T]:
     """Keep the runs of like layers in their order, and let the longest take up the slack."""
     if len(values) == length:
         return values
-    runs = [(value, len(list(alike))) for value, alike in groupby(values)][:length]
+    runs = [(value, len(list(alike))) for value, alike in groupby(values)]
+    del runs[length - 1 : -1]
     longest = max(range(len(runs)), key=lambda index: runs[index][1])
     return [
         value

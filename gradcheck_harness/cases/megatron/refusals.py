@@ -6,8 +6,8 @@ from typing import NamedTuple
 from .depth import chunks_of
 from .graphs import has_fixed_capacity, impl_of, modules_of, recomputed
 from .job import Flags
-from .names import DROPOUTS, EXPERT, EXPERT_OVERLAP, EXPERTS, PIPELINE, TENSOR
-from .patterns import has_dense_layers
+from .names import CONTEXT, DROPOUTS, EXPERT, EXPERT_OVERLAP, EXPERTS, PIPELINE, TENSOR
+from .patterns import ends_dense, has_dense_layers
 
 _RECOMPUTE = (
     *("--recompute-granularity", "--recompute-activations", "--recompute-modules"),
@@ -88,6 +88,10 @@ def _of_experts(flags: Flags) -> _Rules:
             "the experts' overlap needs bf16 or fp16",
         ),
         (
+            overlaps and flags.number("--mtp-num-layers") and ends_dense(flags),
+            "the experts' overlap allows multi-token prediction only after an MoE layer",
+        ),
+        (
             {"--delay-wgrad-compute", "--overlap-grad-reduce"} <= flags.keys()
             and "attn" in parts
             and "--disable-bias-linear" not in flags,
@@ -108,6 +112,10 @@ def _of_the_rest(flags: Flags) -> _Rules:
         (
             "--fp32-residual-connection" in flags and flags.keys().isdisjoint(("--bf16", "--fp16")),
             "a residual in fp32 needs bf16 or fp16",
+        ),
+        (
+            flags.number(CONTEXT) > 1 and flags.keys().isdisjoint(("--bf16", "--fp16")),
+            "TE has no attention for context parallelism in fp32",
         ),
         (
             chunks_of(flags) > 1 == flags.number(PIPELINE),

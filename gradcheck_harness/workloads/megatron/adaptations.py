@@ -1,5 +1,6 @@
 """All that is changed in Megatron's surroundings. Both runs get the same, but for the graph.py."""
 
+import ctypes
 import inspect
 import sys
 from collections.abc import Callable
@@ -19,12 +20,15 @@ from ..script.startup import after_import
 from ..stack.fp8 import require_recipe
 
 _NAME = "make_graphed_callables"
+_CU_CTX_SCHED_BLOCKING_SYNC = 4
 _NO_APEX = "APEX is not installed, so the output layer adds up its gradient without fusion."
 
 
 def adapt(flags: Flags, source: GraphSource | None, link: Link) -> None:
     if not link.order.emulated and (recipe := recipe_of(flags)):
         require_recipe(recipe)
+    if not link.order.emulated:
+        _sleep_while_waiting()
     after_import("megatron.core.datasets.utils", _skip_needless_build)
     after_import("megatron.core.tensor_parallel.layers", partial(_do_without_apex, link))
     after_import("triton.runtime.autotuner", _tune_alike)
@@ -34,6 +38,13 @@ def adapt(flags: Flags, source: GraphSource | None, link: Link) -> None:
             raise Unsupported(f"the graph.py of {source.name} has no delayed weight gradients")
         swap = partial(_swap, partial(_make_graphs, source, link.order.emulated))
         after_import("transformer_engine.pytorch.graph", swap)
+
+
+def _sleep_while_waiting() -> None:
+    """Ranks on one GPU mostly wait for their turn, and by default each would spin on a core."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.cuInit(0)
+    driver.cuDevicePrimaryCtxSetFlags_v2(0, _CU_CTX_SCHED_BLOCKING_SYNC)
 
 
 def _skip_needless_build(utils: ModuleType) -> None:

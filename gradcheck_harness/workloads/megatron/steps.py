@@ -2,8 +2,6 @@
 
 import inspect
 import os
-import sys
-import zlib
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Any
@@ -19,13 +17,14 @@ from ..script.graphs import Graphs
 from ..script.link import Link
 from ..script.messages import Stepping
 from . import tensors
+from .random_states import RandomStates
 
 
 class Steps:
     def __init__(self, link: Link, scales_loss: bool) -> None:
         self._link, self._graphs = link, Graphs(link, [])
         self._role: Role = "scaled" if scales_loss else "value"
-        self._seeds: dict[str, int] = {}
+        self._random = RandomStates()
 
     def watch(self, training: Any) -> None:
         for name, recorded in ("train_step", self._train), ("evaluate", self._evaluate):
@@ -36,8 +35,8 @@ class Steps:
         given = inspect.signature(train_step).bind(*args, **kwargs).arguments
         chunks, optimizer = given["model"], given["optimizer"]
         link, step = self._link, self._link.recorder.step
-        link.send(Stepping(step))
-        self._note_random_state(step)
+        link.send(Stepping(step - 1))
+        self._random.note(link.remarks, step, link.order.request.reseed)
         if step == 1:
             self._take(tensors.weights(tensors.parameters(chunks)), "weight", "start")
         self._graphs.new_replays.clear()  # an evaluation's prove nothing about gradients
@@ -82,25 +81,3 @@ class Steps:
         recorder = self._link.recorder
         keyed = {Key(name, kind, recorder.rank, role): tensor for name, tensor in named.items()}
         recorder.add_snapshot(Snapshot.take(keyed, self._link.keeps, in_graph=False))
-
-    def _note_random_state(self, step: int) -> None:
-        """At a step's start, since a capture that shifts the stream comes after the step's draws.
-
-        New seeds follow from Megatron's own, so that ranks which must draw alike still do.
-        """
-        generators = _generators()
-        for name, generator in generators.items():
-            first = self._seeds.setdefault(name, generator.initial_seed())
-            if self._link.order.request.reseed:
-                generator.manual_seed(zlib.crc32(repr((first, step)).encode()))
-        states = b"".join(bytes(g.get_state().tolist()) for g in generators.values())
-        self._link.remarks.random_states.append(zlib.crc32(states))
-
-
-def _generators() -> dict[str, torch.Generator]:
-    found = {"host": torch.default_generator}
-    if torch.cuda.is_initialized():
-        found["device"] = torch.cuda.default_generators[torch.cuda.current_device()]
-    if random := sys.modules.get("megatron.core.tensor_parallel.random"):
-        found |= random.get_cuda_rng_tracker().get_states()
-    return {name: state for name, state in found.items() if isinstance(state, torch.Generator)}

@@ -13,11 +13,17 @@ from gradcheck_harness.cases.megatron.graphs import has_fixed_capacity, recomput
 from gradcheck_harness.cases.megatron.job import Job
 from gradcheck_harness.cases.megatron.of_case import job_of, parts_of, ranks_for
 from gradcheck_harness.cases.megatron.options import options
+from gradcheck_harness.cases.megatron.patterns import resampled
+from gradcheck_harness.cases.megatron.refusals import refusals
 from gradcheck_harness.cases.rules import conflict, make_case
 from gradcheck_harness.errors import UsageError
 
 from ...helpers import shipped
 
+OVERLAPPED_MTP = (
+    "--bf16 --num-experts 4 --expert-model-parallel-size 2 --overlap-moe-expert-parallel-comm "
+    "--cuda-graph-modules attn --mtp-num-layers 1"
+)
 KINDS = {
     "tensor": "--tensor-model-parallel-size",
     "pipeline": "--pipeline-model-parallel-size",
@@ -231,6 +237,24 @@ def test_an_evaluation_is_long_enough_to_replay_its_own_graph(impl, batches):
     assert fit(job).job.flags.number("--eval-iters") == batches
 
 
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--context-parallel-size 2", "in fp32"),
+        (f"{OVERLAPPED_MTP} --moe-layer-freq 2", "only after an MoE layer"),
+        (f"{OVERLAPPED_MTP} --moe-layer-freq [1,1,1,0]", "only after an MoE layer"),
+        (f"{OVERLAPPED_MTP} --moe-layer-freq [0,1,1,1]", ""),
+    ],
+)
+def test_what_megatron_refuses_only_at_its_first_step(flags, words):
+    job = Job.from_text(f"--num-layers 4 --position-embedding-type rope {flags}")
+    assert [words in refusal.reason for refusal in refusals(job.flags)] == [True] * bool(words)
+
+
+def test_a_pattern_keeps_its_last_layer_whose_kind_the_prediction_layers_take():
+    assert resampled([0, 1] * 30, 5) == [0, 1, 0, 1, 1]
+
+
 def test_too_few_steps_for_a_capture_are_refused():
     with pytest.raises(UsageError, match="Use 5 or more"):
         fit(Job.from_text("--num-layers 4"), steps=2)
@@ -246,12 +270,18 @@ def test_every_shipped_job_can_run_within_eight_ranks(config):
 
 def has_known_trigger(case):
     flags = job_of(case).flags
-    positions = flags.text("--position-embedding-type")
+    positions, drops = (
+        flags.text("--position-embedding-type"),
+        flags.fraction("--attention-dropout"),
+    )
+    if drops and ("core_attn" in recomputed(flags) or "--recompute-method" in flags):
+        return True
     if case.graph_impl == "transformer_engine":
         is_bf16 = "--bf16" in flags and "--fp32-residual-connection" not in flags
         return not is_bf16 or positions == "yarn" or case.graph_source == "1.13.0"
     return case.graph_impl == "local" and (
-        (case.pp_size > 1 and positions == "rope")
+        case.pp_size > 1
+        or bool(drops and flags.number("--eval-iters"))
         or (case.recipe != "none" and "mlp" in recomputed(flags))
         or ("--num-experts" in flags and not has_fixed_capacity(flags))
     )

@@ -13,6 +13,7 @@ for name in ("num-layers", "global-batch-size", "micro-batch-size", "train-iters
 for name in ("pipeline-model-parallel-size", "cuda-graph-warmup-steps", "eval-interval"):
     parser.add_argument(f"--{name}", type=int, default=1)
 parser.add_argument("--hidden-dropout", type=float, default=0.0)
+parser.add_argument("--recompute-granularity")
 parser.add_argument("--cuda-graph-impl", default="none")
 parser.add_argument("--cuda-graph-modules", choices=["attn", "mlp"])
 parser.add_argument("--fp32-residual-connection", action="store_true")

@@ -62,4 +62,4 @@ def test_under_nccl_the_first_rank_to_fail_is_named_and_no_process_is_left(
 
 
 def test_the_known_verdicts_hold():
-    verify(ROOT / "configs/megatron-known.toml", strict=True).assert_verified()
+    verify(ROOT / "configs/megatron-known.toml", strict=True, timeout=60).assert_verified()

@@ -11,6 +11,7 @@ from ...helpers import ROOT, read_csv, verdicts
 
 TOY = ("--device", "cpu", "--entry", ROOT / "tests/data/toy_megatron/pretrain_gpt.py")
 PIPELINE = ("--pipeline-model-parallel-size", "2")
+RECOMPUTED_DROPOUT = "--hidden-dropout 0.5 --recompute-granularity"
 OUT = Path("reports/megatron")
 
 
@@ -80,6 +81,8 @@ def test_the_rank_whose_backward_went_wrong_is_blamed_and_the_printed_command_re
     ("flags", "status", "words"),
     [
         ("--hidden-dropout 0.5 --cuda-graph-impl local", "pass", "seeded anew at each step"),
+        (f"{RECOMPUTED_DROPOUT} selective --cuda-graph-impl local", "pass", "seeded anew"),
+        (f"{RECOMPUTED_DROPOUT} full --cuda-graph-impl full_iteration", "fail", "RNG tracker"),
         ("MEGATRON_TOY_FAULT=buffer:0:graphed", "fail", "decoder.layers.0.expert_bias"),
         ("MEGATRON_TOY_FAULT=noise:0:eager", "unstable", "does not repeat itself"),
         ("--cuda-graph-impl local --cuda-graph-modules attn", "error", "replayed no graph"),
@@ -105,6 +108,7 @@ def test_the_first_rank_to_fail_is_named_and_no_process_is_left(cli, fault, word
     finished, row = check(cli, *PIPELINE, f"MEGATRON_TOY_FAULT={fault}", options=options)
     assert (finished.code, row["status"]) == (3, "error")
     assert words in row["reason"]
+    assert "hang" not in fault or "after 3 steps" in row["reason"]
     started = psutil.Process().children(recursive=True)
     assert not [p for p in started if p.status() != "zombie" and "gradcheck-" in _folder(p)]
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import torch
 from torch import distributed, nn
 
+from megatron.core.tensor_parallel import random
+
 WIDTH = 8
 
 
@@ -96,7 +98,7 @@ def train_step(args, model, optimizer, iteration):
         given = torch.randn(2, WIDTH, generator=args.data)
         if not first:
             distributed.recv(given, args.rank - 1)
-        hidden = given.requires_grad_()
+        hidden = given.requires_grad_() * (1 + random.draw() if args.hidden_dropout else 1)
         for layer in layers:
             if layer.graphs and args.fp32_residual_connection and args.cuda_graph_impl != "local":
                 hidden = hidden.bfloat16().float()
@@ -111,6 +113,8 @@ def train_step(args, model, optimizer, iteration):
         gradient = hidden.detach().clone()
         if not last:
             distributed.recv(gradient, args.rank + 1)
+        if args.recompute_granularity == "full" and args.hidden_dropout and random.GRAPH_SAFE:
+            gradient *= 1 + random.draw()  # whose recomputation draws anew
         hidden.backward(gradient)
         if not first:
             distributed.send(given.grad.clone(), args.rank - 1)
