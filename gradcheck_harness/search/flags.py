@@ -24,7 +24,8 @@ def fewest_flags(
         return [c if c and known[c].fails_like(failure) else None for c in tried]
 
     # Parallelism goes first: with fewer ranks, more trials run side by side.
-    if kinds := [name for name in optional_parts(case) if name in PARALLELISM]:
+    if processes(case) > 1:
+        kinds = [name for name in optional_parts(case) if name in PARALLELISM]
         case = fail_without([kinds])[0] or case
     groups = 2
     while parts := list(optional_parts(case)):

@@ -69,11 +69,21 @@ def without_graphs(flags: Flags) -> Flags:
     eager = Flags({flag: words for flag, words in flags.items() if not flag.startswith(graphing)})
     if "--optimizer-cuda-graph" in flags:  # it also picks Adam's kernels, so it stays and waits
         eager.put(WARM_UP, MAX_STEPS + 1)
-    if _may_redraw(flags):  # the graphs' tracker would make the eager run just as wrong
+    if _recomputes_a_draw(flags):  # the graphs' tracker would make the eager run just as wrong
         eager.remove("--te-rng-tracker")
     return eager
 
 
-def _may_redraw(flags: Flags) -> bool:
-    draws = any(map(flags.fraction, (*DROPOUTS, "--moe-input-jitter-eps")))
-    return draws and bool(recomputed(flags) or flags.text("--recompute-granularity") == "full")
+def _recomputes_a_draw(flags: Flags) -> bool:
+    attention, hidden, jitter = map(flags.fraction, (*DROPOUTS, "--moe-input-jitter-eps"))
+    if flags.text("--recompute-granularity") == "full":
+        return bool(attention or hidden or jitter)
+    return any({"core_attn": attention, "moe": jitter}.get(part) for part in recomputed(flags))
+
+
+def shifts_within_steps(flags: Flags) -> bool:
+    """TE's attention moves the random stream even without dropout, and so does its recomputation.
+
+    A layer's graph recomputes nothing, so the next microbatch draws other numbers there.
+    """
+    return "core_attn" in recomputed(flags) and impl_of(flags) != "full_iteration"

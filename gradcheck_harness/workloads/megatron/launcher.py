@@ -10,7 +10,7 @@ from typing import NoReturn
 import torch
 
 from ...cases.case import Case
-from ...cases.megatron.graphs import without_graphs
+from ...cases.megatron.graphs import shifts_within_steps, without_graphs
 from ...cases.megatron.of_case import job_of, ranks_for
 from ...sources.files import GraphSource
 from ..script import start
@@ -32,7 +32,8 @@ def become_launcher(
     job, ranks = job_of(case), ranks_for(case)
     flags = job.flags if order.run == "graphed" else without_graphs(job.flags)
     entry = str(Path(case.entry).absolute()) if case.entry else ""
-    task = rank.Task(order, flags, entry, source, [str(Path(p).absolute()) for p in sys.path])
+    import_path = [str(Path(p).absolute()) for p in sys.path]
+    task = rank.Task(order, flags, entry, source, import_path, shifts_within_steps(job.flags))
     (folder / rank.TASK).write_bytes(pickle.dumps(task))
 
     # This process holds the port from the start, or a job beside this one could take it.

@@ -30,6 +30,7 @@ class Task(NamedTuple):
     entry: str
     source: GraphSource | None
     import_path: list[str]
+    shifts_within_steps: bool
 
 
 def main(folder: str) -> NoReturn:
@@ -56,7 +57,8 @@ def _train(task: Task, link: Link, folder: Path) -> None:
     sys.argv = [task.entry or _OWN_ENTRY, *task.flags.words()]
     argparse.ArgumentParser.error = _refuse  # type: ignore[method-assign,assignment]
     adaptations.adapt(task.flags, task.source, link)
-    after_import("megatron.training.training", Steps(link, "--fp16" in task.flags).watch)
+    steps = Steps(link, "--fp16" in task.flags, task.shifts_within_steps)
+    after_import("megatron.training.training", steps.watch)
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
     except SystemExit as end:

@@ -19,12 +19,14 @@ from ..script.messages import Stepping
 from . import tensors
 from .random_states import RandomStates
 
+_FORWARD = "forward_step_func"
+
 
 class Steps:
-    def __init__(self, link: Link, scales_loss: bool) -> None:
+    def __init__(self, link: Link, scales_loss: bool, shifts_within_steps: bool) -> None:
         self._link, self._graphs = link, Graphs(link, [])
         self._role: Role = "scaled" if scales_loss else "value"
-        self._random = RandomStates()
+        self._random, self._shifts_within_steps = RandomStates(link), shifts_within_steps
 
     def watch(self, training: Any) -> None:
         for name, recorded in ("train_step", self._train), ("evaluate", self._evaluate):
@@ -32,16 +34,18 @@ class Steps:
             setattr(training, name, wraps(real)(partial(recorded, real)))
 
     def _train(self, train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(train_step).bind(*args, **kwargs).arguments
-        chunks, optimizer = given["model"], given["optimizer"]
+        call = inspect.signature(train_step).bind(*args, **kwargs)
+        chunks, optimizer = call.arguments["model"], call.arguments["optimizer"]
+        if self._shifts_within_steps:
+            call.arguments[_FORWARD] = partial(self._forward, call.arguments[_FORWARD])
         link, step = self._link, self._link.recorder.step
         link.send(Stepping(step - 1))
-        self._random.note(link.remarks, step, link.order.request.reseed)
+        self._random.begin_step()
         if step == 1:
             self._take(tensors.weights(tensors.parameters(chunks)), "weight", "start")
         self._graphs.new_replays.clear()  # an evaluation's prove nothing about gradients
         with mock.patch.object(optimizer, "step", partial(self._update, chunks, optimizer.step)):
-            result = train_step(*args, **kwargs)
+            result = train_step(*call.args, **call.kwargs)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # as Megatron's own logging is about to
         self._take(tensors.weights(tensors.parameters(chunks)), "weight")
@@ -53,6 +57,10 @@ class Steps:
             link.finish(at_limit=True)
             os._exit(0)  # with a pipeline, Megatron's orderly exit can hang
         return result
+
+    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._random.note()
+        return forward(*args, **kwargs)
 
     def _update(self, chunks: Any, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The gradients are final here, and not yet clipped."""

@@ -82,6 +82,7 @@ def test_the_rank_whose_backward_went_wrong_is_blamed_and_the_printed_command_re
     [
         ("--hidden-dropout 0.5 --cuda-graph-impl local", "pass", "seeded anew at each step"),
         (f"{RECOMPUTED_DROPOUT} selective --cuda-graph-impl local", "pass", "seeded anew"),
+        (f"{RECOMPUTED_DROPOUT} selective --attention-dropout 0", "pass", "seeded anew"),
         (f"{RECOMPUTED_DROPOUT} full --cuda-graph-impl full_iteration", "fail", "RNG tracker"),
         ("MEGATRON_TOY_FAULT=buffer:0:graphed", "fail", "decoder.layers.0.expert_bias"),
         ("MEGATRON_TOY_FAULT=noise:0:eager", "unstable", "does not repeat itself"),

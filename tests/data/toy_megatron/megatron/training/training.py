@@ -86,7 +86,11 @@ def plant(args, layers):
         layers[0].linear.bias.data += int.from_bytes(os.urandom(3), "big") / 2**26
 
 
-def train_step(args, model, optimizer, iteration):
+def forward_step(args, given):
+    return given.requires_grad_() * (1 + random.draw() if args.hidden_dropout else 1)
+
+
+def train_step(forward_step_func, args, model, optimizer, iteration):
     layers, stage = model[0].module.decoder.layers, args.stage
     first, last = stage == 0, stage == args.pipeline_model_parallel_size - 1
     for parameter in optimizer.parameters:
@@ -98,7 +102,7 @@ def train_step(args, model, optimizer, iteration):
         given = torch.randn(2, WIDTH, generator=args.data)
         if not first:
             distributed.recv(given, args.rank - 1)
-        hidden = given.requires_grad_() * (1 + random.draw() if args.hidden_dropout else 1)
+        hidden = forward_step_func(args, given)
         for layer in layers:
             if layer.graphs and args.fp32_residual_connection and args.cuda_graph_impl != "local":
                 hidden = hidden.bfloat16().float()
@@ -108,6 +112,8 @@ def train_step(args, model, optimizer, iteration):
         if not last:
             distributed.send(hidden.detach().clone(), args.rank + 1)
         passes.append((given, hidden))
+        if args.recompute_granularity == "selective" and not layers[0].graphs:
+            random.draw()  # as a recomputed attention does, dropout or not
     loss = sum(hidden.detach().square().sum() for _, hidden in passes)
     for given, hidden in passes:
         gradient = hidden.detach().clone()
@@ -141,6 +147,6 @@ def pretrain(args):
     for iteration in range(args.train_iters):
         if has_graphs and iteration == args.cuda_graph_warmup_steps:
             capture(args, model[0].module.decoder.layers)
-        train_step(args, model, optimizer, iteration)
+        train_step(forward_step, args, model, optimizer, iteration)
         if args.eval_iters and (iteration + 1) % args.eval_interval == 0:
             evaluate(model)
