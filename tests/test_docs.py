@@ -63,6 +63,16 @@ def test_the_references_are_complete():
         assert f"`{column}`" in reports
 
 
+def test_each_defect_of_megatron_has_a_known_job_and_a_command_that_plans(cli):
+    page = PAGES[ROOT / "docs/megatron-defects.md"]
+    known = load_plan(ROOT / "configs/megatron-known.toml", {})
+    reasons = [item.expected.reason for item in known if item.expected]
+    names = {reason.partition(":")[0] for reason in reasons if ":" in reason}
+    assert names == set(re.findall(r"^## (.*)", page, re.MULTILINE))
+    for flags in re.findall(r"^gradcheck megatron (-- .*)", page, re.MULTILINE):
+        assert cli("megatron", "--plan", "--strict", *flags.split()).code == 0
+
+
 def test_each_finding_has_a_command_that_a_config_holds_to_account():
     configs = [ROOT / f"configs/{name}.toml" for name in ("known-defects", "upstream-reports")]
     listed = [item for config in configs for item in load_plan(config, {}) if item.expected]

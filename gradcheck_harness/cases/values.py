@@ -29,7 +29,7 @@ class Kind:
     choices: tuple[Any, ...] = ()
     has_ranges: bool = False
     separator: str | None = "[,;]"
-    parts: Callable[[str], list[str]] | None = None
+    parts: Callable[[str], tuple[str, ...]] | None = None
     """For a value that is a list of settings, which `NAME.part` keys of a grid may add up to."""
 
     def read_all(self, raw: object, folder: Path) -> list[Any]:

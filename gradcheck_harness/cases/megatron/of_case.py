@@ -36,9 +36,10 @@ _RECIPES = {
 }
 
 
-def parts_of(text: str) -> list[str]:
+@lru_cache(maxsize=256)
+def parts_of(text: str) -> tuple[str, ...]:
     """Return each variable, and each flag with its words."""
-    return list(Job.from_text(text).parts().values())
+    return tuple(Job.from_text(text).parts().values())
 
 
 def read_further_flags(text: str, _: Path) -> str:
