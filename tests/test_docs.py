@@ -14,7 +14,7 @@ from gradcheck_harness.cases.ids import parse_id
 from gradcheck_harness.report.tables import CASE_COLUMNS, GRADIENT_COLUMNS
 from scripts import axes_page
 
-from .helpers import ROOT, run
+from .helpers import ROOT, run, shipped
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md")}
@@ -65,8 +65,7 @@ def test_the_references_are_complete():
 
 def test_each_defect_of_megatron_has_a_known_job_and_a_command_that_plans(cli):
     page = PAGES[ROOT / "docs/megatron-defects.md"]
-    known = load_plan(ROOT / "configs/megatron-known.toml", {})
-    reasons = [item.expected.reason for item in known if item.expected]
+    reasons = [item.expected.reason for item in shipped("megatron-known") if item.expected]
     names = {reason.partition(":")[0] for reason in reasons if ":" in reason}
     assert names == set(re.findall(r"^## (.*)", page, re.MULTILINE))
     for flags in re.findall(r"^gradcheck megatron (-- .*)", page, re.MULTILINE):

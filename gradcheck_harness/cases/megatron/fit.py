@@ -13,12 +13,11 @@ from .options import options, release
 from .parallel import DATA, Sizes, fit_parallelism, ranks_of, replicas_of, sizes_of
 from .patterns import fit_patterns
 from .refusals import refusals
-from .sizes import fit_batch, fit_sizes
+from .sizes import WARM_UP_STEPS, fit_batch, fit_sizes
 from .unknown import as_written, unknowns
 
-_WARM_UP_STEPS = 2
 _GRAPHED_STEPS = 3  # a defect can be right on the first replay
-USUAL_STEPS = _WARM_UP_STEPS + _GRAPHED_STEPS
+USUAL_STEPS = WARM_UP_STEPS + _GRAPHED_STEPS
 _SMALL_JOB = {
     LAYERS: 4,
     names.HIDDEN: 128,
@@ -92,7 +91,7 @@ def prepare_to_run(job: Job, steps: int) -> None:
     """Add what every checked job needs: data, a length, and numbers that repeat."""
     flags, environment = job.flags, job.environment
     if WARM_UP not in flags:
-        flags.put(WARM_UP, _WARM_UP_STEPS)
+        flags.put(WARM_UP, WARM_UP_STEPS)
     # One evaluation, with graphed steps on both sides of it.
     interval = min(flags.number("--eval-interval"), flags.number(WARM_UP) + 2)
     # A graph of the full iteration has a warm-up of its own for evaluating.

@@ -29,6 +29,10 @@ def refusals(flags: Flags) -> Iterator[Refusal]:
 _Rules = list[tuple[object, str] | tuple[object, str, tuple[str, ...]]]
 
 
+def _is_fp32(flags: Flags) -> bool:
+    return flags.keys().isdisjoint(("--bf16", "--fp16"))
+
+
 def _of_graphs(flags: Flags) -> _Rules:
     by_layer, parts, again = (
         impl_of(flags) != "full_iteration",
@@ -84,7 +88,7 @@ def _of_experts(flags: Flags) -> _Rules:
             "the experts' overlap allows neither a graph of the MLP nor its recomputation",
         ),
         (
-            overlaps and flags.keys().isdisjoint(("--bf16", "--fp16")),
+            overlaps and _is_fp32(flags),
             "the experts' overlap needs bf16 or fp16",
         ),
         (
@@ -110,11 +114,11 @@ def _of_the_rest(flags: Flags) -> _Rules:
             "these flags need an FP8 recipe",
         ),
         (
-            "--fp32-residual-connection" in flags and flags.keys().isdisjoint(("--bf16", "--fp16")),
+            "--fp32-residual-connection" in flags and _is_fp32(flags),
             "a residual in fp32 needs bf16 or fp16",
         ),
         (
-            flags.number(CONTEXT) > 1 and flags.keys().isdisjoint(("--bf16", "--fp16")),
+            flags.number(CONTEXT) > 1 and _is_fp32(flags),
             "TE has no attention for context parallelism in fp32",
         ),
         (

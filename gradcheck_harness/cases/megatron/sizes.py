@@ -18,9 +18,11 @@ from .names import (
     POSITIONS,
     SEQUENCE,
     TENSOR,
+    WARM_UP,
 )
 from .parallel import DATA, Sizes
 
+WARM_UP_STEPS = 2
 _BLOCK = 128  # each rank's share of a matrix must be whole blocks of block-scaled FP8
 _INNER_WIDTHS = ("--ffn-hidden-size", "--moe-shared-expert-intermediate-size")
 _NARROW_WIDTHS = ("--q-lora-rank", "--kv-lora-rank", "--moe-latent-size")
@@ -31,7 +33,7 @@ _CEILINGS = {
     "--num-layers-at-end-in-bf16": 1,
     "--cpu-offloading-num-layers": 1,
     "--recompute-num-layers": 1,
-    "--cuda-graph-warmup-steps": 2,
+    WARM_UP: WARM_UP_STEPS,
     "--manual-gc-interval": 2,
     MICRO_BATCH: 2,
 }

@@ -25,9 +25,9 @@ _NO_APEX = "APEX is not installed, so the output layer adds up its gradient with
 
 
 def adapt(flags: Flags, source: GraphSource | None, link: Link) -> None:
-    if not link.order.emulated and (recipe := recipe_of(flags)):
-        require_recipe(recipe)
     if not link.order.emulated:
+        if recipe := recipe_of(flags):
+            require_recipe(recipe)
         _sleep_while_waiting()
     after_import("megatron.core.datasets.utils", _skip_needless_build)
     after_import("megatron.core.tensor_parallel.layers", partial(_do_without_apex, link))
