@@ -36,6 +36,12 @@ def has_fixed_capacity(flags: Flags) -> bool:
     return {"--moe-expert-capacity-factor", "--moe-pad-expert-input-to-capacity"} <= flags.keys()
 
 
+def holds_experts(flags: Flags) -> bool:
+    """Return whether the graphs that the job asks for have its experts inside."""
+    modules = modules_of(flags)
+    return impl_of(flags) in IMPLS and (not modules or "moe" in modules)
+
+
 def with_impl(flags: Flags, impl: str) -> Flags:
     """Return the job with this kind of graphs, over as much of an MoE layer as they can hold."""
     graphed = Flags({flag: words for flag, words in flags.items() if flag not in SWITCHES})

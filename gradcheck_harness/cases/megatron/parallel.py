@@ -3,6 +3,7 @@
 from math import lcm
 
 from ..limits import USUAL_RANKS
+from .graphs import holds_experts
 from .job import Flags, Job
 from .names import CONTEXT, EXPERT, EXPERT_OVERLAP, EXPERT_TENSOR, PIPELINE, TENSOR
 
@@ -10,6 +11,7 @@ DATA = "--data-parallel-size"
 """Megatron has no such flag: it gives data parallelism the ranks that are left."""
 Sizes = dict[str, int]
 _BY_WORTH = (PIPELINE, EXPERT, TENSOR, CONTEXT, EXPERT_TENSOR, DATA)
+_QUICK_RANKS = 4
 _FOR_DATA_PARALLELISM = (
     *("--use-distributed-optimizer", "--overlap-grad-reduce"),
     *("--use-megatron-fsdp", "--use-torch-fsdp2"),
@@ -37,12 +39,22 @@ def replicas_of(sizes: Sizes, ranks: int = 0) -> int:
     return max(ranks, ranks_of(sizes)) // (sizes[PIPELINE] * sizes[TENSOR] * sizes[CONTEXT])
 
 
+def _only_eager_experts_need_more(job: Job, own: Sizes) -> bool:
+    """Their tensor split beside expert parallelism triples a step's time, outside any graph."""
+    if EXPERT_TENSOR not in own or job.world_size == 0 or holds_experts(job.flags):
+        return False
+    pairs = {kind: min(size, 2) for kind, size in own.items()}
+    return ranks_of(pairs | {EXPERT_TENSOR: 1}) <= _QUICK_RANKS < ranks_of(pairs)
+
+
 def fit_parallelism(job: Job, ranks: int | None, wants_middle_stage: bool) -> Sizes:
     """Give each kind two ranks. Only ranks that were asked for go beyond that."""
     flags, limit = job.flags, ranks or USUAL_RANKS
     own = sizes_of(flags)
     own[DATA] = replicas_of(own, job.world_size or 0)
     is_known = own[DATA] > 1
+    if not ranks and not wants_middle_stage and _only_eager_experts_need_more(job, own):
+        limit = _QUICK_RANKS
     if job.world_size == 0 or (not job.world_size and flags.keys() & _FOR_DATA_PARALLELISM):
         own[DATA] = max(own[DATA], 2)
 

@@ -226,6 +226,32 @@ def test_a_job_without_batch_sizes_gets_several_microbatches():
     assert flags.number("--global-batch-size") == 4 * flags.number("--micro-batch-size")
 
 
+@pytest.mark.parametrize(
+    ("modules", "world_size", "asked", "ranks"),
+    [
+        ("attn moe_router", 8, None, 4),
+        ("attn moe_router", 8, 8, 8),
+        ("attn moe_router", 16, None, 8),
+        ("attn moe_router", 0, None, 8),
+        ("attn moe", 8, None, 8),
+    ],
+)
+def test_eight_ranks_are_not_spent_on_the_split_of_eager_experts_alone(
+    modules, world_size, asked, ranks
+):
+    split = "--expert-tensor-parallel-size"
+    job = Job.from_text(
+        "--num-layers 8 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 "
+        f"--num-experts 8 --expert-model-parallel-size 2 {split} 2 "
+        f"--cuda-graph-impl transformer_engine --cuda-graph-modules {modules}"
+    )
+    job.world_size = world_size
+    plan = fit(job, asked)
+    kept = [plan.job.flags.number(f"--{kind}-model-parallel-size") for kind in ("tensor", "expert")]
+    assert (plan.ranks, min(kept), plan.job.flags.number(split)) == (ranks, 2, ranks // 4)
+    assert list(plan.job.unchecked) == [split] * (ranks == 4)
+
+
 def test_the_warm_up_leaves_three_steps_on_graphs():
     flags = fit(Job.from_text("--cuda-graph-impl local --cuda-graph-warmup-steps 50")).job.flags
     assert flags.number("--train-iters") - flags.number("--cuda-graph-warmup-steps") == 3
