@@ -1,5 +1,6 @@
 """The trial of a program. Its runs are dear, and can differ without any graph's help."""
 
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -53,9 +54,11 @@ class ProgramTrial(Trial):
         return with_notes(replace(result, reason=reason), eager, graphed)
 
     def _comparable_runs(self) -> tuple[Recording, Recording]:
-        eager = self._record("eager")
-        _require(None if eager.steps else Failure("no step", run="eager"), eager)
-        graphed = self._record("graphed")
+        both = self._workload.record_both(self.case, self._launch, self._request, self.progress)
+        with closing(both):
+            eager = next(both)
+            _require(None if eager.steps else Failure("no step", run="eager"), eager)
+            graphed = next(both)
         if not graphed.steps:
             _require(Failure("no step", run="graphed", amount=len(eager.steps)), graphed)
         _require(alignment.resumed(eager, graphed, "graphed") or why_unproved(graphed), graphed)

@@ -1,6 +1,7 @@
 """The seam between what trains and what judges."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Generator
 
 from ..cases.case import Case
 from ..cases.launch import Launch
@@ -61,3 +62,10 @@ class Program(Workload, ABC):
         self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
     ) -> Recording:
         """Run it once and leave no process behind. Raise `Raised` if it fails or hangs."""
+
+    def record_both(
+        self, case: Case, launch: Launch, request: Request, progress: Progress
+    ) -> Generator[Recording, None, None]:
+        """Yield the eager run and then the graphed one. Closing it leaves no process behind."""
+        yield self.record(case, launch, "eager", request, progress)
+        yield self.record(case, launch, "graphed", request, progress)

@@ -77,6 +77,7 @@ class Pool:
         self._unused: dict[str, list[str]] = {}
         self._orphaned: set[Case] = set()
         self._next_roll_call, self._brief = 0.0, False
+        self._processes = 0  # of all the cases in hand
         self._slots: list[_Slot] = []
         self._stopped: list[int] = []
         self._server: ForkServer  # from the first `prepare`
@@ -114,6 +115,7 @@ class Pool:
             places, room = place_workers(self._server.gpus, cases, jobs, self.first_gpu)
             self._slots = [_Slot(gpu) for gpu in places]
             self._spares = Spares(room, self._fork)
+        self._processes = sum(map(processes, cases))
         by_file: dict[str, dict[str, Case]] = {}
         for case in (c for c in cases if c.loaded_code and c.loaded_code not in self._models):
             by_file.setdefault(case.loaded_code.rsplit(":", 1)[0], {})[case.loaded_code] = case
@@ -142,7 +144,9 @@ class Pool:
         return self._unused[source]
 
     def results(self, cases: Iterable[Case], confirm: bool = True) -> dict[Case, CaseResult]:
-        return dict(self.run(batches(dict.fromkeys(cases)), confirm))
+        distinct = dict.fromkeys(cases)
+        self._processes = sum(map(processes, distinct))
+        return dict(self.run(batches(distinct), confirm))
 
     def run(
         self, work: Iterable[Sequence[Case]], confirm: bool = True
@@ -188,7 +192,11 @@ class Pool:
         source = self.source(case.graph_source) if case.uses_graph_source else None
         if case.is_program and task == "check":
             gpus, logs = tuple(gpu.id for gpu in self._server.gpus), self.logs(case)
-            extra = Launch(dict(os.environ), gpus, self._timeout, logs, self._function, self._brief)
+            extra = Launch(
+                *(dict(os.environ), gpus, self._timeout, logs, self._function),
+                brief=self._brief,
+                has_room_for_both=2 * self._processes <= self.jobs,
+            )
         return Job(task, WORKLOADS[case.workload], case, source, extra)
 
     def _fork(self, gpu: machine.Gpu | None) -> Worker:

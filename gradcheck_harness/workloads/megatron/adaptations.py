@@ -5,7 +5,6 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import partial, partialmethod
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +17,7 @@ from ...sources.files import GraphSource
 from ..script.link import Link
 from ..script.startup import after_import
 from ..stack.fp8 import require_recipe
+from .builds import adapt_builds
 
 _NAME = "make_graphed_callables"
 _CU_CTX_SCHED_BLOCKING_SYNC = 4
@@ -29,7 +29,7 @@ def adapt(flags: Flags, source: GraphSource | None, link: Link) -> None:
         if recipe := recipe_of(flags):
             require_recipe(recipe)
         _sleep_while_waiting()
-    after_import("megatron.core.datasets.utils", _skip_needless_build)
+    adapt_builds(flags)
     after_import("megatron.core.tensor_parallel.layers", partial(_do_without_apex, link))
     after_import("triton.runtime.autotuner", _tune_alike)
     after_import("torch._inductor.config", _compile_in_this_process)
@@ -45,12 +45,6 @@ def _sleep_while_waiting() -> None:
     driver = ctypes.CDLL("libcuda.so.1")
     driver.cuInit(0)
     driver.cuDevicePrimaryCtxSetFlags_v2(0, _CU_CTX_SCHED_BLOCKING_SYNC)
-
-
-def _skip_needless_build(utils: ModuleType) -> None:
-    """The wheel has the built helper, and no Makefile for the `make` that Megatron runs."""
-    if not Path(str(utils.__file__)).with_name("Makefile").exists():
-        vars(utils)["compile_helpers"] = lambda: None
 
 
 def _do_without_apex(link: Link, layers: Any) -> None:

@@ -1,6 +1,7 @@
 """The `megatron` workload, as the judge sees it."""
 
 import hashlib
+from collections.abc import Generator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +16,7 @@ from ...judge.trial import Progress
 from ...judge.workload import Program
 from ...sources.files import GraphSource
 from ..script.messages import Order
-from ..script.runs import Runs
+from ..script.runs import Running, Runs, recordings
 from .launcher import become_launcher
 
 
@@ -26,9 +27,25 @@ class MegatronWorkload(Program):
     def record(
         self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
     ) -> Recording:
+        [recording] = recordings(self._running(case, launch, run, request, progress))
+        return recording
+
+    def record_both(
+        self, case: Case, launch: Launch, request: Request, progress: Progress
+    ) -> Generator[Recording, None, None]:
+        if not launch.has_room_for_both:
+            return super().record_both(case, launch, request, progress)
+        return recordings(
+            self._running(case, launch, "eager", request, lambda *_: None),
+            self._running(case, launch, "graphed", request, progress),
+        )
+
+    def _running(
+        self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
+    ) -> Running:
         order = Order(run, request, emulated=not launch.gpus, two_commands=True)
         become = partial(become_launcher, case, self._source, order, launch.gpus)
-        return self._runs.record(become, order, launch, progress)
+        return self._runs.running(become, order, launch, progress)
 
     def fingerprint(self, case: Case) -> str:
         if case.entry:

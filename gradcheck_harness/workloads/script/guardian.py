@@ -46,6 +46,8 @@ class Guardian:
                         parent.suspend()
 
     def close(self) -> None:
+        with suppress(OSError):  # a run that was started later holds the line open
+            self.channel.send(None)
         self.channel.close()
         os.waitpid(self._pid, 0)
 

@@ -4,10 +4,10 @@ import math
 import re
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ from .messages import Failed, Finished, Hello, Lacks, Names, Stepping, Welcome
 
 _GRACE_SECONDS = 5.0  # for other ranks to follow the first, and for a script to tidy up
 _FOLLOWS_ANOTHER = re.compile(r"ChildFailedError|Dist\w*Error|gloo|NCCL|SignalException")
+Wait = tuple[list[Any], float]
+"""What to wait for, and until when. The answer is those that are ready: none once it is late."""
 
 
 @dataclass
@@ -65,7 +67,7 @@ class Listener:
         for channel in self._channels:
             channel.close()
 
-    def listen(self, guardian: Guardian, timeout: float) -> Failure | None:
+    def listen(self, guardian: Guardian, timeout: float) -> Generator[Wait, Any, Failure | None]:
         """Return what went wrong, if anything, once the command has ended or is to be."""
         code: int | None = None
         while True:
@@ -81,7 +83,7 @@ class Listener:
                 *self._channels,
                 *[guardian.channel] * (code is None),
             ]
-            ready = wait(sources, 0 if over else max(0.0, deadline - time.monotonic()))
+            ready = yield sources, 0 if over else deadline
             if not ready:
                 break
             for source in ready:

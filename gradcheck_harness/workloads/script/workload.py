@@ -16,7 +16,7 @@ from ...judge.workload import Program
 from ...sources.files import GraphSource
 from . import start
 from .messages import Order
-from .runs import Runs
+from .runs import Runs, recordings
 
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 _LENIENT = "An operation of the script has no deterministic kernel, so torch was told only to warn."
@@ -84,7 +84,9 @@ class ScriptWorkload(Program):
             undone_steps=learned.undone_steps * graphs,
         )
         become = partial(start.become, case, launch, graphs)
-        return learned.runs.record(become, order, launch, progress, _Inspector(learned, order).see)
+        see = _Inspector(learned, order).see
+        [recording] = recordings(learned.runs.running(become, order, launch, progress, see))
+        return recording
 
 
 class _Inspector:

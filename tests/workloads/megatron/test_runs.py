@@ -3,6 +3,7 @@
 import json
 import shlex
 from pathlib import Path
+from textwrap import dedent
 
 import psutil
 import pytest
@@ -112,6 +113,54 @@ def test_the_first_rank_to_fail_is_named_and_no_process_is_left(cli, fault, word
     assert "hang" not in fault or "after 3 steps" in row["reason"]
     started = psutil.Process().children(recursive=True)
     assert not [p for p in started if p.status() != "zombie" and "gradcheck-" in _folder(p)]
+
+
+def beside_each_other(cli, tmp_path, first_lines, *flags):
+    """Check the toy on two ranks with room for four, after some lines of the test's own."""
+    (tmp_path / "entry.py").write_text(
+        "import pathlib, runpy, sys, time\n"
+        f"shared, graphs = pathlib.Path({str(tmp_path)!r}), '--cuda-graph-impl' in sys.argv\n"
+        f"{dedent(first_lines)}\n"
+        f"sys.path.insert(0, {str(TOY[-1].parent)!r})\n"
+        f"runpy.run_path({str(TOY[-1])!r}, run_name='__main__')\n"
+    )
+    options = "--device", "cpu", "--entry", "entry.py", "--jobs", "4", "--timeout", "30"
+    cli("verify", *options, "--case", "c1-m2-l1-workload:megatron", *flags)
+    [row] = read_csv("reports/latest/cases.csv")
+    return row
+
+
+def test_with_room_the_two_runs_are_side_by_side(cli, tmp_path):
+    meet = """
+        (shared / f"{graphs}.here").touch()
+        while not (shared / f"{not graphs}.here").exists():
+            time.sleep(0.01)
+    """
+    row = beside_each_other(cli, tmp_path, meet)
+    assert (row["status"], row["replays"]) == ("pass", "24"), row["reason"]
+
+
+@pytest.mark.parametrize("graphed", ["raise KeyError('sooner')", "time.sleep(600)"])
+def test_a_failure_without_graphs_is_the_answer_whatever_the_run_beside_does(
+    cli, tmp_path, graphed
+):
+    fault = "--megatron-flags", "MEGATRON_TOY_FAULT=raise:1:eager"
+    row = beside_each_other(cli, tmp_path, f"if graphs: {graphed}", *fault)
+    assert "The eager run on rank 1 raised ValueError" in row["reason"]
+    started = psutil.Process().children(recursive=True)
+    assert not [p for p in started if p.status() != "zombie" and "gradcheck-" in _folder(p)]
+
+
+def test_a_rank_killed_in_a_build_leaves_no_lock_for_the_next_to_wait_on(cli, tmp_path):
+    die_building = """
+        import os
+        from torch.utils import cpp_extension
+        cpp_extension._write_ninja_file_and_build_library = lambda **_: os.kill(os.getpid(), 9)
+        cpp_extension.load_inline("toy", "", build_directory=str(shared))
+    """
+    row = beside_each_other(cli, tmp_path, die_building)
+    assert ("died" in row["reason"], (tmp_path / "main.cpp").exists()) == (True, True), row
+    assert not (tmp_path / "lock").exists()
 
 
 def _folder(process):
