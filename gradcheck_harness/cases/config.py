@@ -10,7 +10,7 @@ from ..errors import UsageError, suggest
 from ..failure import CAUSES, plain
 from ..text import read_limited
 from .case import AXES, flag_name
-from .grid import DEFAULT_GRID, Expectation, Grid, Planned, plan
+from .grid import DEFAULT_GRID, Expectation, Grid, Planned, Values, plan
 from .limits import MAX_CONFIG_BYTES
 from .values import Kind, choice, whole
 
@@ -19,7 +19,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_GRID_KEYS = ("expect", "reason", "raises", "cause", "capability", "coverage", "exclude")
+_GRID_KEYS = ("expect", "reason", "raises", "cause", "capability", "coverage", "exclude", "avoid")
 _EXPECT = choice("pass", "fail")
 _COVERAGE = choice(
     "full",
@@ -88,14 +88,18 @@ def read_grid(table: Mapping[str, object], folder: Path, origin: str) -> Grid:
         keys = _known_keys(table, (*AXES, *_GRID_KEYS))
         expected = _expectation(keys, folder)
         coverage = _one_of(_COVERAGE, "coverage", keys.pop("coverage", "full"), folder)
-        patterns = keys.pop("exclude", [])
-        patterns = patterns if isinstance(patterns, list) else [patterns]
-        if not all(isinstance(pattern, dict) and pattern for pattern in patterns):
-            raise UsageError("exclude: give tables such as [{ dropout = 0.1, recompute = true }].")
-        exclude = [read_axes(pattern, folder) for pattern in patterns]
-        return Grid(read_axes(keys, folder), origin, expected, _STRENGTHS[coverage], exclude)
+        exclude, avoid = (_patterns(key, keys.pop(key, []), folder) for key in ("exclude", "avoid"))
+        values = read_axes(keys, folder)
+        return Grid(values, origin, expected, _STRENGTHS[coverage], exclude, avoid=avoid)
     except UsageError as error:
         raise UsageError(f"{origin}: {error}") from None
+
+
+def _patterns(key: str, given: object, folder: Path) -> list[Values]:
+    patterns: list[Any] = given if isinstance(given, list) else [given]
+    if not all(isinstance(pattern, dict) and pattern for pattern in patterns):
+        raise UsageError(f"{key}: give tables such as [{{ dropout = 0.1, recompute = true }}].")
+    return [read_axes(pattern, folder) for pattern in patterns]
 
 
 def _expectation(keys: dict[str, Any], folder: Path) -> Expectation | None:

@@ -11,7 +11,7 @@ from .estimates import processes
 Values = Mapping[str, Sequence[Any]]
 Build = Callable[[dict[str, Any]], Case | None]
 """Returns the case for a value on each axis, or None where those values cannot run together."""
-_Setting = tuple[str, Any]
+_Combination = tuple[tuple[str, Any], ...]
 
 _CANDIDATES = 12  # tried for each new case; more gives fewer cases, more slowly
 _ATTEMPTS = 400  # random completions tried before a combination counts as impossible
@@ -35,24 +35,53 @@ def complete(
     return None
 
 
-def covering_cases(values: Values, strength: int, build: Build) -> Iterator[Case]:
-    """Yield cases until each possible combination of `strength` values has been in one."""
+def covering_cases(
+    values: Values, strength: int, build: Build, is_avoided: Callable[[Case], bool]
+) -> list[Case]:
+    """Return cases such that each possible combination of `strength` values is in one.
+
+    An avoided case gives way to new ones at the end, so that avoiding it changes no other.
+    """
     varied = [name for name, options in values.items() if len(options) > 1]
     strength = min(strength, len(varied))
-    draw = random.Random(0)
-    impossible: set[tuple[_Setting, ...]] = set()
-    uncovered = dict.fromkeys(
+    wanted = [
         tuple(zip(names, chosen, strict=True))
         for names in combinations(varied, strength)
         for chosen in product(*(values[name] for name in names))
-    )
+    ]
 
-    def gain(row: dict[str, Any]) -> tuple[list[tuple[_Setting, ...]], float]:
+    def met_in(row: dict[str, Any], case: Case) -> Iterator[_Combination]:
+        settings = [(name, row[name]) for name in varied if axis_of(name).has_effect(case)]
+        return combinations(settings, strength)
+
+    def build_allowed(row: dict[str, Any]) -> Case | None:
+        return case if (case := build(row)) and not is_avoided(case) else None
+
+    first = list(_cover(wanted, values, build, met_in))
+    kept = [(row, case) for row, case in first if not is_avoided(case)]
+    lost = {c for row, case in first if is_avoided(case) for c in met_in(row, case)}
+    if lost:
+        lost.difference_update(*(met_in(row, case) for row, case in kept))
+        kept += _cover([c for c in wanted if c in lost], values, build_allowed, met_in)
+    return [case for _, case in kept]
+
+
+def _cover(
+    wanted: Sequence[_Combination],
+    values: Values,
+    build: Build,
+    met_in: Callable[[dict[str, Any], Case], Iterator[_Combination]],
+) -> Iterator[tuple[dict[str, Any], Case]]:
+    varied = [name for name, options in values.items() if len(options) > 1]
+    draw = random.Random(0)
+    impossible: set[_Combination] = set()
+    uncovered = dict.fromkeys(wanted)
+
+    def gain(row: dict[str, Any]) -> tuple[list[_Combination], float]:
         """Return what it newly covers, and how much that is for each of its processes."""
         if not (case := build(row)):
             return [], 0
-        settings = [(name, row[name]) for name in varied if axis_of(name).has_effect(case)]
-        covered = [c for c in combinations(settings, strength) if c in uncovered]
+        covered = [c for c in met_in(row, case) if c in uncovered]
         return covered, len(covered) / processes(case)
 
     while uncovered:
@@ -78,4 +107,4 @@ def covering_cases(values: Values, strength: int, build: Build) -> Iterator[Case
         for combination in best:
             del uncovered[combination]
         if case := build(row):
-            yield case
+            yield row, case

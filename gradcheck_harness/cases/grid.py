@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations, product
 from typing import Any
 
@@ -51,6 +52,8 @@ class Grid:
     exclude: Sequence[Values] = ()
     flags: tuple[str, ...] = ()
     """The axes whose values came from overrides."""
+    avoid: Sequence[Values] = ()
+    """Left out as `exclude` is, but only once the other cases are chosen."""
 
     def overridden(self, overrides: Values) -> "Grid":
         values = {k: v for k, v in self.values.items() if axis_in(k) not in overrides}
@@ -180,24 +183,29 @@ def _has_any(case: Case, key: str, options: list[Any]) -> bool:
     return any(option and {*parts(option)} <= {*parts(value)} for option in options)
 
 
+def _matches(patterns: Sequence[Values], case: Case) -> bool:
+    return any(
+        all(_has_any(case, name, options) for name, options in pattern.items())
+        for pattern in patterns
+    )
+
+
 def _cases(grid: Grid, pairing: _Pairing) -> list[Case]:
     values = _spelled_out(grid)
     # The largest case comes first, so that one over the limits is refused before any expansion.
     _Pairing().make({name: max(options) for name, options in values.items()})
 
+    is_avoided = partial(_matches, grid.avoid)
+
     def build(row: dict[str, Any]) -> Case | None:
         case = pairing.make(row)
-        excluded = case and any(
-            all(_has_any(case, name, options) for name, options in pattern.items())
-            for pattern in grid.exclude
-        )
-        return None if excluded else case
+        return None if case and _matches(grid.exclude, case) else case
 
     def build_runnable(row: dict[str, Any]) -> Case | None:
         case = build(row)
         return None if case is None or conflict(case) else case
 
     if grid.strength:
-        return list(covering_cases(values, grid.strength, build_runnable))
+        return covering_cases(values, grid.strength, build_runnable, is_avoided)
     rows = (dict(zip(values, row, strict=True)) for row in product(*values.values()))
-    return [case for row in rows if (case := build(row))]
+    return [case for row in rows if (case := build(row)) and not is_avoided(case)]

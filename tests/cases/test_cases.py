@@ -160,6 +160,22 @@ def test_any_text_gives_cases_or_a_usage_error(name, text):
         assert planned[0].case.full_order()
 
 
+def test_avoiding_a_combination_keeps_the_other_cases_and_every_other_pair(tmp_path):
+    grid = "[[grid]]", "chunks = [1, 2, 3]", "microbatches = [2, 4, 6]", "layers = [1, 2, 3]"
+
+    def of(*lines):
+        (config := tmp_path / "c.toml").write_text("\n".join([*grid, "seed = [0, 1]", *lines]))
+        return {(c.chunks, c.microbatches, c.layers, c.seed) for c in cases(config)}
+
+    def pairs(rows):
+        return {pair for row in rows for pair in combinations(enumerate(row), 2)}
+
+    pairwise, avoid = 'coverage = "pairwise"', "avoid = { chunks = 2, seed = 1 }"
+    before, after, allowed = of(pairwise), of(pairwise, avoid), of(avoid)
+    assert before & allowed <= after <= allowed == of(avoid.replace("avoid", "exclude"))
+    assert (pairs(after), before <= allowed) == (pairs(allowed), False)
+
+
 def test_draws_are_seeded_legal_and_cover_every_value():
     cases = list(islice(random_cases(5, {}), 1500))
     assert (
