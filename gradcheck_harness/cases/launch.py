@@ -18,5 +18,7 @@ class Launch:
     """A pickled training function, which runs in place of the command."""
     brief: bool = False
     """Whether it is enough to know that the runs differ, which takes two and not four."""
+    imported_with: tuple[str, ...] = ()
+    """The variables that the worker has from the first jobs, and not from the caller."""
     has_room_for_both: bool = False
     """Whether cores and memory are idle, so that the eager and the graphed run may be at once."""

@@ -2,12 +2,18 @@
 
 from ..failure import Failure
 
-NOT_THE_GRAPHS = "That is without any graph, so the fault is Megatron's or the flags'."
 TRACKER = "RNG tracker"
 TRACKER_REDRAWS = (
     " No graph had run yet. Graphs turn on an RNG tracker that recomputation does not rewind, so "
     "it draws other random numbers than the forward did."
 )
+
+
+def without_graphs(failure: Failure) -> str:
+    """Say whose fault it is that the eager run did not end."""
+    if "out of memory" in failure.text:
+        return "That is without any graph. Free the GPU, or use fewer --ranks or --jobs."
+    return "That is without any graph, so the fault is Megatron's or the flags'."
 
 
 def sentence(failure: Failure, tensor: str) -> str | None:

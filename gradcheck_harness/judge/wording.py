@@ -19,7 +19,7 @@ def failed(result: CaseResult, failure: Failure) -> CaseResult:
         tensor = on_rank(failure.tensor, failure.rank, result.ranks)
         reason = job_wording.sentence(failure, tensor) or reason
         if failure.kind in ("raised", "crash", "time-out") and not failure.concerns_graphs:
-            reason = f"{reason.rstrip('. ')}. {job_wording.NOT_THE_GRAPHS}"
+            reason = f"{reason.rstrip('. ')}. {job_wording.without_graphs(failure)}"
     return replace(result, status=status, failure=failure, reason=reason)
 
 

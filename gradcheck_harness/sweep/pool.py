@@ -16,6 +16,7 @@ from ..cases.estimates import processes
 from ..cases.ids import case_id
 from ..cases.launch import Launch
 from ..cases.limits import DEFAULT_TIMEOUT, MAX_JOBS
+from ..cases.megatron.of_case import variables_to_import_with
 from ..cases.values import WORKLOADS
 from ..devices import machine
 from ..errors import UsageError, suggest
@@ -72,6 +73,7 @@ class Pool:
         """Gives the folder for the output of a program."""
         self._folder, self._function = folder or Path.cwd(), function
         self._preload: tuple[str, ...] = ()
+        self._variables: dict[str, str] = {}
         self._needs_te = False
         self._models: dict[str, str] = {}
         self._unused: dict[str, list[str]] = {}
@@ -107,9 +109,11 @@ class Pool:
         # A command imports what it likes. A function is spared the compiler, as optimizers need it.
         self._needs_te |= bool(self.sources) or any(not case.command for case in cases)
         preload = (machine.TE,) if self._needs_te else ("torch._dynamo",) if self._function else ()
-        if not self._slots or preload != self._preload:
+        variables = variables_to_import_with(cases)
+        if not self._slots or (preload, variables) != (self._preload, self._variables):
             self.close()
-            self._server, self._preload = fork_server(self._device, preload), preload
+            self._preload, self._variables = preload, variables
+            self._server = fork_server(self._device, preload, variables)
             # Commands may share ports and files, and each takes the whole machine.
             jobs = self._jobs or (1 if any(case.command for case in cases) else None)
             places, room = place_workers(self._server.gpus, cases, jobs, self.first_gpu)
@@ -195,6 +199,7 @@ class Pool:
             extra = Launch(
                 *(dict(os.environ), gpus, self._timeout, logs, self._function),
                 brief=self._brief,
+                imported_with=tuple(self._variables),
                 has_room_for_both=2 * self._processes <= self.jobs,
             )
         return Job(task, WORKLOADS[case.workload], case, source, extra)
@@ -202,7 +207,7 @@ class Pool:
     def _fork(self, gpu: machine.Gpu | None) -> Worker:
         with suppress(ServerDied):
             return Worker(self._server, gpu, self._folder)
-        self._server, self._stopped = fork_server(self._device, self._preload), []
+        self._server, self._stopped = fork_server(self._device, self._preload, self._variables), []
         return Worker(self._server, gpu, self._folder)
 
     def _ask(self, job: Job, purpose: str) -> Any:

@@ -31,7 +31,7 @@ class ServerDied(UsageError):
 
 
 class ForkServer:
-    def __init__(self, device: str, preload: tuple[str, ...]) -> None:
+    def __init__(self, device: str, preload: tuple[str, ...], variables: dict[str, str]) -> None:
         self._lock = threading.Lock()
         self._control, theirs = Pipe()
         home = str(Path(__file__).parents[2])
@@ -45,7 +45,7 @@ class ForkServer:
                 stdout=log,
                 stderr=log,
                 pass_fds=[theirs.fileno()],
-                env=_MALLOC | dict(os.environ),
+                env=_MALLOC | dict(os.environ) | variables,
                 start_new_session=True,  # Ctrl-C reaches the controller alone, which then tidies up
             )
             theirs.close()
@@ -102,7 +102,7 @@ class ForkServer:
 _SERVERS: dict[str, ForkServer] = {}
 
 
-def fork_server(device: str, preload: tuple[str, ...]) -> ForkServer:
+def fork_server(device: str, preload: tuple[str, ...], variables: dict[str, str]) -> ForkServer:
     """Return a server that lasts as long as this process, so that TE is imported only once."""
     if os.environ.get(IN_WORKER):
         raise UsageError(
@@ -110,9 +110,9 @@ def fork_server(device: str, preload: tuple[str, ...]) -> ForkServer:
             '`if __name__ == "__main__":`.'
         )
     choosers = [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "PATH", "PYTHONPATH")]
-    key = repr((device, preload, numeric_environment(), choosers))
+    key = repr((device, preload, variables, numeric_environment(), choosers))
     if key not in _SERVERS or not _SERVERS[key].alive:
-        _SERVERS[key] = ForkServer(device, preload)
+        _SERVERS[key] = ForkServer(device, preload, variables)
         atexit.register(_SERVERS[key].close)
     return _SERVERS[key]
 

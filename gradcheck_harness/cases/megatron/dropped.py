@@ -52,6 +52,10 @@ _VARIABLES = re.compile(
     r"TORCH_NCCL_AVOID_RECORD_STREAMS|TORCH(DYNAMO|_COMPILE)_DISABLE|(MCORE|MEGATRON)_\w+"
 )
 _NOT_BEHAVIOUR = re.compile(r".*(DIR|PATH|HOME|ROOT|FILE|REPO|LOGGING_LEVEL|DEBUG(_LEVEL)?)")
+_READ_AFTER_IMPORT = (
+    *("NCCL_", "CUBLAS", "CUDA_DEVICE_MAX_CONNECTIONS", "TORCHDYNAMO_DISABLE"),
+    *("MCORE_", "MEGATRON_"),
+)
 
 
 def why_unchecked(flag: str) -> str | None:
@@ -67,6 +71,11 @@ def is_dropped(flag: str) -> bool:
 
 def changes_behaviour(variable: str) -> bool:
     return bool(_VARIABLES.fullmatch(variable)) and not _NOT_BEHAVIOUR.fullmatch(variable)
+
+
+def may_be_read_at_import(variable: str) -> bool:
+    """By torch or by TE. Megatron is imported anew in each rank."""
+    return not variable.startswith(_READ_AFTER_IMPORT)
 
 
 def own_flags(flags: Flags) -> Flags:

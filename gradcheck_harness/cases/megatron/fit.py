@@ -11,7 +11,7 @@ from .job import Flags, Job
 from .names import CONTEXT, EXPERT_OVERLAP, GLOBAL_BATCH, LAYERS, MICRO_BATCH, TENSOR, WARM_UP
 from .options import options, release
 from .parallel import DATA, Sizes, fit_parallelism, ranks_of, replicas_of, sizes_of
-from .patterns import fit_patterns
+from .patterns import fit_patterns, keep_last_layer
 from .refusals import refusals
 from .sizes import WARM_UP_STEPS, fit_batch, fit_sizes
 from .unknown import as_written, unknowns
@@ -32,6 +32,7 @@ _OF_FLEX = re.compile(
     r"expert-rank-capacity-factor|(dispatch-fwd|combine-bwd)-dtype|virtual-expert-.*)"
 )
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_MOST_CONNECTIONS = 8  # CUDA's default. With 32 each, an H100 cannot open 16 contexts
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ def fit(given: Job, ranks: int | None = None, steps: int = USUAL_STEPS, entry: s
     sizes = fit_parallelism(job, ranks, wants_middle_stage(own))
     fit_depth(job, own)
     fit_patterns(flags, flags.number(LAYERS))
+    keep_last_layer(flags, own)
     fit_sizes(flags, sizes)
     own_replicas = own_replicas if job.world_size else max(own_replicas, sizes[DATA])
     # Megatron's default is one microbatch, but a job without either size is only a sketch.
@@ -174,7 +176,9 @@ def _complete(job: Job, entry: str) -> None:
 
 
 def _fit_communication(job: Job, sizes: Sizes) -> None:
-    flags = job.flags
+    flags, connections = job.flags, job.environment.get(_CONNECTIONS, "")
+    if connections.isdecimal() and int(connections) > _MOST_CONNECTIONS:
+        job.environment[_CONNECTIONS] = str(_MOST_CONNECTIONS)
     if flags.text(_DISPATCHER) == "flex":
         flags.put(_DISPATCHER, "alltoall")
         job.unchecked[_DISPATCHER] = "flex needs ranks on GPUs of their own, so alltoall stands in"

@@ -1,5 +1,6 @@
 """The Megatron job that a case stands for."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,6 +27,7 @@ _AXES = {
     **dict.fromkeys((LAYERS, names.PER_CHUNK, names.LAYOUT, names.FIRST, names.LAST), "layers"),
     **dict.fromkeys(graphs.SWITCHES, "graph_impl"),
 }
+_SET_FOR_EVERY_WORKER = "NVTE_ALLOW_NONDETERMINISTIC_ALGO"
 _RECIPES = {
     "none": "",
     "delayed": "--fp8-format hybrid --fp8-recipe delayed",
@@ -95,6 +97,18 @@ def recipe_of(flags: Flags) -> str | None:
 
 def ranks_for(case: "Case") -> int:
     return ranks_of(sizes_of(job_of(case).flags, case.dp_size))
+
+
+def variables_to_import_with(cases: Sequence["Case"]) -> dict[str, str]:
+    """Return those that all the jobs set alike. Else each rank must import torch and TE again."""
+    if not cases or not all(case.is_job for case in cases):
+        return {}
+    common = set.intersection(*({*job_of(case).environment.items()} for case in cases))
+    return {
+        name: value
+        for name, value in sorted(common)
+        if dropped.may_be_read_at_import(name) and name != _SET_FOR_EVERY_WORKER
+    }
 
 
 def why_refused(case: "Case") -> str | None:

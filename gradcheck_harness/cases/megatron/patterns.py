@@ -35,6 +35,14 @@ def fit_patterns(flags: Flags, layers: int) -> None:
         flags.put("--cp-comm-type", *resampled(list(kinds), layers))
 
 
+def keep_last_layer(flags: Flags, own: Flags) -> None:
+    """Its kind matters to multi-token prediction and to the experts' overlap."""
+    flag, layers = "--moe-layer-freq", flags.number(LAYERS)
+    if flag in flags and layers > 1 and ends_dense(flags) != ends_dense(own):
+        kinds = ((layers - index + ends_dense(own)) % 2 for index in range(layers))
+        flags.put(flag, f"[{','.join(map(str, kinds))}]")
+
+
 def has_dense_layers(flags: Flags) -> bool:
     flag = "--moe-layer-freq"
     return 0 in pattern(flags, flag) if "[" in flags.text(flag) else flags.number(flag) > 1

@@ -10,6 +10,8 @@ from typing import NoReturn
 import torch
 
 from ...cases.case import Case
+from ...cases.launch import Launch
+from ...cases.megatron.dropped import may_be_read_at_import
 from ...cases.megatron.graphs import shifts_within_steps, without_graphs
 from ...cases.megatron.of_case import job_of, ranks_for
 from ...sources.files import GraphSource
@@ -18,15 +20,11 @@ from ..script.messages import Order
 from ..script.startup import on_shared_gpu
 from . import rank
 
-_READ_AFTER_IMPORT = (
-    *("NCCL_", "CUBLAS", "CUDA_DEVICE_MAX_CONNECTIONS", "TORCHDYNAMO_DISABLE"),
-    *("MCORE_", "MEGATRON_"),
-)
 _OF_OTHER_LAUNCHERS = ("TORCHELASTIC_", "SLURM_")
 
 
 def become_launcher(
-    case: Case, source: GraphSource | None, order: Order, gpus: tuple[str, ...], folder: Path
+    case: Case, source: GraphSource | None, order: Order, launch: Launch, folder: Path
 ) -> NoReturn:
     """End with the status of the first rank to fail. The guardian then ends the others."""
     job, ranks = job_of(case), ranks_for(case)
@@ -40,18 +38,21 @@ def become_launcher(
     server = socket.create_server(("127.0.0.1", 0))
     port = server.getsockname()[1]
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OF_OTHER_LAUNCHERS)}
+    for name in launch.imported_with:  # a search tries the job without each
+        del inherited[name]
+        inherited |= {name: launch.environment[name]} if name in launch.environment else {}
     shared = start.UNLESS_SET | inherited | job.environment
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
     shared["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     # torch and TE have read some variables already, and importing them again takes 20 s.
     imports_again = any(
-        os.environ.get(name) != value and not name.startswith(_READ_AFTER_IMPORT)
-        for name, value in job.environment.items()
+        os.environ.get(name) != shared.get(name) and may_be_read_at_import(name)
+        for name in (*job.environment, *launch.imported_with)
     )
     for number in range(ranks):
         if not os.fork():
             server.close()
-            _become_rank(shared | _place(number, gpus), folder, imports_again)
+            _become_rank(shared | _place(number, launch.gpus), folder, imports_again)
     _store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
         "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
     )

@@ -44,7 +44,7 @@ class MegatronWorkload(Program):
         self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
     ) -> Running:
         order = Order(run, request, emulated=not launch.gpus, two_commands=True)
-        become = partial(become_launcher, case, self._source, order, launch.gpus)
+        become = partial(become_launcher, case, self._source, order, launch)
         return self._runs.running(become, order, launch, progress)
 
     def fingerprint(self, case: Case) -> str:

@@ -101,6 +101,7 @@ def test_verdicts(cli, flags, status, words):
     [
         ("raise:1:graphed", "The graphed run on rank 1 raised ValueError at training.py"),
         ("raise:0:eager", "planted. That is without any graph, so the fault is Megatron's"),
+        ("memory:0:eager", "That is without any graph. Free the GPU"),
         ("kill:1:eager", "The eager run on rank 1 died"),
         ("hang:1:eager", "The eager run on rank 1 hangs at training.py"),
     ],
@@ -170,10 +171,17 @@ def _folder(process):
         return ""
 
 
-def test_a_variable_that_te_may_read_at_import_gets_a_new_python(cli):
-    finished, _ = check(cli, "NVTE_TOY=7", options=("--steps", "3"))
-    assert finished.code == 0, finished
-    assert "NVTE_TOY is 7" in (OUT / "script-output/2-graphed.log").read_text()
+def test_a_variable_is_there_when_python_starts_and_a_search_can_take_it_away(cli):
+    _, row = check(cli, "NVTE_TOY=spoils", options=("--steps", "3"))
+    assert "Cause: NVTE_TOY=spoils." in row["reason"]
+
+
+def test_jobs_that_differ_in_a_variable_each_start_with_their_own(cli):
+    flags = ["NVTE_TOY=spoils", "NVTE_TOY=idle"]
+    (config := Path("jobs.toml")).write_text(f"[[grid]]\nmegatron_flags = {flags}")
+    grid = "--chunks", "1", "--microbatches", "1", "--layers", "1", "--pp-size", "1"
+    finished = cli("verify", config, *TOY, *grid, "--steps", "3")
+    assert list(verdicts("reports/latest").values()) == ["fail", "pass"], finished
 
 
 def test_without_a_gpu_nothing_is_verified(cli):

@@ -9,6 +9,7 @@ from torch import distributed, nn
 from megatron.core.tensor_parallel import random
 
 WIDTH = 8
+STARTED_WITH = Path("/proc/self/environ").read_bytes().split(b"\0")  # as an import saw it
 
 
 class Layer(nn.Module):
@@ -74,6 +75,8 @@ def plant(args, layers):
         return
     if what == "raise":
         raise ValueError("planted")
+    if what == "memory":
+        raise RuntimeError("CUDA error: out of memory")
     if what == "hang":
         time.sleep(600)
     if what == "kill":
@@ -107,7 +110,7 @@ def train_step(forward_step_func, args, model, optimizer, iteration):
             if layer.graphs and args.fp32_residual_connection and args.cuda_graph_impl != "local":
                 hidden = hidden.bfloat16().float()
             hidden = (layer.graphs[microbatch] if layer.graphs else layer)(hidden)
-            if getattr(layer, "spoils", False):
+            if getattr(layer, "spoils", layer.graphs and b"NVTE_TOY=spoils" in STARTED_WITH):
                 hidden.register_hook(lambda gradient: 2 * gradient)
         if not last:
             distributed.send(hidden.detach().clone(), args.rank + 1)
@@ -142,7 +145,6 @@ def pretrain(args):
     model = [build(args, args.stage)]
     optimizer = Optimizer(model[0])
     Path("stray-output.txt").touch()
-    print("NVTE_TOY is", os.environ.get("NVTE_TOY"))
     has_graphs = args.cuda_graph_impl != "none" and args.cuda_graph_modules != "attn"
     for iteration in range(args.train_iters):
         if has_graphs and iteration == args.cuda_graph_warmup_steps:
