@@ -1,6 +1,7 @@
 """The flags that a checked job goes without, and the variables that it keeps."""
 
 import re
+from functools import lru_cache
 
 from .job import Flags
 from .options import options
@@ -62,6 +63,7 @@ def why_unchecked(flag: str) -> str | None:
     return next((why for names, why in _NOT_CHECKED.items() if re.fullmatch(names, flag)), None)
 
 
+@lru_cache(maxsize=1024)
 def is_dropped(flag: str) -> bool:
     if why_unchecked(flag):
         return True

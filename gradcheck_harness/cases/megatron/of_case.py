@@ -28,6 +28,7 @@ _AXES = {
     **dict.fromkeys(graphs.SWITCHES, "graph_impl"),
 }
 _SET_FOR_EVERY_WORKER = "NVTE_ALLOW_NONDETERMINISTIC_ALGO"
+_TRIED_LATELY = 8192  # a pairwise grid tries the same flags again and again
 _RECIPES = {
     "none": "",
     "delayed": "--fp8-format hybrid --fp8-recipe delayed",
@@ -38,12 +39,13 @@ _RECIPES = {
 }
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=_TRIED_LATELY)
 def parts_of(text: str) -> tuple[str, ...]:
     """Return each variable, and each flag with its words."""
     return tuple(Job.from_text(text).parts().values())
 
 
+@lru_cache(maxsize=_TRIED_LATELY)
 def read_further_flags(text: str, _: Path) -> str:
     job = Job.from_text(text)
     require_known(job)
