@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import Tensor
 from torch.nn import Module
 
+from ...cases.limits import MAX_LAYERS
 from ..script.steps import Named, gradient_in, local
 
 _GRADIENTS = ("main_grad", "decoupled_grad", "grad")
 _LAYER = re.compile(r"(?:^|\.)decoder\.layers\.(\d+)")
+_PREDICTION_LAYER = re.compile(r"(?:^|\.)mtp\.layers\.(\d+)")  # they follow the decoder
 
 
 def parameters(chunks: Sequence[Module]) -> Named:
@@ -31,6 +33,8 @@ def buffers(chunks: Sequence[Module]) -> Named:
 
 def depth(name: str) -> int:
     """Outside the layers it is 0: a tied output layer is wrong whenever the embedding is."""
+    if found := _PREDICTION_LAYER.search(name):
+        return MAX_LAYERS + int(found[1]) + 1
     return int(found[1]) + 1 if (found := _LAYER.search(name)) else 0
 
 
