@@ -9,11 +9,16 @@ from hypothesis import strategies as st
 from gradcheck_harness.cases.config import load_plan
 from gradcheck_harness.cases.ids import case_id, parse_id
 from gradcheck_harness.cases.megatron.fit import fit
-from gradcheck_harness.cases.megatron.graphs import has_fixed_capacity, recomputed, without_graphs
+from gradcheck_harness.cases.megatron.graphs import (
+    has_fixed_capacity,
+    modules_of,
+    recomputed,
+    without_graphs,
+)
 from gradcheck_harness.cases.megatron.job import Job
 from gradcheck_harness.cases.megatron.of_case import job_of, parts_of, ranks_for
 from gradcheck_harness.cases.megatron.options import options
-from gradcheck_harness.cases.megatron.patterns import resampled
+from gradcheck_harness.cases.megatron.patterns import ends_dense, has_dense_layers, resampled
 from gradcheck_harness.cases.megatron.refusals import refusals
 from gradcheck_harness.cases.rules import conflict, make_case
 from gradcheck_harness.errors import UsageError
@@ -281,6 +286,25 @@ def test_a_pattern_keeps_its_last_layer_whose_kind_the_prediction_layers_take():
     assert resampled([0, 1] * 30, 5) == [0, 1, 0, 1, 1]
 
 
+@pytest.mark.parametrize(("layers", "period"), [(9, 2), (10, 2), (10, 3), (12, 3), (12, 1)])
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_period_keeps_the_kind_of_the_last_layer_too(layers, period, stages):
+    ends = f"--decoder-last-pipeline-num-layers {layers - 8}" * (stages > 1)
+    job = Job.from_text(
+        f"--num-layers {layers} --num-experts 4 --moe-layer-freq {period} "
+        f"--pipeline-model-parallel-size {stages} {ends}"
+    )
+    flags = fit(job).job.flags
+    assert (ends_dense(flags), has_dense_layers(flags)) == ((layers - 1) % period > 0, period > 1)
+
+
+@pytest.mark.parametrize(("given", "fitted"), [("32", "8"), ("4", "4")])
+def test_ranks_on_one_gpu_open_no_more_connections_than_cudas_default(given, fitted):
+    plan = fit(Job.from_text(f"CUDA_DEVICE_MAX_CONNECTIONS={given} --num-layers 4"))
+    assert plan.job.environment["CUDA_DEVICE_MAX_CONNECTIONS"] == fitted
+    assert ("CUDA_DEVICE_MAX_CONNECTIONS" in plan.changed) == (given != fitted)
+
+
 def test_too_few_steps_for_a_capture_are_refused():
     with pytest.raises(UsageError, match="Use 5 or more"):
         fit(Job.from_text("--num-layers 4"), steps=2)
@@ -304,10 +328,21 @@ def has_known_trigger(case):
         return True
     if case.graph_impl == "transformer_engine":
         is_bf16 = "--bf16" in flags and "--fp32-residual-connection" not in flags
-        return not is_bf16 or positions == "yarn" or case.graph_source == "1.13.0"
+        follows_eager_fp8 = modules_of(flags) == {"mlp"} or (
+            modules_of(flags) == {"moe_router"} and "--moe-shared-expert-intermediate-size" in flags
+        )
+        requantizes = case.recipe == "delayed" and follows_eager_fp8
+        return not is_bf16 or positions == "yarn" or requantizes or case.graph_source == "1.13.0"
+    counts_tokens = "--moe-router-enable-expert-bias" in flags or "global_aux_loss" in flags.words()
     return case.graph_impl == "local" and (
         case.pp_size > 1
-        or bool(drops and flags.number("--eval-iters"))
+        or bool((drops or counts_tokens) and flags.number("--eval-iters"))
+        or bool((drops or "--moe-input-jitter-eps" in flags) and "--sequence-parallel" in flags)
+        or "--overlap-moe-expert-parallel-comm" in flags
+        or (
+            "--first-last-layers-bf16" in flags
+            and bool(flags.keys() & {"--mtp-num-layers", "--qk-layernorm"})
+        )
         or (case.recipe != "none" and "mlp" in recomputed(flags))
         or ("--num-experts" in flags and not has_fixed_capacity(flags))
     )
