@@ -8,6 +8,9 @@ from textwrap import dedent
 import psutil
 import pytest
 
+from gradcheck_harness.cases.rules import make_case
+from gradcheck_harness.sweep.pool import Pool
+
 from ...helpers import ROOT, read_csv, verdicts
 
 TOY = ("--device", "cpu", "--entry", ROOT / "tests/data/toy_megatron/pretrain_gpt.py")
@@ -171,17 +174,15 @@ def _folder(process):
         return ""
 
 
-def test_a_variable_is_there_when_python_starts_and_a_search_can_take_it_away(cli):
-    _, row = check(cli, "NVTE_TOY=spoils", options=("--steps", "3"))
-    assert "Cause: NVTE_TOY=spoils." in row["reason"]
-
-
-def test_jobs_that_differ_in_a_variable_each_start_with_their_own(cli):
-    flags = ["NVTE_TOY=spoils", "NVTE_TOY=idle"]
-    (config := Path("jobs.toml")).write_text(f"[[grid]]\nmegatron_flags = {flags}")
-    grid = "--chunks", "1", "--microbatches", "1", "--layers", "1", "--pp-size", "1"
-    finished = cli("verify", config, *TOY, *grid, "--steps", "3")
-    assert list(verdicts("reports/latest").values()) == ["fail", "pass"], finished
+def test_a_variable_is_there_when_python_starts_and_a_later_job_can_go_without():
+    job = {"entry": str(TOY[-1]), "chunks": 1, "microbatches": 1, "layers": (1,), "pp_size": 1}
+    spoiled, plain = (
+        make_case(job | {"steps": 3, "megatron_flags": flags}) for flags in ("NVTE_TOY=spoils", "")
+    )
+    with Pool("cpu", 2) as pool:
+        pool.prepare([spoiled])
+        statuses = [pool.results([case], confirm=False)[case].status for case in (spoiled, plain)]
+    assert statuses == ["fail", "pass"]
 
 
 def test_without_a_gpu_nothing_is_verified(cli):
