@@ -34,6 +34,7 @@ _FLAGS = Kind(of_case.read_further_flags, separator=None, parts=of_case.parts_of
 _JOB = Kind(of_case.read_whole_job, separator=None)
 _SCOPE = choice("none", "shared", "per_chunk")
 _MODELS_SIMPLEST_FIRST = ("linear", "mlp", "grouped", "ops", "transformer")
+_BUILT_IN_ONLY = "only the built-in layers have a tracked dropout"
 _TRANSFORMER_ONLY = "mask and rotary are arguments of the transformer model"
 
 
@@ -101,7 +102,7 @@ class Case:
         LAYERS,
         "shape",
         "Layers per chunk: 2, or uneven 2+1+3",
-        details="Uneven counts pair only with that many chunks",
+        details="Uneven counts pair only with that many chunks, of which some may have none",
         workloads=None,
         applies=_built_here,
         shrinks=_shallower,
@@ -126,13 +127,15 @@ class Case:
     schedule: str = axis(
         "interleaved",
         choice(
-            "interleaved", "gpipe", "shared", "random", "literal", aliases={"1f1b": "interleaved"}
+            *("interleaved", "gpipe", "shared", "shared_order", "random", "literal"),
+            aliases={"1f1b": "interleaved"},
         ),
         "shape",
         "The order of forward and backward passes",
         details="Megatron's (1F1B for one chunk); all forwards first; one graph per layer for all "
-        "microbatches, with no `_order`; a legal order drawn from `seed`; set by `order`",
-        draws=("interleaved", "gpipe", "shared", "random"),
+        "microbatches, with no `_order`; the same with the `_order` of one microbatch, as in "
+        "Megatron without a pipeline; a legal order drawn from `seed`; set by `order`",
+        draws=("interleaved", "gpipe", "shared", "shared_order", "random"),
         always_drawn=True,
         # A literal order keeps its shape as the counts shrink, and a random one does not.
         shrinks=lambda c: ["interleaved", *["literal"] * (c.schedule == "random")],
@@ -378,7 +381,7 @@ class Case:
             ),
             "a frozen weight has no gradient to delay": lambda c: c.delayed and c.frozen,
             "the shared schedule captures a weight gradient right after its backward": lambda c: (
-                c.delay_wgrad == "late" and c.schedule == "shared"
+                c.delay_wgrad == "late" and c.shared
             ),
         },
         needs_gpu={
@@ -564,6 +567,143 @@ class Case:
         shrinks=never,
     )
 
+    eager_steps: int = axis(
+        0,
+        whole(0, MAX_STEPS),
+        "graphing",
+        "Steps without graphs before the capture",
+        refuses={
+            "no step is left for the graphs; raise steps": lambda c: 0 < c.steps < c.last_capture
+        },
+        draws=(1, 2),
+        escapes=(0,),
+    )
+    recapture: bool = axis(
+        False,
+        FLAG,
+        "graphing",
+        "After one step on graphs, reset() them and capture again",
+    )
+    evaluation: str = axis(
+        "none",
+        choice("none", "eager", "graphed"),
+        "feature",
+        "A forward pass in evaluation mode between steps",
+        details="With `eager` the graphs are captured in training mode, and must stand aside for "
+        "it. With `graphed` it is the other way round",
+        refuses={
+            "an evaluation between steps needs two steps": lambda c: (
+                c.evaluation != "none" and c.steps < 2
+            ),
+            "buffer reuse and delayed weight gradients need graphs of training": lambda c: (
+                c.evaluation == "graphed" and (c.reuse_buffers or c.delayed)
+            ),
+        },
+        escapes=("none",),
+    )
+    torch_autocast: bool = axis(
+        False,
+        FLAG,
+        "feature",
+        "Capture and run each forward under torch.autocast, in bf16",
+        details="Its cache is off, as TE demands",
+        refuses={
+            "torch_autocast needs dtype fp32, and no delayed weight gradients": lambda c: (
+                c.torch_autocast and (c.dtype != "fp32" or c.delayed)
+            )
+        },
+    )
+    rng_tracker: bool = axis(
+        False,
+        FLAG,
+        "feature",
+        "After each layer, a dropout that draws from TE's RNG tracker",
+        refuses={_BUILT_IN_ONLY: lambda c: c.own_model and c.rng_tracker},
+    )
+    capture_hooks: str = axis(
+        "none",
+        choice("none", "warmup", "layers"),
+        "feature",
+        "Hooks that capture must call: around its warm-up, or around each layer's passes",
+        details="`pre_warmup_hook` and `post_warmup_hook`; `capture_time_hooks`. Each moves a "
+        "factor of the layer, which is 1 only if all ran in their turn",
+        refuses={f"{_BUILT_IN_ONLY} or hooks": lambda c: c.own_model and c.capture_hooks != "none"},
+    )
+    replay_on: str = axis(
+        "current",
+        choice("current", "stream", "event"),
+        "feature",
+        "The stream that graphs replay on: the current one, the caller's, or that with an event",
+        details="`cuda_graph_stream`; also `cuda_graph_event`, which each graph records last",
+        refuses={
+            "the event is recorded by a built-in layer, at its input's gradient": lambda c: (
+                c.replay_on == "event" and (c.own_model or not c.input_grad)
+            )
+        },
+    )
+    call_form: str = axis(
+        "lists",
+        choice("lists", "tuples", "single", "functions"),
+        "graphing",
+        "What capture is given: samples in lists or in tuples, one layer at a time, or functions",
+        details="A function takes its layer's parameters as arguments",
+        refuses={
+            "a single callable takes no order, and one FP8 switch": lambda c: (
+                c.call_form == "single" and (c.schedule != "shared" or c.first_last_bf16)
+            ),
+            "a function has no evaluation, hooks, delayed gradients, reset() or reuse": lambda c: (
+                c.call_form == "functions"
+                and (
+                    (c.evaluation, c.capture_hooks) != ("none", "none")
+                    or any((c.delayed, c.recapture, c.reuse_buffers))
+                )
+            ),
+        },
+        escapes=("lists",),
+    )
+    layer_counts: str = axis(
+        "list",
+        choice("list", "number", "inferred"),
+        "graphing",
+        "How capture learns the layers per chunk",
+        details="`_num_layers_per_chunk` as a list, as one number, or left out",
+        applies=lambda c: c.schedule != "shared",
+        refuses={
+            "uneven chunks and delayed weight gradients need the list of counts": lambda c: (
+                c.layer_counts != "list" and (len(c.layers) > 1 or c.delayed)
+            )
+        },
+    )
+    retain_graph: bool = axis(
+        False,
+        FLAG,
+        "graphing",
+        "Keep autograd's graph through the captured backward",
+        details="`retain_graph_in_backward`",
+    )
+    allow_unused: bool = axis(
+        True, FLAG, "graphing", "An input may go unused", details="`allow_unused_input`"
+    )
+    fp8_arguments: str = axis(
+        "needed",
+        choice("needed", "all", "deprecated"),
+        "graphing",
+        "The FP8 arguments that capture gets: those needed, all, or all by their fp8_* names",
+        details="Also where FP8 is off. With `all`, each layer has a switch of its own",
+    )
+    default_recipe: bool = axis(
+        False,
+        FLAG,
+        "feature",
+        "Name no recipe, so that TE takes its default",
+        details="That is delayed scaling before Blackwell",
+        refuses={
+            "default_recipe stands in for the delayed recipe": lambda c: (
+                c.default_recipe and c.recipe != "delayed"
+            )
+        },
+    )
+
     @property
     def is_job(self) -> bool:
         return self.workload == "megatron"
@@ -595,6 +735,16 @@ class Case:
         return sum(self.layers_per_chunk)
 
     @property
+    def shared(self) -> bool:
+        """Whether one graph per layer serves every microbatch."""
+        return self.schedule in ("shared", "shared_order")
+
+    @property
+    def last_capture(self) -> int:
+        """The step before which the graphs are last captured."""
+        return 1 + self.eager_steps + self.recapture
+
+    @property
     def own_model(self) -> bool:
         return self.model not in BUILT_IN_MODELS
 
@@ -624,7 +774,7 @@ class Case:
             order = schedules.interleaved(*counts, self.pp_size, self.pp_rank, group_size)
         elif self.schedule == "gpipe":
             order = schedules.gpipe(*counts)
-        elif self.schedule == "shared":
+        elif self.shared:
             order = schedules.one_at_a_time(*counts)
         elif self.schedule == "random":
             order = schedules.random_order(*counts, self.seed)

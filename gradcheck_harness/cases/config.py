@@ -36,6 +36,13 @@ def load_plan(config: Path | None, overrides: Mapping[str, list[Any]]) -> list[P
     return plan([grid.overridden(overrides) for grid in grids])
 
 
+def shipped_config(name: str) -> Path:
+    """A wheel has it inside the package, and a clone in configs/."""
+    package = Path(__file__).parents[1]
+    inside = package / f"{name}.toml"
+    return inside if inside.exists() else package.parent / f"configs/{name}.toml"
+
+
 def read_flags(flags: Mapping[str, object]) -> dict[str, list[Any]]:
     values = {}
     for name, raw in flags.items():

@@ -45,6 +45,8 @@ def make_case(values: Mapping[str, Any]) -> Case:
     if given.get("delay_wgrad", "none") != "none":
         given.setdefault("layers", (1,))
     layers = given.get("layers", ())
+    if layers and not any(layers):
+        raise Misfit("a stack needs a layer.")
     if len(layers) > 1:
         if given.setdefault("chunks", len(layers)) != len(layers):
             raise Misfit(

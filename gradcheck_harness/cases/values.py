@@ -123,7 +123,12 @@ def _fraction(text: str, _: Path) -> float:
 
 
 def _layers(text: str, folder: Path) -> tuple[int, ...]:
-    return tuple(COUNT.read(part.strip(), folder) for part in text.split("+"))
+    parts = text.split("+")
+    count = whole(0, MAX_GRAPHS) if parts[1:] else COUNT
+    counts = tuple(count.read(part.strip(), folder) for part in parts)
+    if not any(counts):
+        raise UsageError(f"{text} has no layer. Give one chunk a layer or more.")
+    return counts
 
 
 def _rank(text: str, folder: Path) -> int | str:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ..cases.case import AXES
-from ..cases.config import read_config
+from ..cases.config import read_config, shipped_config
 from ..cases.draw import random_cases
 from ..cases.grid import Planned, plan
 from ..cases.limits import DEFAULT_TIMEOUT
@@ -28,9 +28,7 @@ from .options import (
     with_axis_flags,
 )
 
-_PACKAGE = Path(__file__).parents[1]
 _UNFINISHED = "the rest of the hunt"  # planned like a case, so that a killed hunt is incomplete
-_SHIPPED = (_PACKAGE / "known-defects.toml", _PACKAGE.parent / "configs/known-defects.toml")
 
 
 @with_axis_flags
@@ -113,7 +111,7 @@ def _one_of_each_file(fixed: dict[str, list[Any]]) -> list[Planned]:
 def _known_defects(known: str | None) -> list[Planned]:
     if known is not None and known.lower() == "none":
         return []
-    path = Path(known) if known else next(filter(Path.exists, _SHIPPED), _SHIPPED[0])
+    path = Path(known) if known else shipped_config("known-defects")
     return [item for item in plan(read_config(path)) if item.expected]
 
 

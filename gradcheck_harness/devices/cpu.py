@@ -24,6 +24,9 @@ class CpuEngine(Engine):
         state = Sides.current.random_state if Sides.current else torch.get_rng_state()
         return state.numpy().tobytes()
 
+    def forget_tracker(self) -> None:
+        Graph.tracked.clear()
+
     def running_own_code(self, seed: int) -> AbstractContextManager[list[str]]:
         return own_code(seed)
 

@@ -34,6 +34,11 @@ class CudaEngine(Engine):
     def host_random_state(self) -> bytes:
         return torch.get_rng_state().numpy().tobytes()
 
+    def forget_tracker(self) -> None:
+        import transformer_engine.pytorch as te
+
+        te.distributed.set_all_rng_states({})
+
     def capability(self) -> int | None:
         return torch.cuda.get_device_capability()[0] if torch.cuda.is_initialized() else None
 

@@ -60,6 +60,10 @@ class Engine(ABC):
     def host_random_state(self) -> bytes:
         """Return the state of torch's generator for tensors on the host."""
 
+    @abstractmethod
+    def forget_tracker(self) -> None:
+        """TE keeps the states of the latest RNG tracker for the whole process."""
+
     def running_own_code(self, seed: int) -> AbstractContextManager[list[str]]:
         """Surround a run of the user's code. The list gathers what the engine cannot know of it."""
         return nullcontext([])

@@ -14,7 +14,7 @@ def trigger(case: Case) -> dict[str, Any]:
         for name, axis in AXES.items()
         if axis.role in ("feature", "graphing") and getattr(case, name) != axis.simplest
     }
-    return settings | ({"schedule": "shared"} if case.schedule == "shared" else {})
+    return settings | ({"schedule": case.schedule} if case.shared else {})
 
 
 def features(case: Case) -> set[str]:

@@ -233,3 +233,30 @@ class AnnealedInPython(Annealed):
     @staticmethod
     def between_steps(spec, layer, step):
         layer.temperature = 1.0 + (step >= 2)
+
+
+class WideRouter(Healthy):
+    """Part of it leaves autocast, as a router in fp32 does."""
+
+    def forward(self, hidden):
+        with torch.autocast(hidden.device.type, enabled=False):
+            return self.linear(hidden.float())
+
+
+class _WideLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, weight):
+        ctx.save_for_backward(hidden, weight)
+        with torch.autocast(hidden.device.type, enabled=False):
+            return hidden @ weight.T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        hidden, weight = ctx.saved_tensors
+        with torch.autocast(hidden.device.type, enabled=False):
+            return gradient @ weight, gradient.flatten(0, 1).T @ hidden.flatten(0, 1)
+
+
+class WideRouterWithOwnBackward(Healthy):
+    def forward(self, hidden):
+        return _WideLinear.apply(hidden.float(), self.linear.weight)

@@ -51,7 +51,7 @@ BUGS = {
     "input reused while in flight": (
         "len(fwd_sample_qs[m_chunk]), _num_layers_per_chunk[m_chunk]",
         "len(fwd_sample_qs[m_chunk]), 99",
-        lambda c: c.reuse_buffers,
+        lambda c: c.reuse_buffers and c.mask == "per_chunk" and c.microbatches == 5,
     ),
     "uneven chunks taken for even": (
         "tuple(callables[_prefix_num_layers[m_chunk] + l_no].parameters())",
@@ -69,6 +69,34 @@ BUGS = {
         "pass",
         lambda c: c.delay_wgrad != "none",
     ),
+    "capture not announced": ("_IS_GRAPH_CAPTURING = True", "pass", lambda c: True),
+    "capture never ends": ("    set_capture_end()", "    pass", lambda c: True),
+    "tracker not registered": (
+        "fwd_graph.register_generator_state(state)",
+        "pass",
+        lambda c: c.rng_tracker,
+    ),
+    "evaluation replays training": (
+        "func.training == graph_training_state",
+        "True",
+        lambda c: c.evaluation == "eager",
+    ),
+    "warm-up hook dropped": ("post_warmup_hook()", "pass", lambda c: c.capture_hooks == "warmup"),
+    "layer hooks swapped": (
+        '"backward_hooks",\n                    callables',
+        '"backward_pre_hooks",\n                    callables',
+        lambda c: c.capture_hooks == "layers",
+    ),
+    "stream not waited for": (
+        "torch.cuda.current_stream().wait_stream(cuda_graph_stream)",
+        "pass",
+        lambda c: c.replay_on == "stream",
+    ),
+    "event not waited for": (
+        "torch.cuda.current_stream().wait_event(ctx.cuda_graph_event)",
+        "pass",
+        lambda c: c.replay_on == "event",
+    ),
 }
 
 CAUSES = {
@@ -84,6 +112,14 @@ CAUSES = {
     "uneven chunks taken for even": "graphed FreedMemory",
     "weight gradient hooks not fired": "state hooks",
     "weight gradient graph not replayed": "param_grad lost",
+    "capture not announced": "graphed Refused",
+    "capture never ends": "graphed Refused",
+    "tracker not registered": "graphed Refused",
+    "evaluation replays training": "output wrong values",
+    "warm-up hook dropped": "output scaled",
+    "layer hooks swapped": "state wrong values",
+    "stream not waited for": "output wrong values",
+    "event not waited for": "input_grad wrong values",
 }
 
 

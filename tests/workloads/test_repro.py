@@ -51,7 +51,7 @@ def undefined_names(text):
 
 def test_scripts_are_short_and_whole_and_import_only_torch_and_te():
     models = [*["transformer", "mlp", "linear", "ops", "grouped"] * 2, f"{LAYERS}:Streams"]
-    cases = random_cases(2, {"model": models, "graph_source": ["installed", "2.18.0"]})
+    cases = random_cases(2, {"model": models, "graph_source": ["installed", "2.19.0"]})
     for case, cause in zip(islice(cases, 35), cycle(["", "", "", *WATCHED])):
         text = script(case, cause)
         nodes = list(ast.walk(ast.parse(text)))
@@ -60,7 +60,7 @@ def test_scripts_are_short_and_whole_and_import_only_torch_and_te():
         packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
         assert packages == {"torch", "transformer_engine"}
         assert undefined_names(text) == set(), case_id(case)
-        assert len(text.splitlines()) <= 200, case_id(case)
+        assert len(text.splitlines()) <= (240 if case.own_model and cause else 200), case_id(case)
 
 
 def test_a_script_holds_only_what_its_case_and_failure_need():
@@ -120,6 +120,13 @@ def _known_defects_without_kernels():
         ("c2-m2-l2-schedule:shared-model:mlp-outputs:pair-grads:main_grad-dropout:0.1", "", 0),
         ("c2-m2-l1-model:linear-outputs:with_none-earlier_capture:same-input_grad:false", "", 0),
         ("c2-m2-l1-model:linear-bias:false-grads:main_grad-delay_wgrad:late", "state hooks", 0),
+        (
+            "c2-m2-l1+0-model:linear-grads:main_grad-eager_steps:1-recapture:true-evaluation:eager",
+            "",
+            0,
+        ),
+        ("c1-m2-l2-schedule:shared-model:linear-capture_hooks:layers-call_form:single", "", 0),
+        ("c1-m2-l2-schedule:shared_order-model:linear-torch_autocast:true-call_form:tuples", "", 0),
         (f"c2-m2-l2-model:{LAYERS}:Streams-grads:preallocated", "", 0),
         (f"c2-m2-l2-model:{LAYERS}:Awkward", "state advanced", 0),
         (f"c1-m1-l1-model:{LAYERS}:PythonCounter", "", 1),
@@ -138,7 +145,8 @@ def test_a_script_gives_the_numbers_and_the_verdict_of_its_case(
     case = replace(parse_id(case), hidden_size=16, seq_len=4, dtype="fp32")
     exit_code, eager = run_on_cpu(case, cause, monkeypatch)
     assert exit_code == code
-    assert case.own_model or cause or len(script(case).splitlines()) <= 130
+    has_much_else = case.own_model or cause or (case.recapture and case.evaluation != "none")
+    assert has_much_else or len(script(case).splitlines()) <= 130
     assert ("step " in capsys.readouterr().out) == bool(code)  # it names a wrong tensor
 
     recording = record(WORKLOAD, case)

@@ -52,12 +52,25 @@ def without(case: "Case", parts: set[str]) -> dict[str, Any]:
 
 def other_impls(case: "Case") -> dict[str, dict[str, Any]]:
     """Return the axes that change, by the flag that a user would type."""
-    job, changes = Job.from_text(case.megatron_job), {}
-    for impl in graphs.IMPLS if case.megatron_job else ():
-        if impl != impl_for(case):
-            other = Job(graphs.with_impl(job.flags, impl), job.environment)
-            changes[f"{names.IMPL} {impl}"] = _refitted(case, other, case.dp_size)
-    return changes
+    others = (impl for impl in graphs.IMPLS if case.megatron_job and impl != impl_for(case))
+    return {f"{names.IMPL} {impl}": with_impl(case, impl) for impl in others}
+
+
+def with_impl(case: "Case", impl: str) -> dict[str, Any]:
+    if not case.megatron_job:
+        return {"graph_impl": impl}
+    job = Job.from_text(case.megatron_job)
+    return _refitted(case, Job(graphs.with_impl(job.flags, impl), job.environment), case.dp_size)
+
+
+def with_flags(case: "Case", text: str) -> dict[str, Any]:
+    job, more = Job.from_text(case.megatron_job or case.megatron_flags), Job.from_text(text).flags
+    job.flags = job.flags.overridden(more)
+    if "--bf16" in more:
+        job.flags.remove("--fp16")
+    if case.megatron_job:
+        return _refitted(case, job, case.dp_size)
+    return {"megatron_flags": str(job)} | ({"dtype": "auto"} if "--bf16" in more else {})
 
 
 def _refitted(case: "Case", job: Job, replicas: int) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Capture records operations against fixed memory. Replay runs the record and no other Python."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from .errors import FreedMemory, Gap, Refused
 from .hosts import Sides
 from .pool import Block, Pool
 from .recording import Operation, Recorder
+from .streams import launch
 from .trees import leaves
 
 _REAL = torch.cuda.CUDAGraph
@@ -21,6 +23,11 @@ class Graph:
     """Stands in for `torch.cuda.CUDAGraph`."""
 
     replays = 0
+    tracked: ClassVar[dict[str, torch.Generator]] = {}
+    """The states of TE's RNG tracker."""
+
+    is_announced: ClassVar[Callable[[], bool] | None] = None
+    """TE's `is_graph_capturing`, while its function runs."""
 
     def __init__(self, *_: object, **__: object) -> None:
         self.reset()
@@ -34,18 +41,22 @@ class Graph:
         self.operations: list[Operation] | None = None
         self.memory: Pool | None = None
         self.scratch: list[Block] = []
+        self._registered: set[int] = set()
         self.borrowed: dict[Allocation, torch.Size] = {}
 
     def pool(self) -> Pool | None:
         return self.memory
 
     def register_generator_state(self, generator: torch.Generator) -> None:
-        """Replay draws from the live generators, so there is nothing to register."""
+        """Replay draws from the live generators, so this only counts as done."""
+        self._registered.add(generator._cdata)  # type: ignore[attr-defined]
 
     def instantiate(self) -> None:
         """The record is all there is to run."""
 
     def capture_begin(self, pool: Pool | None = None, *_: object, **__: object) -> None:
+        if Graph.is_announced and not Graph.is_announced():
+            raise Refused("is_graph_capturing() is false during the capture")
         self.memory = pool or Pool()
         sides = Sides.current or Sides()
         self._recorder, self._modes = Recorder(self.memory, sides), ExitStack()
@@ -61,6 +72,10 @@ class Graph:
         self.operations, self.scratch = self._recorder.operations, self.memory.free_blocks()
         self.borrowed = self._recorder.borrowed
         del self._recorder
+        unregistered = {state._cdata for state in Graph.tracked.values()} - self._registered  # type: ignore[attr-defined]
+        drawn_from = (operation.kwargs.get("generator") for operation in self.operations)
+        if unregistered and any(g is not None and g._cdata in unregistered for g in drawn_from):
+            raise Refused("a graph draws from a tracked generator that was not registered with it")
 
     def use_freed(self, allocation: Allocation, shape: torch.Size) -> None:
         raise FreedMemory(shape)
@@ -69,11 +84,14 @@ class Graph:
         if self.operations is None:
             raise Refused("replay was called on a graph that was never captured")
         Graph.replays += 1
+        launch(partial(self._run, self.operations))
+
+    def _run(self, operations: list[Operation]) -> None:
         for allocation, shape in self.borrowed.items():
             if allocation.freed:
                 self.use_freed(allocation, shape)
         with torch.no_grad(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-            for func, args, kwargs, destinations, with_grad in self.operations:
+            for func, args, kwargs, destinations, with_grad in operations:
                 torch._C._set_grad_enabled(with_grad)  # some kernels save more for a backward
                 for destination, result in zip(
                     destinations, leaves(func(*args, **kwargs)), strict=True

@@ -3,12 +3,15 @@
 import builtins
 import inspect
 from collections.abc import Callable
+from functools import wraps
 from types import FunctionType
 from typing import Any
+from unittest import mock
 
 import torch
 
 from ...sources.files import GraphSource
+from .errors import Refused
 from .graph import Graph, capture
 from .pool import Pool
 from .stand_ins import TORCH, TRANSFORMER_ENGINE
@@ -22,7 +25,19 @@ def te_function(source: GraphSource) -> Callable[..., Any]:
     }
     exec(source.code(), namespace)
     function: Callable[..., Any] = namespace["make_graphed_callables"]
-    return function
+    if not (is_capturing := namespace.get("is_graph_capturing")):
+        return function
+
+    @wraps(function)
+    def with_flag_checked(*args: Any, **kwargs: Any) -> Any:
+        """TE's layers go by this flag, and ours have no use for it."""
+        with mock.patch.object(Graph, "is_announced", is_capturing):
+            graphed = function(*args, **kwargs)
+        if is_capturing():
+            raise Refused("is_graph_capturing() is still true after the capture")
+        return graphed
+
+    return with_flag_checked
 
 
 def torch_function() -> Callable[..., Any]:

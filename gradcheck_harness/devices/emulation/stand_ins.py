@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from . import streams
 from .errors import Gap
 from .graph import Graph, capture
 from .hosts import Sides, synchronize
@@ -48,8 +49,14 @@ class _InOrder(nullcontext[None]):
         super().__init__()
         self.record()
 
-    wait_stream = wait_event = wait = staticmethod(_nothing)
+    wait = staticmethod(_nothing)
     synchronize = staticmethod(synchronize)
+
+    def wait_stream(self, *others: object, **_: object) -> None:
+        for other in others:
+            streams.wait_for(other)
+
+    wait_event = wait_stream
 
     def query(self) -> bool:
         return True
@@ -121,6 +128,14 @@ class BaseModule(torch.nn.Module):
         """See `get_fp8_meta_tensors`."""
 
 
+class Operation(torch.nn.Module):
+    """Stands in for `BasicOperation`, as TE's norms are: it has no `need_backward_dw`."""
+
+    # Old releases save FP8 state even with FP8 off.
+    pre_forward = pre_first_forward = reset_recipe_state = staticmethod(_nothing)
+    _save_fp8_metas = _load_fp8_metas = staticmethod(_nothing)
+
+
 class _Fp8State(_Partial):
     def __getattr__(self, name: str) -> Any:
         """With FP8 off, nothing reads what a setter would set."""
@@ -140,7 +155,7 @@ class _Absent(type):
 class _TransformerEngine:
     """Every TE module at once, its C++ extension too, with FP8 off."""
 
-    TransformerEngineBaseModule = BaseModule
+    TransformerEngineBaseModule, BasicOperation = BaseModule, Operation
     FP8GlobalStateManager = _Fp8State(
         _title="TE's FP8GlobalStateManager",
         is_fp8_enabled=lambda: False,
@@ -149,7 +164,7 @@ class _TransformerEngine:
     autocast = fp8_autocast = staticmethod(_no_scope)
     make_weak_ref = staticmethod(_make_weak_ref)
     get_default_fp8_recipe = staticmethod(lambda: SimpleNamespace(amax_history_len=0))
-    get_all_rng_states = staticmethod(dict[str, torch.Generator])
+    get_all_rng_states = staticmethod(lambda: Graph.tracked)
     graph_safe_rng_available = staticmethod(lambda: True)
 
     def __getattr__(self, name: str) -> type:

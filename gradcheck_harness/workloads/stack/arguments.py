@@ -5,8 +5,8 @@ What a release offers is read from its function, never from its number.
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,13 @@ from ...sources.files import GraphSource
 from .setup import Setup
 from .spec import layer_spec
 from .torch_layers import Linear
+
+_DEPRECATED = {
+    "enabled": "fp8_enabled",
+    "calibrating": "fp8_calibrating",
+    "recipe": "fp8_recipe",
+    "cache_quantized_params": "fp8_weight_caching",
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,10 @@ def graph_api(case: Setup, source: GraphSource, function: Callable[..., Any]) ->
     """Raise `Unsupported` if the function lacks something that the case needs."""
     offered = inspect.signature(function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in offered.values())
-    arguments: dict[str, Any] = {"num_warmup_iters": case.warmups, "allow_unused_input": True}
+    arguments: dict[str, Any] = {
+        "num_warmup_iters": case.warmups,
+        "allow_unused_input": case.allow_unused,
+    }
 
     def need(feature: str, *names: str) -> str:
         name = next((name for name in names if name in offered), names[0] if takes_any else None)
@@ -45,13 +55,21 @@ def graph_api(case: Setup, source: GraphSource, function: Callable[..., Any]) ->
 
     if case.delayed and "backward_dw" not in source.names():  # it changed no signature
         raise Unsupported("this make_graphed_callables has no delayed weight gradients")
-    half_entries = case.delayed and not case.shared and _takes_half_entries(source)
+    if case.recapture and "reset" not in source.names():
+        raise Unsupported("this make_graphed_callables has no reset()")
+    if case.replay_on != "current" and "cuda_graph_stream" not in source.names():
+        raise Unsupported("this make_graphed_callables takes no stream of the caller's")
+    half_entries = case.delayed and case.schedule != "shared" and _takes_half_entries(source)
 
-    if not case.shared:
-        order = case.full_order()
+    if case.schedule != "shared":
+        order = replace(case, microbatches=1).full_order() if case.shared else case.full_order()
         order = order if half_entries else schedules.without_weight_gradients(order)
         arguments[need("pipeline order", "_order")] = list(order)
-        if len(case.layers) > 1 or half_entries or "_num_layers_per_chunk" in offered:
+        if case.layer_counts == "number":
+            arguments[need("count of layers", "_num_layers_per_chunk")] = case.layers[0]
+        elif case.layer_counts == "list" and (
+            len(case.layers) > 1 or half_entries or "_num_layers_per_chunk" in offered
+        ):
             arguments[need("uneven chunks", "_num_layers_per_chunk")] = list(case.layers_per_chunk)
     if case.has_keywords or case.reuse_buffers:
         need("keyword arguments", "sample_kwargs")
@@ -60,17 +78,42 @@ def graph_api(case: Setup, source: GraphSource, function: Callable[..., Any]) ->
     # A release without this argument never clones, which is what the case asks for.
     if not case.clone_grads and ("clone_param_grads_on_return" in offered or takes_any):
         arguments["clone_param_grads_on_return"] = False
-    cached = (
-        need("weight cache", "cache_quantized_params", "fp8_weight_caching") if case.caches else ""
-    )
-    recipe = need("FP8", "recipe", "fp8_recipe") if case.quantized else ""
-    if case.quantized:
-        switch = need("FP8", "enabled", "fp8_enabled")
-        arguments[switch] = case.quantized_layers if case.first_last_bf16 else True
-        per_layer = switch not in offered or offered[switch].annotation not in (bool, "bool")
-        if case.first_last_bf16 and not per_layer:
+    if case.retain_graph:
+        arguments[need("retained graph", "retain_graph_in_backward")] = True
+    if case.capture_hooks != "none":
+        need(
+            "such hooks",
+            "pre_warmup_hook" if case.capture_hooks == "warmup" else "capture_time_hooks",
+        )
+
+    cached, recipe = _add_fp8(case, arguments, need)
+    if case.first_last_bf16 or case.fp8_arguments == "all":
+        switch = offered.get(_name(case, need, "enabled"))
+        if switch and switch.annotation in (bool, "bool"):
             raise Unsupported("this make_graphed_callables has one FP8 switch for all layers")
     return GraphApi(function, arguments, cached, recipe)
+
+
+def _add_fp8(case: Setup, arguments: dict[str, Any], need: Callable[..., str]) -> tuple[str, str]:
+    """Return the names of the weight cache and the recipe, whose values the loop has."""
+    name = partial(_name, case, need)
+    if case.fp8_arguments != "needed":
+        off = ["enabled", "calibrating", *["cache_quantized_params"] * (not case.caches)]
+        arguments |= dict.fromkeys(map(name, off), False)
+    cached = name("cache_quantized_params") if case.caches else ""
+    if case.first_last_bf16 or (case.fp8_arguments == "all" and case.call_form != "single"):
+        arguments[name("enabled")] = case.quantized_layers
+    elif case.quantized:
+        arguments[name("enabled")] = True
+    return cached, name("recipe") if case.quantized else ""
+
+
+def _name(case: Setup, need: Callable[..., str], argument: str) -> str:
+    feature = "weight cache" if argument == "cache_quantized_params" else "FP8"
+    old = _DEPRECATED[argument]
+    return (
+        need(feature, old) if case.fp8_arguments == "deprecated" else need(feature, argument, old)
+    )
 
 
 @cache

@@ -126,6 +126,10 @@ class _Overwrites(Observer):
         self._recorder = recorder
         self._changed: dict[str, Tensor] = {}
         self._left: dict[str, Tensor] = {}
+        self._is_idle = False
+
+    def capturing(self, under_way: bool) -> None:
+        self._is_idle = under_way
 
     def attach(self, layers: list[Any], parameters: Parameters) -> None:
         self._parameters = parameters
@@ -146,7 +150,7 @@ class _Overwrites(Observer):
         self._changed = {}
 
     def _remember(self, name: str, parameter: Tensor) -> None:
-        if parameter.grad is not None and self._recorder.asked:
+        if parameter.grad is not None and self._recorder.asked and not self._is_idle:
             self._left[name] = parameter.grad.clone()
 
     def _inspect(self, name: str, _: object = None) -> None:

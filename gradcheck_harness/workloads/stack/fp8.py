@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...errors import Unsupported
@@ -37,6 +38,8 @@ def require_recipe(recipe: str) -> None:
 def make_recipe(case: Setup) -> Any:
     from transformer_engine.common import recipe as recipes
 
+    if case.default_recipe:
+        return None
     if case.recipe == "delayed":
         return recipes.DelayedScaling(amax_history_len=64, amax_compute_algo="max")
     return getattr(recipes, _CLASSES[case.recipe])()
@@ -57,6 +60,10 @@ def reset_fp8() -> None:
     import transformer_engine.pytorch as te
 
     te.graph.FP8GlobalStateManager.reset()
+
+
+def torch_autocast(case: Setup) -> Any:
+    return torch.autocast(case.device, torch.bfloat16, cache_enabled=False)
 
 
 def scaling_state(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -1,5 +1,7 @@
 """Where parameter gradients accumulate, and the update that follows."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -29,9 +31,29 @@ def install_hooks(case: Setup, layers: list[Any], trained: list[Any]) -> None:
     if case.grads == "main_grad":
         for parameter in trained:
             if (case.delayed or case.own_model) and (register := delayed_hook(layers, parameter)):
-                register(partial(move_to_main_grad, parameter))
+                register(
+                    partial(
+                        move_unless_idle if case.captures_midway else move_to_main_grad, parameter
+                    )
+                )
             else:
-                parameter.register_post_accumulate_grad_hook(move_to_main_grad)
+                parameter.register_post_accumulate_grad_hook(
+                    move_unless_idle if case.captures_midway else move_to_main_grad
+                )
+
+
+@contextmanager
+def idle_hooks(trained: list[Any]) -> Iterator[None]:
+    for parameter in trained:
+        parameter.hook_is_idle = True
+    yield
+    for parameter in trained:
+        parameter.hook_is_idle = False
+
+
+def move_unless_idle(parameter: Any) -> None:
+    if not getattr(parameter, "hook_is_idle", False):
+        move_to_main_grad(parameter)
 
 
 def move_to_main_grad(parameter: Any) -> None:

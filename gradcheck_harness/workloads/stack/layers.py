@@ -8,6 +8,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from ...devices.emulation import streams
 from . import checks, te_layers, torch_layers
 from .feed import constant_keywords
 from .setup import Setup
@@ -46,7 +47,17 @@ def build_stack(case: Setup) -> tuple[list[Any], Parameters]:
         last = [p for name, p in parameters.items() if name.startswith(case.layer_names[-1] + ".")]
         checks.check_freezable(last)
         last[0].requires_grad_(False)
-    return [Dressed(case, core) for core in cores] if case.dressed else cores, parameters
+    if case.dressed:
+        cores = [Dressed(case, core) for core in cores]
+    if case.rng_tracker:
+        dropout = (
+            te_layers.tracked_dropout(case)
+            if case.device == "cuda"
+            else torch_layers.tracked_dropout(case)
+        )
+        for layer in cores:
+            layer.tracked_dropout = dropout
+    return cores, parameters
 
 
 def build_layer(case: Setup, index: int) -> Any:
@@ -83,15 +94,26 @@ def between_steps(case: Setup, layers: list[Any], step: int) -> None:
 
 
 class Dressed(torch.nn.Module):
-    """A layer with the dropout, checkpoint or second output that the case asks for."""
+    """A layer with what the case asks for around it, such as dropout or a checkpoint."""
+
+    tracked_dropout: Any
 
     def __init__(self, case: Setup, core: torch.nn.Module) -> None:
         super().__init__()
         self.case = case
         self.core = core
+        if case.capture_hooks != "none":
+            self.factors = {"forward": 1, "backward": 1, "passes without hook": 0}
+        if case.replay_on == "event":
+            self.event: Any = (
+                torch.cuda.Event(external=True) if case.device == "cuda" else streams.Event()
+            )
 
     def forward(self, *args: Tensor, **kwargs: Any) -> Any:
         case = self.case
+        if case.replay_on == "event" and torch.is_grad_enabled():
+            args = (args[0].view_as(args[0]),)  # the first node made, and so the last to run
+            args[0].register_hook(lambda _: self.event.record())
         if not case.recompute:
             output = self.core(*args, **kwargs)
         elif case.device == "cuda":
@@ -99,10 +121,26 @@ class Dressed(torch.nn.Module):
         else:
             output = torch_layers.checkpoint(self.core, *args, **kwargs)
         if case.dropout_after_layer:
-            output = torch.nn.functional.dropout(output, case.dropout)
-        if case.outputs == "pair":
-            return output, output.tanh().mean(-1)
-        return (output, None) if case.outputs == "with_none" else output
+            output = torch.nn.functional.dropout(output, case.dropout, self.training)
+        if case.rng_tracker and self.training:
+            output = self.tracked_dropout(output)
+        if case.undoes_autocast:
+            output = output.float()
+        if case.capture_hooks != "none":
+
+            def scaled(direction: str, tensor: Tensor) -> Any:
+                if case.capture_hooks == "layers":  # a warm-up's numbers are thrown away
+                    self.factors["passes without hook"] += self.factors[direction] != 1
+                return tensor * self.factors[direction]
+
+            output = scaled("forward", output)
+            if output.requires_grad:
+                output.register_hook(partial(scaled, "backward"))
+        if case.outputs != "single":
+            output = output, output.tanh().mean(-1) if case.outputs == "pair" else None
+        if case.replay_on == "event":
+            self.event.record()
+        return output
 
 
 def named_modules(case: Setup, layers: list[Any]) -> Modules:

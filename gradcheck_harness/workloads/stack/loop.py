@@ -1,5 +1,6 @@
 """The one training loop. Reproducers are excerpts of it: see `workloads.excerpt` for the rules."""
 
+import gc
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -8,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ...devices.emulation import streams
 from ...devices.engine import MemoryWatch
 from . import checks, fp8, gradients, watches
 from .arguments import GraphApi
 from .attributes import unregistered_weights
-from .capture import Examples, capture
+from .capture import Examples, capture, evaluating
 from .feed import first_inputs, keywords, noise, rotary_table
 from .layers import after_capture, between_steps, build_stack, named_modules
 from .observer import Observer
@@ -39,13 +41,19 @@ def train(
     gradients.allocate_gradients(case, trained)
     recipe = fp8.make_recipe(case) if case.quantized else None
     tables = [rotary_table(case, c) for c in range(case.chunks)] if case.rotary != "none" else []
-    with memory.capturing() if graphs else nullcontext():
-        calls = (
-            capture(case, api, layers, examples, tables, recipe, cached)
-            if graphs
-            else {slot: layers[slot[0]] for slot in case.slots}
-        )
+    if case.captures_midway:
+        calls = {slot: layers[slot[0]] for slot in case.slots}
+        forwards = [layer.forward for layer in layers]
+    else:
+        with memory.capturing() if graphs else nullcontext():
+            calls = (
+                capture(case, api, layers, examples, tables, recipe, cached)
+                if graphs
+                else {slot: layers[slot[0]] for slot in case.slots}
+            )
     after_capture(case, layers)
+    if case.replay_on != "current":
+        stream = torch.cuda.Stream() if case.device == "cuda" else streams.Stream()
     hook_calls = watches.count_hook_calls(layers, parameters)
     gradients.install_hooks(case, layers, trained)
     observer.attach(layers, parameters)
@@ -92,12 +100,14 @@ def train(
                     if case.recipe not in ("none", "delayed")
                     and (not case.first_last_bf16 or case.quantized_layers[index])
                     else nullcontext(),
+                    fp8.torch_autocast(case) if case.torch_autocast else nullcontext(),
                     observer.watching(index),
                 ):
                     returned = calls[index, 0 if case.shared else microbatch](
                         *carried,
                         **named,
                         **({"is_first_microbatch": microbatch == 0} if cached else {}),
+                        **(replay_options(abs(step), index) if case.replay_on != "current" else {}),
                     )
                 operands = carried, named
                 if case.own_model:
@@ -115,6 +125,8 @@ def train(
                 observer.called(index, operands, results)
                 for position, output in enumerate(results):
                     name = f"{prefix}.output{label(case, position)}.mb{microbatch + 1}"
+                    if case.evaluation != "none" and step < 0:
+                        name += ".evaluation"
                     recorder.add(name, "output", output)
                     held_outputs[chunk, microbatch].append((name, "output", detached(output)))
                     if case.several_outputs and output is not None and output.requires_grad:
@@ -160,7 +172,43 @@ def train(
                 None if t.grad is None else t.grad.detach().clone() for t in sent
             ]
 
+    if case.replay_on != "current":
+
+        def replay_options(step: int, index: int) -> dict[str, Any]:
+            """A layer that runs without its graph takes none."""
+            if (
+                not graphs
+                or step <= case.eager_steps
+                or layers[index].training == (case.evaluation == "graphed")
+            ):
+                return {}
+            return {
+                "cuda_graph_stream": stream,
+                **({"cuda_graph_event": layers[index].event} if case.replay_on == "event" else {}),
+            }
+
     for step in range(1, steps + 1):
+        if case.captures_midway and graphs and step in case.capture_steps:
+            if case.recapture and step == case.last_capture:
+                for call in calls.values():
+                    call.reset()
+                for layer, own in zip(layers, forwards, strict=True):
+                    layer.forward = own  # without an order, capture has replaced these two
+                    vars(layer).pop("backward_dw", None)
+            observer.capturing(True)
+            gc.collect()  # or autograd's nodes of earlier steps tie the capture to their stream
+            with (
+                memory.capturing() if step == case.last_capture else nullcontext(),
+                gradients.idle_hooks(trained) if case.grads == "main_grad" else nullcontext(),
+            ):
+                calls = capture(case, api, layers, examples, tables, recipe, cached)
+            observer.capturing(False)
+            hook_calls.clear()
+        if case.evaluation != "none" and step > 1:
+            with evaluating(layers):
+                for action, chunk, microbatch in case.passes:
+                    if action == "forward":
+                        forward(-step, chunk, microbatch)  # on data of its own
         gradients.clear_gradients(case, trained)
         for action, chunk, microbatch in case.passes:
             if action == "forward":
@@ -169,7 +217,11 @@ def train(
                 backward(step, chunk, microbatch)
             else:  # each chunk is one layer
                 call = calls[chunk, 0 if case.shared else microbatch]
-                for module in [call] if graphs else gradients.delayed_modules(call):
+                for module in (
+                    [call]
+                    if graphs and (not case.eager_steps or step > case.eager_steps)
+                    else gradients.delayed_modules(call)
+                ):
                     module.backward_dw()
             observer.after_pass(action, chunk, microbatch)
         watches.look_again(recorder, held)
@@ -178,6 +230,7 @@ def train(
             recorder.add(name, "param_grad", gradients.gradient_of(case, parameter), settled=True)
         watches.record_buffers(recorder, modules, False)
         watches.record_attributes(case, recorder, modules, parameters, False)
+        watches.record_factors(case, recorder, layers)
         watches.record_scaling(case, recorder, modules)
         watches.record_hook_calls(recorder, parameters, hook_calls)
         recorder.end_step()

@@ -13,6 +13,9 @@ class Observer:
     def attach(self, layers: list[Any], parameters: Parameters) -> None:
         """Called after capture."""
 
+    def capturing(self, under_way: bool) -> None:
+        """Called around a capture that comes after `attach`."""
+
     def watching(self, index: int) -> AbstractContextManager[Any]:
         """Surrounds a layer's forward."""
         return nullcontext()
@@ -31,6 +34,10 @@ class Observers(Observer):
     def attach(self, layers: list[Any], parameters: Parameters) -> None:
         for member in self._members:
             member.attach(layers, parameters)
+
+    def capturing(self, under_way: bool) -> None:
+        for member in self._members:
+            member.capturing(under_way)
 
     @contextmanager
     def watching(self, index: int) -> Iterator[None]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from ...judge.recorder import Remarks
 from .layers import Parameters
 from .observer import Observer
@@ -16,6 +18,7 @@ class Replays(Observer):
         self._names, self._total, self._remarks = case.layer_names, total, remarks
         self._in_backward: Counter[int] = Counter()
         self._layer: int | None = None
+        self._case, self._step = case, 1
 
     def attach(self, layers: list[Any], parameters: Parameters) -> None:
         self._counted = self._total()
@@ -35,6 +38,9 @@ class Replays(Observer):
             self._book(index, "backward", count)
         self._in_backward.clear()
 
+    def after_step(self) -> None:
+        self._step += 1
+
     def _turn_to(self, index: int | None, _: object = None) -> None:
         count = self._new_replays()
         if self._layer is not None:
@@ -46,4 +52,6 @@ class Replays(Observer):
         return self._counted - before
 
     def _book(self, index: int, direction: str, count: int) -> None:
-        self._remarks.count_replays(f"{self._names[index]} {direction}", count)
+        in_graphs_mode = torch.is_grad_enabled() != (self._case.evaluation == "graphed")
+        if count or (in_graphs_mode and self._step > self._case.eager_steps):
+            self._remarks.count_replays(f"{self._names[index]} {direction}", count)

@@ -55,9 +55,13 @@ class Setup(Case):
         return [name for layers in self.chunk_layers for name in layers.values()]
 
     @cached_property
-    def shared(self) -> bool:
-        """Whether one graph per layer serves every microbatch."""
-        return self.schedule == "shared"
+    def capture_steps(self) -> tuple[int, ...]:
+        """The steps before which graphs are captured."""
+        return tuple(range(self.eager_steps + 1, self.last_capture + 1))
+
+    @cached_property
+    def captures_midway(self) -> bool:
+        return self.last_capture > 1
 
     @cached_property
     def slots(self) -> list[tuple[int, int]]:
@@ -83,7 +87,17 @@ class Setup(Case):
 
     @cached_property
     def dressed(self) -> bool:
-        return bool(self.dropout_after_layer or self.recompute or self.outputs != "single")
+        plain = (self.outputs, self.capture_hooks) == (
+            "single",
+            "none",
+        ) and self.replay_on != "event"
+        extras = self.dropout_after_layer, self.recompute, self.rng_tracker, self.undoes_autocast
+        return any(extras) or not plain
+
+    @cached_property
+    def undoes_autocast(self) -> bool:
+        """A built-in layer returns the type that it takes, which its samples have."""
+        return self.torch_autocast and not self.own_model
 
     @cached_property
     def several_outputs(self) -> bool:

@@ -74,7 +74,9 @@ def main(case: Setup, api: GraphApi, observer: Observer) -> None:
     if case.quantized:
         reset_fp8()
     if case.earlier_capture != "none":
-        train(case, api, Recorder(), True, examples, 1, case.caches, memory, observer)
+        train(
+            case, api, Recorder(), True, examples, case.last_capture, case.caches, memory, observer
+        )
     train(case, api, graphed, True, examples, case.steps, case.weight_cache, memory, observer)
     if damaged := int((torch.cat(memory.claimed) != POISON).sum()):
         raise SystemExit(f"replay wrote to freed memory: {damaged} bytes of later tensors")

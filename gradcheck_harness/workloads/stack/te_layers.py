@@ -82,3 +82,16 @@ def checkpoint(case: Setup, module: torch.nn.Module, *args: Tensor, **kwargs: An
         # TE hands plain layers to torch, whose reentrant checkpoint takes no keywords.
         return te.checkpoint(lambda *inputs: module(*inputs, **kwargs), *args, use_reentrant=True)
     return te.checkpoint(module, *args, use_reentrant=True, **kwargs)
+
+
+def tracked_dropout(case: Setup) -> Any:
+    import transformer_engine.pytorch as te
+
+    tracker = te.distributed.CudaRNGStatesTracker()
+    tracker.add("model-parallel-rng", case.seed + 1)
+
+    def dropout(hidden: Tensor) -> Tensor:
+        with tracker.fork():
+            return torch.nn.functional.dropout(hidden, 0.1)
+
+    return dropout

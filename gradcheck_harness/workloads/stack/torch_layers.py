@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import CheckpointFunction
 
-from ...devices.emulation.stand_ins import BaseModule
+from ...devices.emulation.graph import Graph
+from ...devices.emulation.stand_ins import BaseModule, Operation
 from .setup import Setup
 from .spec import LayerSpec, layer_spec
 
@@ -26,6 +27,11 @@ def build(case: Setup) -> nn.Module:
 def checkpoint(module: nn.Module, *args: Tensor, **kwargs: Any) -> Any:
     # The public `checkpoint` does the same, after seconds spent importing the compiler.
     return CheckpointFunction.apply(lambda *inputs: module(*inputs, **kwargs), True, *args)
+
+
+def tracked_dropout(case: Setup) -> Callable[[Tensor], Tensor]:
+    generator = Graph.tracked["model-parallel-rng"] = torch.Generator().manual_seed(case.seed + 1)
+    return lambda hidden: hidden * torch.empty_like(hidden).bernoulli_(0.9, generator=generator)
 
 
 class Linear(BaseModule):
@@ -94,10 +100,13 @@ class _DelayedLinear(torch.autograd.Function):
         return gradient @ weight, dummy, None, None, None
 
 
+class Norm(nn.LayerNorm, Operation): ...
+
+
 class MLP(nn.Module):
     def __init__(self, spec: LayerSpec) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(spec.hidden_size, dtype=spec.dtype)
+        self.norm = Norm(spec.hidden_size, dtype=spec.dtype)
         self.fc1 = Linear(spec, spec.hidden_size, 4 * spec.hidden_size)
         self.fc2 = Linear(spec, 4 * spec.hidden_size, spec.hidden_size)
 
@@ -137,17 +146,18 @@ class Transformer(nn.Module):
         if rotary_pos_emb is not None:
             query, key = _rotate(query, rotary_pos_emb), _rotate(key, rotary_pos_emb)
         query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
+        dropout = self.dropout * self.training
         context = functional.scaled_dot_product_attention(
             query,
             key,
             value,
             attn_mask=None if attention_mask is None else ~attention_mask,
-            dropout_p=self.dropout,
+            dropout_p=dropout,
             is_causal=attention_mask is None,
         )
         attended = self.proj(context.permute(2, 0, 1, 3).flatten(2))
-        hidden = hidden + functional.dropout(attended, self.dropout)
-        return hidden + functional.dropout(self.mlp(hidden), self.dropout)
+        hidden = hidden + functional.dropout(attended, dropout)
+        return hidden + functional.dropout(self.mlp(hidden), dropout)
 
 
 def _rotate(part: Tensor, angles: Tensor) -> Tensor:

@@ -72,6 +72,13 @@ def record_scaling(case: Setup, recorder: Tape, modules: Modules) -> None:
                 recorder.add(f"{prefix}.{name}", "state", tensor)
 
 
+def record_factors(case: Setup, recorder: Tape, layers: list[Any]) -> None:
+    """A hook that follows a layer's last capture shows nowhere else."""
+    if case.capture_hooks != "none":
+        for name, layer in zip(case.layer_names, layers, strict=True):
+            recorder.add(f"{name}.factors", "state", torch.tensor([*layer.factors.values()]))
+
+
 def count_hook_calls(layers: list[Any], parameters: Parameters) -> Counter[str]:
     """How often each parameter's hook fires with a gradient."""
     counts = Counter[str]()

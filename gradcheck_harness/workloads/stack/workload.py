@@ -48,7 +48,8 @@ class StackWorkload(Loop):
                 if case.earlier_capture != "none":
                     # No reset follows: what this leaves behind in the process is the point.
                     watch = self.engine.memory_watch(trace_frees=False)
-                    self._train(setup, api, _Ignorer(), examples, 1, case.caches, watch, None)
+                    steps = case.last_capture
+                    self._train(setup, api, _Ignorer(), examples, steps, case.caches, watch, None)
                     del watch
                 memory = self.engine.memory_watch(trace_frees=recorder.question == "frees")
                 proof = Replays(setup, self.engine.replays, recorder.remarks)
@@ -113,6 +114,7 @@ class StackWorkload(Loop):
         return doubts
 
     def _reset(self, case: Setup) -> None:
+        self.engine.forget_tracker()
         if not self._attention:
             return
         if case.dtype == "fp64" and not case.own_model:
