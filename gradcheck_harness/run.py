@@ -16,10 +16,12 @@ from .cases.ids import case_id
 from .errors import UsageError
 from .judge.results import TROUBLE, CaseResult, RunInfo
 from .report.folder import OutputFolder
-from .report.summary import Summary
+from .report.summary import SHOWN_FAILURES, Summary
+from .search.findings.naming import known_defects
 from .sources.files import installed_file
 from .sources.releases import NEWEST_TESTED
 from .sweep import balance
+from .sweep.confirm import Outcome
 from .sweep.messages import Stepped
 from .sweep.pool import Pool
 
@@ -95,6 +97,7 @@ def run_plan(
         to_do = {
             item.case: item for item in (_missing(folder, info, planned) if resume else planned)
         }
+        failures: list[Outcome] = []
         try:
             with uninterrupted():
                 folder.start(info, resume)
@@ -105,8 +108,11 @@ def run_plan(
                     result = bare.placed(to_do[case])
                     folder.journal.append(result)
                     progress.finished(result)
+                    if result.status in ("fail", "error") and len(failures) < SHOWN_FAILURES:
+                        failures.append((case, result))
                     if fail_fast and result.status in TROUBLE:
                         break
+            _name_known_defects(pool, folder, failures)
         except KeyboardInterrupt:
             pass
         except UsageError:  # the machine gave out midway
@@ -114,6 +120,20 @@ def run_plan(
             raise
         with uninterrupted(discard=True):
             return folder.finish()
+
+
+def _name_known_defects(pool: Pool, folder: OutputFolder, failures: list[Outcome]) -> None:
+    pool.logs, pool.on_step = lambda _: None, lambda *_: None
+    known = {case_id(case): text for case, text in known_defects(pool, failures).items()}
+
+    def named(result: CaseResult) -> CaseResult:
+        if result.case not in known:
+            return result
+        return replace(result, reason=f"{result.reason.rstrip('. ')}. {known[result.case]}")
+
+    if known:
+        with uninterrupted():
+            folder.journal.rewrite(folder.journal.info(), map(named, folder.journal.results()))
 
 
 def _has_results(folder: OutputFolder) -> bool:

@@ -47,7 +47,7 @@ def test_readme_command(cli, tmp_path, monkeypatch, command):
     assert program == "gradcheck"
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    has_axes = arguments[0] in ("verify", "shrink", "bisect")
+    has_axes = arguments[0] in ("verify", "shrink", "bisect", "diff")
     finished = cli(*arguments, *QUICK.split() * has_axes)
     assert finished.code == (1 if arguments[0] in ("shrink", "bisect") else 0), finished
 

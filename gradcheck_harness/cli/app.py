@@ -15,7 +15,7 @@ from .. import __version__
 from ..errors import UsageError
 from ..judge.results import ExitCode
 from ..provenance import COMMAND
-from . import doctor, hunt, megatron, script, search, sweep
+from . import diff, doctor, hunt, megatron, script, search, sweep
 from .options import DEFAULT_FOLDERS, normalised
 
 app = typer.Typer(
@@ -29,6 +29,7 @@ app = typer.Typer(
 )
 app.command("run", context_settings={"allow_interspersed_args": False})(script.run)
 app.command("megatron")(megatron.megatron)
+app.command("diff")(diff.diff)
 app.command("verify")(sweep.verify)
 app.command("list")(sweep.list_cases)
 app.command("report")(sweep.report)

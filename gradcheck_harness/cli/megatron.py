@@ -147,7 +147,6 @@ def _search(pool: "Pool", item: Planned, out: Path) -> "Summary":
     with OutputFolder(out) as folder:
         info, [result] = folder.journal.info(), folder.journal.results()
         say(f"{result.reason}\nLooking for the flags that cause it. Ctrl-C skips this.")
-        pool.logs, pool.on_step = lambda _: None, lambda *_: None
         smallest = fewest_flags(
             pool, item.case, result, lambda n: say(f"  {n} flags are left", "dim")
         )

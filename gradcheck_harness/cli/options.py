@@ -16,6 +16,7 @@ DEFAULT_FOLDERS = {
     "verify": Path("reports/latest"),
     "run": Path("reports/run"),
     "megatron": Path("reports/megatron"),
+    "diff": Path("reports/diff"),
     "shrink": Path("reports/shrunk"),
     "hunt": Path("reports/hunt"),
 }

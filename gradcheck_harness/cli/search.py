@@ -89,6 +89,16 @@ def bisect(
     checkout: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Search this TE checkout's commits instead.")
     ] = None,
+    between: Annotated[
+        str | None,
+        typer.Option("--range", metavar="A..B", help="Only from this release or commit to that."),
+    ] = None,
+    errors_are_bad: Annotated[
+        bool, typer.Option("--errors-are-bad", help="A graphed run that raises or hangs fails.")
+    ] = False,
+    every: Annotated[
+        bool, typer.Option("--every", help="Run every commit, however many there are.")
+    ] = False,
     device: Device = "auto",
     jobs: Jobs = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -105,21 +115,32 @@ def bisect(
     subject = _one_case(case, axes).case
     if not checkout and len(names := chosen or [subject.graph_source]) == 1:
         checkout = Path(names[0]) if Path(names[0], ".git").exists() else None
+    first, last = ("", "") if between is None else search.ends(between)
     with Pool(device, jobs, timeout) as pool:
-        versions = (
-            search.commits(checkout) if checkout else {v: v for v in chosen or all_releases()}
-        )
-        spans = search.bisect(pool, subject, versions)
+        if checkout:
+            versions = search.commits(checkout, first, last)
+        else:
+            versions = {
+                v: v for v in search.releases_between(chosen or all_releases(), first, last)
+            }
+        halve = bool(checkout) and not every and len(versions) > search.MOST_COMMITS_IN_FULL
+        spans, looked_at = search.bisect(pool, subject, versions, errors_are_bad, halve)
         say(pool.prepare([]).engine_note)
     for span in spans:
         extent = span.first if span.first == span.last else f"{span.first} to {span.last}"
         say(f"{span.verdict:<11}{extent}" + (f"\n{'':<11}{span.reason}" if span.reason else ""))
     say(search.conclusion(spans), "bold")
+    if assumed := len(versions) - looked_at:
+        say(
+            f"It ran {looked_at} of {len(versions)} commits, by halving. That assumes that between "
+            "two commits with one verdict, all have it: a defect that came and went there is "
+            "missed. --every runs them all."
+        )
     verdicts = {span.verdict for span in spans}
     if "fails" in verdicts:
         raise typer.Exit(ExitCode.FAILED)
     # The newest version is the one in question.
-    passes = verdicts == {"passes"} if strict else spans[-1].verdict == "passes"
+    passes = verdicts == {"passes"} and not assumed if strict else spans[-1].verdict == "passes"
     raise typer.Exit(ExitCode.VERIFIED if passes else ExitCode.INCONCLUSIVE)
 
 

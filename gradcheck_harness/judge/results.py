@@ -125,6 +125,14 @@ class CaseResult:
             return mine.kind == theirs.kind
         return mine == theirs and mine.place == theirs.place
 
+    def spoils_like(self, other: "CaseResult") -> bool:
+        """Return whether the same tensors go wrong at the first step with any."""
+
+        def first(wrong: list[TensorRow]) -> set[tuple[int, str, str, int]]:
+            return {(*row[:3], row.rank) for row in wrong if row.step == wrong[0].step}
+
+        return first(self.wrong) == first(other.wrong)
+
     @property
     def steps(self) -> Sequence[int]:
         """The steps that have rows."""

@@ -1,19 +1,22 @@
-"""Running one case over releases or commits. All are run, since a defect can come back."""
+"""Running one case over releases or commits: all of them, or by halving where they are many."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..cases.case import Case
-from ..cases.values import RELEASE
-from ..errors import UsageError
+from ..cases.values import GRAPH_SOURCE, RELEASE
+from ..errors import UsageError, suggest
+from ..judge.changes import is_broken
+from ..judge.results import CaseResult
 from ..sources.files import GRAPH_PY, git
 from ..sources.releases import prefetch
 from ..sweep.pool import Pool
 
 Verdict = Literal["fails", "passes", "cannot run"]
+MOST_COMMITS_IN_FULL = 16
 
 
 class Span(NamedTuple):
@@ -25,48 +28,102 @@ class Span(NamedTuple):
     reason: str
 
 
-def commits(checkout: Path) -> dict[str, str]:
-    """Return a label and a graph source for each commit that touches graph.py, oldest first."""
+def ends(text: str) -> tuple[str, str]:
+    first, dots, last = text.partition("..")
+    if not dots or last.startswith(".") or ".." in last:
+        raise UsageError(f"--range {text} is not A..B. Write one such as 2.10..2.19, or v2.10..")
+    return first.strip(), last.strip()
+
+
+def commits(checkout: Path, first: str = "", last: str = "") -> dict[str, str]:
+    """Return a label and a graph source for `first`, and each later commit to graph.py."""
+    short = "--format=%h", "--abbrev=10"
+    span = f"{first}..{last or 'HEAD'}" if first else last or "HEAD"
     log = git(
-        checkout, "log", "--first-parent", "--reverse", "--format=%h", "--abbrev=10", "--", GRAPH_PY
+        checkout,
+        "log",
+        "--first-parent",
+        "--reverse",
+        *short,
+        "--end-of-options",
+        span,
+        "--",
+        GRAPH_PY,
     )
     if not (hashes := log.decode().split()):
+        where = f"of {span} " * bool(first or last)
         raise UsageError(
-            f"no commit in {checkout} touches {GRAPH_PY}. Give the root of a TE checkout."
+            f"no commit {where}in {checkout} touches {GRAPH_PY}. Give the root of a TE checkout"
+            + (", and the older commit first." if where else ".")
         )
-    return {commit: f"{checkout}@{commit}" for commit in hashes}
+    start = git(checkout, "log", "-1", *short, "--end-of-options", first, "--") if first else b""
+    return {commit: f"{checkout}@{commit}" for commit in (*start.decode().split(), *hashes)}
 
 
-def bisect(pool: Pool, case: Case, versions: dict[str, str]) -> list[Span]:
-    """Run the case on each version, given as label and graph source. Equal files run once."""
+def releases_between(names: Sequence[str], first: str, last: str) -> Sequence[str]:
+    def place(text: str) -> int:
+        if (name := GRAPH_SOURCE.read(text, Path())) not in names:
+            hint = suggest(text, names)
+            raise UsageError(f"--range: {text} is no release. {hint} For commits add --checkout.")
+        return names.index(name)
+
+    start, end = place(first) if first else 0, place(last) if last else len(names) - 1
+    if start > end:
+        raise UsageError(f"--range runs backwards. Write {last}..{first}.")
+    return names[start : end + 1]
+
+
+def bisect(
+    pool: Pool, case: Case, versions: dict[str, str], errors_are_bad: bool, halve: bool
+) -> tuple[list[Span], int]:
+    """Return the spans, and how many versions were looked at. Equal files run once.
+
+    Halving looks no further between two versions with one verdict, unless all so far have that.
+    """
+    labels, results = list(versions), dict[str, CaseResult]()
+    seen: dict[int, Span] = {}
+    unreachable = prefetch([name for name in versions.values() if RELEASE.fullmatch(name)])
 
     def fetch(name: str) -> str | UsageError:
         try:
-            return pool.source(name).sha256
+            return unreachable.get(name) or pool.source(name).sha256
         except UsageError as error:
             return error
 
-    unreachable = prefetch([name for name in versions.values() if RELEASE.fullmatch(name)])
-    digests = {label: unreachable.get(name) or fetch(name) for label, name in versions.items()}
-    cases = {
-        digest: replace(case, graph_source=versions[label])
-        for label, digest in digests.items()
-        if isinstance(digest, str)
-    }
-    if not cases:
-        raise UsageError(str(next(iter(digests.values()))))
-    pool.prepare(list(cases.values()))
-    results = pool.results(cases.values())
+    def verdict(digest: str | UsageError) -> tuple[Verdict, str]:
+        if not isinstance(digest, str):
+            return "cannot run", str(digest)
+        result = results[digest]
+        if result.status == "fail" or (errors_are_bad and is_broken(result)):
+            return "fails", result.reason
+        return "passes" if result.status == "pass" else "cannot run", result.reason
 
-    def judge(label: str) -> Span:
-        if not isinstance(digest := digests[label], str):
-            return Span("cannot run", label, label, str(digest))
-        result = results[cases[digest]]
-        verdicts: dict[str, Verdict] = {"pass": "passes", "fail": "fails"}
-        return Span(verdicts.get(result.status, "cannot run"), label, label, result.reason)
-
-    groups = [list(run) for _, run in groupby(map(judge, versions), key=lambda span: span.verdict)]
-    return [run[-1]._replace(first=run[0].first) for run in groups]
+    wanted = [0, len(labels) - 1] if halve else list(range(len(labels)))
+    while wanted:
+        digests = {index: fetch(versions[labels[index]]) for index in wanted}
+        cases = {
+            digest: replace(case, graph_source=versions[labels[index]])
+            for index, digest in digests.items()
+            if isinstance(digest, str) and digest not in results
+        }
+        if cases:
+            pool.prepare(list(cases.values()))
+            found = pool.results(cases.values())
+            results |= {digest: found[own] for digest, own in cases.items()}
+        for index, digest in digests.items():
+            kind, reason = verdict(digest)
+            seen[index] = Span(kind, labels[index], labels[index], reason)
+        all_agree = len({span.verdict for span in seen.values()}) == 1
+        wanted = [
+            (low + high) // 2
+            for low, high in pairwise(sorted(seen))
+            if high - low > 1 and (all_agree or seen[low].verdict != seen[high].verdict)
+        ]
+    if not results:
+        raise UsageError(seen[0].reason)
+    in_order = (seen[index] for index in sorted(seen))
+    groups = [list(run) for _, run in groupby(in_order, key=lambda span: span.verdict)]
+    return [run[-1]._replace(first=run[0].first) for run in groups], len(seen)
 
 
 def conclusion(spans: Sequence[Span]) -> str:

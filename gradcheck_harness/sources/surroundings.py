@@ -2,6 +2,7 @@
 
 import hashlib
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..cases.values import RELEASE
@@ -20,14 +21,28 @@ def unused_changes(name: str, folder: Path) -> list[str]:
     theirs = {path: blob for path, blob in _files(name, folder).items() if path != GRAPH_PY}
     if not theirs:
         return []
-    installed = installed_file()
-    ours = _in_folder(installed.parents[2]) if installed else _in_wheel(fetch_wheel(NEWEST_TESTED))
-    # The files that graph.py is nearest to come first.
-    changed = (path for path, blob in theirs.items() if ours.get(path) != blob)
-    return sorted(changed, key=lambda path: (not path.startswith(_PARTS[0]), path.count("/"), path))
+    ours = _files("installed", folder)
+    return _nearest_first(path for path, blob in theirs.items() if ours.get(path) != blob)
+
+
+def changes_between(base: str, head: str, folder: Path) -> list[str]:
+    """Return the Python files that differ, where both sources have a package around them."""
+    before, after = _files(base, folder), _files(head, folder)
+    paths = (before.keys() | after.keys()) - {GRAPH_PY} if before and after else ()
+    return _nearest_first(path for path in paths if before.get(path) != after.get(path))
+
+
+def _nearest_first(paths: Iterable[str]) -> list[str]:
+    return sorted(paths, key=lambda path: (not path.startswith(_PARTS[0]), path.count("/"), path))
 
 
 def _files(name: str, folder: Path) -> Files:
+    if name == "torch":
+        return {}
+    if name == "installed" and (installed := installed_file()):
+        return _in_folder(installed.parents[2])
+    if name == "installed" or RELEASE.fullmatch(name):
+        return _in_wheel(fetch_wheel(NEWEST_TESTED if name == "installed" else name))
     path = folder / name
     checkout, _, revision = name.rpartition("@")
     if not path.exists():

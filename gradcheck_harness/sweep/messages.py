@@ -38,6 +38,8 @@ class Job(NamedTuple):
     extra: Any = None
     """For the check of a program, its `Launch`; for a fingerprint, all cases whose models lie in
     one file; for a reproducer, the result to show; for a script, its path."""
+    lines: frozenset[int] = frozenset()
+    """For a check, the lines of the source to look out for."""
 
 
 class Stepped(NamedTuple):
@@ -51,3 +53,5 @@ class Reply(NamedTuple):
     value: Any
     """For a check, None asks for a process that has not touched the GPU."""
     poisoned: bool = False
+    lines: frozenset[int] = frozenset()
+    """Lines of the source that ran, if any were asked about."""

@@ -23,6 +23,7 @@ from ..errors import UsageError, suggest
 from ..judge.results import CaseResult, RunInfo
 from ..judge.wording import failed
 from ..sources import files as sources
+from ..sources.statements import Statement
 from ..sources.surroundings import unused_changes
 from .balance import batches
 from .confirm import Confirmer, Outcome
@@ -66,6 +67,8 @@ class Pool:
         if not timeout > 0:
             raise UsageError(f"timeout is {timeout}. Give the seconds that one case may take.")
         self.sources: dict[str, sources.GraphSource] = {}
+        self.unreached: dict[str, list[Statement]] = {}
+        """For a source, statements to look out for. Each goes once a compared run reaches it."""
         self.first_gpu = 0
         self.on_step: Callable[[Case, Stepped], None] = lambda case, stepped: None
         self.on_load: Callable[[str], None] = lambda file: None
@@ -202,7 +205,9 @@ class Pool:
                 imported_with=tuple(self._variables),
                 has_room_for_both=2 * self._processes <= self.jobs,
             )
-        return Job(task, WORKLOADS[case.workload], case, source, extra)
+        watched = () if case.is_program else self.unreached.get(case.graph_source, ())
+        lines = frozenset(line for statement in watched for line in statement.lines)
+        return Job(task, WORKLOADS[case.workload], case, source, extra, lines)
 
     def _fork(self, gpu: machine.Gpu | None) -> Worker:
         with suppress(ServerDied):
@@ -294,6 +299,9 @@ class Pool:
                 self._start(slot, None, case)
             else:
                 slot.running = None
+                if reply.lines and reply.value.status in ("pass", "fail"):
+                    left = self.unreached[case.graph_source]
+                    left[:] = (each for each in left if reply.lines.isdisjoint(each.lines))
                 if reply.poisoned or worker.jobs_sent >= _CASES_PER_WORKER:
                     self._retire(slot)
                 yield case, reply.value, worker.jobs_sent == 1

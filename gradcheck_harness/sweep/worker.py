@@ -13,15 +13,21 @@ import torch
 
 from ..devices.engine import Engine
 from ..errors import UsageError
+from ..failure import Run
 from ..judge.checker import Checker
 from ..judge.workload import Workload
+from .lines import LineWatch
 from .messages import Job, Reply, Stepped
 from .ranks import run_ranks
 
 
 def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
-    engine = make_engine()
-    checker = Checker(run_ranks, lambda run, step: channel.send(Stepped(run, step)))
+    def progress(run: Run, step: int) -> None:
+        watch.enter(run)
+        channel.send(Stepped(run, step))
+
+    engine, watch = make_engine(), LineWatch()
+    checker = Checker(run_ranks, progress)
     load: Callable[[str], Workload] = cache(lambda path: pkgutil.resolve_name(path)(engine))
     while True:
         job: Job = channel.recv()
@@ -34,8 +40,9 @@ def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
         elif (job.extra or workload.ranks(job.case) > 1) and torch.cuda.is_initialized():
             channel.send(Reply(None))  # ranks and programs are forked, which CUDA does not survive
         else:
+            watch.begin(job.source.origin if job.lines else "", job.lines)
             result = checker.check(workload, job.case, job.source, job.extra)
-            channel.send(Reply(result, checker.poisoned))
+            channel.send(Reply(result, checker.poisoned, watch.end()))
         gc.collect()
         engine.release_memory()
 

@@ -114,6 +114,43 @@ def test_bisect_does_not_pass_when_the_newest_version_raises(cli, tmp_path):
     assert (finished.code, "The newest, graph.py, has no verdict." in finished.out) == (3, True)
 
 
+def test_bisect_within_a_range_and_with_errors_as_failures(cli):
+    case = "--case", "c1-m1-l1-evaluation:graphed", *SMALL_FLAGS, "--range", "2.10..v2.12"
+    finished = cli("bisect", *case, "--errors-are-bad")
+    assert "The case passes up to 2.10.0 and fails from 2.11.0." in finished.out
+    assert (finished.code, "2.11.0 to 2.12.0" in finished.out) == (1, True)
+    assert cli("bisect", *case).code == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("2.10", "is not A..B"), ("2.12..2.10", "runs backwards"), ("main..", "is no release")],
+)
+def test_a_bad_range(cli, text, words):
+    finished = cli("bisect", "--case", "c1-m1-l1", "--range", text)
+    assert (finished.code, words in finished.err) == (2, True), finished
+
+
+def test_many_commits_are_halved_unless_both_ends_agree(cli, tmp_path):
+    git = partial(helpers.git, tmp_path / "te")
+    (file := tmp_path / "te" / GRAPH_PY).parent.mkdir(parents=True)
+    git("init", "--quiet")
+    commits = []
+    for number in range(20):
+        release = "1.13.0" if 2 <= number < 9 else "2.1.0"
+        file.write_bytes(resolve(release).content + b"\n" * (number % 2))
+        git("add", ".")
+        git("commit", "--quiet", "-m", "change")
+        commits.append(git("rev-parse", "--short=10", "HEAD"))
+    command = "bisect", "--case", "c1-m2-l2", *SMALL_FLAGS, "--checkout", "te"
+    later = cli(*command, "--range", f"{commits[2]}..").out
+    assert (
+        f"The fix came in {commits[9]}.\nIt ran 6 of 18 commits, by halving. That assumes" in later
+    )
+    assert f"fails from {commits[2]} to {commits[8]}" in cli(*command).out
+    assert "halving" not in cli(*command, "--every").out
+
+
 def hunt_flags(**fixed):
     """Narrow the draws to reuse, so that one second is enough."""
     fixed |= {"reuse_buffers": "true", "recipe": "none", "weight_cache": "false", "layers": "1"}

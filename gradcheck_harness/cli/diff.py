@@ -1,0 +1,139 @@
+"""`gradcheck diff`."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..cases.case import Case
+from ..cases.config import load_plan, read_flags, shipped_config
+from ..cases.grid import Planned
+from ..cases.ids import case_id
+from ..cases.limits import DEFAULT_TIMEOUT
+from ..cases.values import RELEASE
+from ..errors import UsageError
+from .options import (
+    DEFAULT_FOLDERS,
+    Device,
+    Jobs,
+    Out,
+    Strict,
+    Timeout,
+    axis_values,
+    with_axis_flags,
+)
+
+if TYPE_CHECKING:
+    from ..judge.changes import Difference
+    from ..report.folder import OutputFolder
+
+
+@with_axis_flags
+def diff(
+    base: Annotated[str, typer.Argument(help="The graph.py before: as for --graph-source.")],
+    head: Annotated[str, typer.Argument(help="The graph.py after.")],
+    config: Annotated[
+        Path | None,
+        typer.Argument(help="A TOML file of grids; else the shipped default.toml."),
+    ] = None,
+    checkout: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="BASE and HEAD are commits of this checkout.")
+    ] = None,
+    known_defects: Annotated[
+        bool, typer.Option("--known-defects", help="Add the cases of the known defects.")
+    ] = False,
+    device: Device = "auto",
+    out: Out = DEFAULT_FOLDERS["diff"],
+    jobs: Jobs = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    strict: Strict = False,
+    **axes: Any,
+) -> None:
+    """Say what a change to TE's graph.py broke and fixed, and which changed lines never ran.
+
+    Axis flags without a config change the 27-case grid, as for verify.
+
+    Example: gradcheck diff --checkout TransformerEngine main my-branch
+    """
+    from ..report import comment
+    from ..report.folder import OutputFolder
+    from ..run import describe_run, uninterrupted
+    from ..search.diff import difference, examples, on_source
+    from ..sweep.pool import Pool
+    from .output import ProgressBar, say
+
+    base, head = _source(base, checkout), _source(head, checkout)
+    cases = _cases(config, axis_values(axes), known_defects)
+    with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
+        folder.check_room([comment.COMMENT, comment.TABLE, comment.UNREACHED])
+        both = [Planned(on_source(case, name)) for name in (base, head) for case in cases]
+        run = replace(describe_run(pool, both, timeout=timeout), strict=strict, unchecked=[])
+        with OutputFolder(out / "base") as before, OutputFolder(out / "head") as after:
+            folder.remove_added_files()
+            with ProgressBar() as progress:
+                progress.started(run, 0)
+                info = run.planning(map(case_id, cases))
+                found = difference(pool, cases, base, head, info, progress.finished)
+            found.examples = examples(found)
+            with suppress(KeyboardInterrupt):  # the verdict stands without smaller cases
+                found.examples = examples(found, None if found.not_run else pool)
+            with uninterrupted(discard=True):
+                _record(found, cases, before, after)
+                texts = {
+                    comment.COMMENT: comment.comment(found),
+                    comment.TABLE: comment.table(found),
+                }
+                texts[comment.UNREACHED] = comment.unreached(found)
+                folder.add_files({n: t.encode(errors="backslashreplace") for n, t in texts.items()})
+    for kind, lines in comment.blocks(found):
+        indent = "" if kind in ("title", "text") else "  "
+        say(
+            "\n" * (kind == "title") + "\n".join(indent + line for line in lines),
+            "bold" * (kind == "title"),
+        )
+    say(comment.headline(found), "bold")
+    say(f"The comment is {out / comment.COMMENT}, beside {comment.TABLE} and each side's reports.")
+    raise typer.Exit(found.exit_code)
+
+
+def _source(name: str, checkout: Path | None) -> str:
+    """In a checkout, a name that is no file and no release is a commit."""
+    from ..sources.files import GRAPH_PY
+
+    def read(text: str) -> str:
+        [source, *more] = read_flags({"graph_source": [text]})["graph_source"]
+        if more:
+            raise UsageError(f"{text!r} names several sources. Give one BASE and one HEAD.")
+        return str(source)
+
+    is_commit = Path(GRAPH_PY).exists() and "@" not in name and not Path(name).exists()
+    if checkout or (is_commit and not _is_named(read(name))):
+        return read(f"{checkout or '.'}@{name}")
+    return read(name)
+
+
+def _is_named(name: str) -> bool:
+    return name in ("installed", "torch") or bool(RELEASE.fullmatch(name))
+
+
+def _cases(config: Path | None, overrides: dict[str, list[Any]], known_defects: bool) -> list[Case]:
+    if "graph_source" in overrides:
+        raise UsageError("BASE and HEAD are the graph sources. Remove --graph-source.")
+    planned = load_plan(config if config or overrides else shipped_config("default"), overrides)
+    planned += load_plan(shipped_config("known-defects"), {}) if known_defects else []
+    cases = [replace(p.case, graph_source="installed") for p in planned if p.case.uses_graph_source]
+    if not cases:
+        raise UsageError("no case here calls a graph.py that can be swapped. Use a grid of stacks.")
+    return list(dict.fromkeys(cases))
+
+
+def _record(
+    found: "Difference", cases: list[Case], before: "OutputFolder", after: "OutputFolder"
+) -> None:
+    sides = [pair.base for pair in found.pairs], [pair.head for pair in found.pairs]
+    for folder, source, side in zip((before, after), (found.base, found.head), sides, strict=True):
+        info = found.info.planning(case_id(replace(case, graph_source=source)) for case in cases)
+        results = (replace(result, position=number) for number, result in enumerate(side))
+        folder.record(replace(info, graph_sources={source: info.graph_sources[source]}), results)

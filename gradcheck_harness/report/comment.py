@@ -1,0 +1,145 @@
+"""What `diff` writes: a comment for the pull request, and diff.csv."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from io import StringIO
+from typing import NamedTuple
+
+from ..cases.ids import case_id
+from ..judge.changes import CHANGES, Difference, Example, SourceLine
+from ..judge.results import ExitCode
+from .text import bullets, fenced, markdown
+
+COMMENT, TABLE, UNREACHED = "comment.md", "diff.csv", "unreached.txt"
+_TITLES = {
+    "new": "Broken by this change",
+    "changed": "Failing in another way than before",
+    "unchecked": "Failing on HEAD, where BASE gives no verdict",
+    "fixed": "Fixed",
+}
+_SHOWN_KINDS, _SHOWN_LINES, _SHOWN_FILES = 4, 25, 5
+
+
+class Block(NamedTuple):
+    kind: str
+    """`title`, `text`, `list`, or the language of code."""
+    lines: Sequence[str]
+
+
+def headline(found: Difference) -> str:
+    counts = found.counts
+    word = "PARTLY VERIFIED" if found.is_partial else "VERIFIED"
+    word = "FAILED" if counts["new"] else "INCONCLUSIVE" if found.is_inconclusive else word
+    parts = [", ".join(f"{counts[change]} {change}" for change in CHANGES if counts[change])]
+    parts += [f"{_counted(len(found.unreached), 'changed line')} never ran"] * bool(found.unreached)
+    parts += [f"{_counted(found.not_run, 'case')} did not run"] * bool(found.not_run)
+    if word == "PARTLY VERIFIED" and found.exit_code != ExitCode.VERIFIED:
+        parts.append("--strict wants all checked")
+    return f"{word}: {'; '.join(filter(None, parts))}"
+
+
+def blocks(found: Difference) -> list[Block]:
+    """Return the body, which the comment and the terminal share."""
+    body: list[Block] = []
+    for change, title in _TITLES.items():
+        if examples := found.examples.get(change):
+            body += [Block("title", [title]), *_examples(examples, found.info.engine)]
+    if found.unreached:
+        body += [Block("title", ["Changed lines that no case ran"]), *_unreached(found.unreached)]
+    if notes := _not_checked(found):
+        body += [Block("title", ["Not checked"]), Block("list", notes)]
+    ran, old = found.changed_statements - len(found.unreached), _old_failures(found)
+    closing = (
+        f"Of {_counted(found.changed_statements, 'changed statement')}, {ran} ran."
+        if found.changed_statements
+        else "No statement differs."
+    )
+    closing += f" {_counted(old, 'case')} failed alike before." * bool(old)
+    if gained := found.counts["unchecked"] - len(found.doubtful):
+        closing += f" {_counted(gained, 'case')} passed on HEAD, with no verdict on BASE."
+    return [
+        *body,
+        Block("title", ["What ran"]),
+        Block("text", [f"{closing} {found.info.engine_note}"]),
+    ]
+
+
+def comment(found: Difference) -> str:
+    def render(block: Block) -> str:
+        if block.kind in ("title", "text"):
+            return "#### " * (block.kind == "title") + markdown(block.lines[0])
+        return (
+            bullets(block.lines)
+            if block.kind == "list"
+            else fenced("\n".join(block.lines), block.kind)
+        )
+
+    sides = f"gradcheck diff: BASE is {found.base}, and HEAD is {found.head}."
+    parts = [f"### {markdown(headline(found))}", markdown(sides), *map(render, blocks(found))]
+    return "\n\n".join(parts) + "\n"
+
+
+def table(found: Difference) -> str:
+    from .tables import CsvWriter
+
+    writer = CsvWriter(text := StringIO(), ("case", "base", "head", "change"))
+    writer.extend((case_id(p.case), p.base.status, p.head.status, p.change) for p in found.pairs)
+    writer.flush()
+    return text.getvalue()
+
+
+def unreached(found: Difference) -> str:
+    sides = {False: found.head, True: found.base}
+    return "".join(f"{sides[s.is_removed]}:{s.number}: {s.text}\n" for s in found.unreached)
+
+
+def _examples(examples: Sequence[Example], engine: str) -> list[Block]:
+    found = []
+    for case, result, count, known in examples[:_SHOWN_KINDS]:
+        reason = f"{_counted(count, 'case')}, such as: {result.reason.rstrip('. ')}. {known}"
+        plain, source = case_id(replace(case, graph_source="installed")), case.graph_source
+        words = "--device", engine, "--graph-source", source, "--case", plain
+        command = f"gradcheck verify {shlex.join(words)}"
+        found += [Block("text", [reason.strip()]), Block("sh", [command])]
+    if rest := sum(example.cases for example in examples[_SHOWN_KINDS:]):
+        found.append(Block("text", [f"{TABLE} has {_counted(rest, 'more case')} of other kinds."]))
+    return found
+
+
+def _unreached(all_lines: Sequence[SourceLine]) -> list[Block]:
+    """The cases are legal calls, so a `raise` is expected here, and takes little room."""
+    raising = [str(line.number) for line in all_lines if line.raises and not line.is_removed]
+    others = [line for line in all_lines if line.is_removed or not line.raises]
+    lines = [f"{'+-'[s.is_removed]}{s.number:5} {s.text.strip()}" for s in others[:_SHOWN_LINES]]
+    lines += [f" and {len(others) - len(lines)} more in {UNREACHED}"] * (len(others) > len(lines))
+    text = f"The raise statements at lines {', '.join(raising)}: no case is a wrong call."
+    return [Block("diff", lines)] * bool(lines) + [Block("text", [text])] * bool(raising)
+
+
+def _not_checked(found: Difference) -> list[str]:
+    notes = ["The change concerns FP8, which no case had. That needs a GPU."] * found.lacks_fp8
+    if files := [file.removeprefix("transformer_engine/") for file in found.other_files]:
+        more = f" and {len(files) - _SHOWN_FILES} more" * bool(files[_SHOWN_FILES:])
+        notes.append(
+            f"Only graph.py ran. These changed too: {', '.join(files[:_SHOWN_FILES])}{more}."
+        )
+    reasons = Counter(
+        ("on HEAD" if pair.base.status != pair.head.status else "", pair.head.reason)
+        for pair in found.doubtful
+        if not (pair.head.failure and pair.head.failure.concerns_graphs)
+    )
+    for (side, reason), count in reasons.most_common(_SHOWN_KINDS):
+        notes.append(f"{_counted(count, 'case')} without a verdict{side and f' {side}'}: {reason}")
+    if rest := sum(count for _, count in reasons.most_common()[_SHOWN_KINDS:]):
+        notes.append(f"{_counted(rest, 'more case')} without a verdict.")
+    return notes
+
+
+def _old_failures(found: Difference) -> int:
+    return sum(pair.change == "same" and pair.head.status != "pass" for pair in found.pairs)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,88 @@
+"""Running the same cases on two graph sources, and finding an example of each change."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ..cases.case import Case
+from ..cases.estimates import cost
+from ..judge.changes import Difference, Example, Pair, SourceLine, has_verdict, is_broken
+from ..judge.results import CaseResult, RunInfo
+from ..sources.statements import changed, statements
+from ..sources.surroundings import changes_between
+from ..sweep.balance import batches
+from ..sweep.pool import Pool
+from .findings.naming import known_defects
+from .shrink import shrink
+
+_SHRUNK = 3
+_OF_FP8 = re.compile("fp8|fp4|quantiz|recipe|amax", re.IGNORECASE)
+
+
+def on_source(case: Case, source: str) -> Case:
+    return replace(case, graph_source=source)
+
+
+def difference(
+    pool: Pool,
+    cases: Sequence[Case],
+    base: str,
+    head: str,
+    info: RunInfo,
+    on_result: Callable[[CaseResult], None],
+) -> Difference:
+    """After an interrupt it holds the cases that have run."""
+    contents = {name: pool.source(name).content for name in (base, head)}
+    removed, added = changed(statements(contents[base]), statements(contents[head]))
+    for name, own in (base, removed), (head, added):
+        pool.unreached[name] = [statement for statement in own if not statement.runs_at_import]
+    results: dict[Case, CaseResult] = {}
+    both = dict.fromkeys(on_source(case, name) for case in cases for name in (base, head))
+    # A case and its twin on the other source fall into one batch, and so share their eager run.
+    with suppress(KeyboardInterrupt), closing(pool.run(batches(both))) as outcomes:
+        for case, result in outcomes:
+            results[case] = result
+            on_result(result)
+    unreached = [
+        SourceLine(left.lines[0], text[left.lines[0] - 1], left.raises, is_removed=name != head)
+        for name in dict.fromkeys((head, base))
+        for text in [contents[name].decode(errors="replace").split("\n")]
+        for left in pool.unreached.pop(name)
+    ]
+    twins = ((case, on_source(case, base), on_source(case, head)) for case in cases)
+    pairs = [Pair(c, results[b], results[h]) for c, b, h in twins if b in results and h in results]
+    other_files = changes_between(base, head, Path.cwd())
+    edited = [*removed, *added]
+    lacks_fp8 = any(_OF_FP8.search(statement.code) for statement in edited) and not any(
+        pair.case.quantized and has_verdict(pair.head) for pair in pairs
+    )
+    return Difference(base, head, info, pairs, len(edited), unreached, other_files, lacks_fp8)
+
+
+def examples(found: Difference, pool: Pool | None = None) -> dict[str, list[Example]]:
+    """Return the cheapest case of each kind. A pool shrinks new ones, and names known ones."""
+    groups: dict[tuple[str, object], list[tuple[Case, CaseResult]]] = {}
+    for pair in sorted(found.pairs, key=lambda pair: cost(pair.case)):
+        source, result = (
+            (found.base, pair.base) if pair.change == "fixed" else (found.head, pair.head)
+        )
+        if pair.change != "same" and is_broken(result):
+            alike = groups.setdefault((pair.change, result.failure), [])
+            alike.append((on_source(pair.case, source), result))
+    keys = sorted(groups, key=lambda key: -len(groups[key]))
+    chosen, known = {key: groups[key][0] for key in keys}, {}
+    if pool:
+        new = [key for key in keys if key[0] == "new"][:_SHRUNK]
+        smallest = shrink(pool, [chosen[key] for key in new])
+        before = pool.results(on_source(case, found.base) for case, _ in smallest)
+        for key, outcome in zip(new, smallest, strict=True):
+            if before[on_source(outcome[0], found.base)].status == "pass":  # or it is an old one
+                chosen[key] = outcome
+        known = known_defects(pool, chosen.values())
+    by_change: dict[str, list[Example]] = {}
+    for key, (case, result) in chosen.items():
+        example = Example(case, result, len(groups[key]), known.get(case, ""))
+        by_change.setdefault(key[0], []).append(example)
+    return by_change

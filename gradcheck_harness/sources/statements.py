@@ -1,0 +1,66 @@
+"""The statements of a graph.py, and those in which two such files differ."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
+from typing import NamedTuple
+
+_BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
+_DECLARATIONS = (ast.Global, ast.Nonlocal, ast.Try)
+
+
+class Statement(NamedTuple):
+    """One that Python executes. Of a compound statement, only its head."""
+
+    lines: range
+    """It has run if any of these has."""
+    code: str
+    """With the blocks around it, and without comments or layout."""
+    runs_at_import: bool
+    raises: bool
+
+
+def statements(content: bytes) -> list[Statement]:
+    return list(_within(ast.parse(content), "", True))
+
+
+def changed(
+    base: Sequence[Statement], head: Sequence[Statement]
+) -> tuple[list[Statement], list[Statement]]:
+    """Return the statements that went with nothing in their place, and those that are new."""
+    before, after = ([statement.code for statement in side] for side in (base, head))
+    edits = SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
+    removed = [s for edit, start, end, _, _ in edits if edit == "delete" for s in base[start:end]]
+    return removed, [
+        s for edit, _, _, start, end in edits if edit != "equal" for s in head[start:end]
+    ]
+
+
+def _within(parent: ast.AST, place: str, at_import: bool) -> Iterator[Statement]:
+    at_import &= not isinstance(parent, ast.FunctionDef)
+    for block in _BLOCKS:
+        for node in getattr(parent, block, ()):
+            if _is_executed(node):
+                parts = _head(node)
+                spans = [n for part in parts for n in ast.walk(part) if hasattr(n, "end_lineno")]
+                first = min(getattr(n, "lineno", 1 << 30) for n in (node, *spans))
+                last = max([first, *(getattr(n, "end_lineno", 0) for n in spans)])
+                name = f"{type(node).__name__} {getattr(node, 'name', '')}"
+                code = f"{place}/{block} {name} {' '.join(map(ast.dump, parts))}"
+                yield Statement(
+                    range(first, last + 1), code, at_import, isinstance(node, ast.Raise)
+                )
+            yield from _within(node, f"{place}/{block}", at_import)
+
+
+def _is_executed(node: ast.AST) -> bool:
+    is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    is_annotation = isinstance(node, ast.AnnAssign) and node.value is None
+    return not (is_text or is_annotation or isinstance(node, _DECLARATIONS))
+
+
+def _head(node: ast.AST) -> list[ast.AST]:
+    if not any(hasattr(node, block) for block in _BLOCKS):
+        return [node]
+    inner = [child for block in _BLOCKS for child in getattr(node, block, ())]
+    return [child for child in ast.iter_child_nodes(node) if child not in inner]

@@ -1,0 +1,171 @@
+"""`gradcheck diff`, as a reviewer sees it."""
+
+import shlex
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from gradcheck_harness.sources.files import GRAPH_PY, resolve
+from gradcheck_harness.sources.statements import changed, statements
+
+from .. import helpers
+from ..helpers import ONE_CASE, SMALL_FLAGS, edited, read_csv, verdicts
+
+OUT = Path("reports/diff")
+GRID = ("--chunks", "1", "--microbatches", "2", "--layers", "1,2", *SMALL_FLAGS)
+OLD_DEFECT = ("--order", "1,2,-2,-1,1,2,-2,-1", "--layers", "1", "--input-grad", "false")
+
+
+def changes():
+    return [(row["base"], row["head"], row["change"]) for row in read_csv(OUT / "diff.csv")]
+
+
+def comment():
+    return (OUT / "comment.md").read_text()
+
+
+def test_the_founding_bug_is_fixed_one_way_and_new_the_other(cli):
+    forwards = cli("diff", "1.13.0", "2.21.0", *GRID)
+    assert (forwards.code, changes()) == (0, [("pass", "pass", "same"), ("fail", "pass", "fixed")])
+    assert "known defect graphs-swap-parameters" in comment().partition("#### Fixed")[2]
+    assert list(verdicts(OUT / "base").values()) == ["pass", "fail"]
+
+    backwards = cli("diff", "2.21.0", "1.13.0", *GRID, "--microbatches", "3")
+    assert (backwards.code, changes()[-1]) == (1, ("pass", "fail", "new"))
+    assert comment().startswith("### FAILED: 2 new, 2 same")
+    [command] = [line for line in comment().splitlines() if line.startswith("gradcheck verify")]
+    assert ("c1-m2-l2-" in command, "steps:1" in command) == (True, True)
+    assert cli(*shlex.split(command)[1:]).code == 1
+
+
+def test_a_comment_changes_nothing_although_an_old_defect_is_in_the_grid(cli, tmp_path):
+    head = edited(tmp_path, "# Warmup\n", "# Warming up\n\n")
+    finished = cli("diff", "2.21.0", head, *OLD_DEFECT, "--reuse-buffers", "0,1", *SMALL_FLAGS)
+    assert (finished.code, changes()) == (0, [("pass", "pass", "same"), ("fail", "fail", "same")])
+    assert "\nVERIFIED: 2 same\n" in finished.out
+
+
+def test_an_old_defect_that_fails_in_another_way_is_shown_and_is_not_new(cli, tmp_path):
+    head = edited(tmp_path, "fwd_sample_qs = {}", "fwd_sample_qs = None")
+    finished = cli("diff", "2.21.0", head, *OLD_DEFECT, "--reuse-buffers", *SMALL_FLAGS)
+    assert (finished.code, changes()) == (0, [("fail", "error", "changed")])
+    assert "raised TypeError" in comment().partition("Failing in another way")[2]
+
+
+def test_a_new_error_fails_the_change(cli, tmp_path):
+    head = helpers.wrapped(tmp_path, before="raise ValueError('<b>@all</b>')")
+    finished = cli(
+        "diff",
+        "2.21.0",
+        head,
+        "--chunks",
+        "1",
+        "--microbatches",
+        "1",
+        "--layers",
+        "1",
+        *SMALL_FLAGS,
+    )
+    assert (finished.code, changes()) == (1, [("pass", "error", "new")])
+    assert ("ValueError" in comment(), "<b>" in comment()) == (True, False)
+
+
+def test_changed_lines_that_never_ran_make_it_partly_verified(cli, tmp_path):
+    head = edited(
+        tmp_path,
+        "if ctx.is_first_module:\n",
+        f"if bool(ctx.is_first_module):\n{' ' * 20}len('unreached')\n",
+    )
+    head.write_text(head.read_text().replace("gc.enable()", "pass"))
+    finished = cli("diff", "2.21.0", head, *ONE_CASE, *SMALL_FLAGS, "--strict")
+    assert finished.code == 3
+    assert "PARTLY VERIFIED: 1 same; 2 changed lines never ran" in finished.out
+    assert "+ 1136 len('unreached')" in comment()
+    assert "Of 3 changed statements, 1 ran." in comment()
+
+
+def test_a_change_to_fp8_is_not_verified_by_cases_without_it(cli, tmp_path):
+    head = edited(tmp_path, "skip_fp8_weight_update = None", "skip_fp8_weight_update = False")
+    finished = cli("diff", "2.21.0", head, *ONE_CASE, *SMALL_FLAGS)
+    assert ("PARTLY VERIFIED: 1 same\n" in finished.out, "concerns FP8" in comment()) == (
+        True,
+        True,
+    )
+
+
+def test_a_removed_line_that_never_ran_counts_too(cli, tmp_path):
+    head = edited(tmp_path, "        fwd_sample_qs = {}\n", "")
+    finished = cli("diff", "2.21.0", head, *ONE_CASE, *SMALL_FLAGS)
+    assert (finished.code, "PARTLY VERIFIED" in finished.out) == (0, True)
+    assert "-  336 fwd_sample_qs = {}" in comment()
+
+
+def test_a_feature_that_head_lost_or_that_only_head_has_is_no_pass(cli):
+    flags = *OLD_DEFECT, "--reuse-buffers", *SMALL_FLAGS
+    gained = cli("diff", "2.5.0", "2.6.0", *flags)
+    assert (gained.code, changes()) == (0, [("skipped", "fail", "unchecked")])
+    assert "PARTLY VERIFIED" in gained.out
+    assert "Failing on HEAD, where BASE gives no verdict" in comment()
+    assert cli("diff", "2.6.0", "2.5.0", *flags).code == 3
+
+
+def test_a_gap_in_the_emulation_is_neither_a_break_nor_a_pass(cli, tmp_path):
+    head = helpers.wrapped(tmp_path, before="if layers > 1: torch.cuda.memory_stats()")
+    finished = cli("diff", "2.21.0", head, *GRID)
+    assert (finished.code, changes()[1]) == (3, ("pass", "error", "unchecked"))
+
+
+def test_two_commits_of_a_checkout_with_the_other_files_that_changed(cli, tmp_path, monkeypatch):
+    git = partial(helpers.git, tmp_path / "te")
+    (file := tmp_path / "te" / GRAPH_PY).parent.mkdir(parents=True)
+    git("init", "--quiet")
+    for release in ("1.13.0", "2.1.0"):
+        file.write_bytes(resolve(release).content)
+        file.with_name("utils.py").write_text(f"# {release}")
+        file.with_name("same.py").write_text("")
+        git("add", ".")
+        git("commit", "--quiet", "-m", release)
+    file.write_text("unsaved work")
+    finished = cli("diff", "--checkout", "te", "HEAD~1", "HEAD", *ONE_CASE, *SMALL_FLAGS)
+    assert (finished.code, changes()) == (0, [("fail", "pass", "fixed")])
+    assert "These changed too: pytorch/utils.py." in finished.out
+    monkeypatch.chdir("te")
+    assert cli("diff", "HEAD", "HEAD", *ONE_CASE, *SMALL_FLAGS).code == 0
+    assert file.read_text() == "unsaved work"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["2.21.0", "gone.py"], "there is no file"),
+        (["2.21.0", "2.19.0,2.18.0"], "names several sources"),
+        (["2.21.0", "2.19.0", "--graph-source", "2.18.0"], "Remove --graph-source"),
+        (["2.21.0", "2.19.0", "--command", "true"], "no case here calls a graph.py"),
+        (["2.21.0", "2.19.0", "--out", "."], "comment.md is not from gradcheck"),
+    ],
+)
+def test_bad_input(cli, arguments, words):
+    Path("comment.md").write_text("mine")
+    finished = cli("diff", *arguments, *ONE_CASE, *SMALL_FLAGS)
+    assert (finished.code, words in finished.err) == (2, True), finished
+    assert Path("comment.md").read_text() == "mine"
+
+
+BEFORE = "def f(a):\n    if a:\n        g(a, 1)\n    h()\n"
+
+
+@pytest.mark.parametrize(
+    ("after", "removed", "added"),
+    [
+        ('def f(a):\r\n "Text."\r\n if (a):  # why\r\n  g(\r\n  a, 1,\r\n)\r\n h()\r\n', [], []),
+        ("def f(a):\n    if a:\n        g(a,\n          2)\n    h()\n", [], [[3, 4]]),
+        ("def f(a):\n    if a:\n        g(a, 1)\n        h()\n", [], [[4]]),
+        ("def f(a):\n    if a:\n        g(a, 1)\n    else:\n        h()\n", [], [[5]]),
+        ("def f(a):\n    if not a:\n        g(a, 1)\n    h()\n", [], [[2]]),
+        ("def f(a):\n    h()\n", [[2], [3]], []),
+    ],
+)
+def test_a_statement_has_changed_if_its_code_or_its_block_has(after, removed, added):
+    found = changed(statements(BEFORE.encode()), statements(after.encode()))
+    assert [[list(statement.lines) for statement in side] for side in found] == [removed, added]

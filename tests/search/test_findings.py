@@ -1,0 +1,103 @@
+"""A known defect gets its name by evidence, and nothing else gets that name."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from gradcheck_harness.cases.ids import parse_id
+from gradcheck_harness.cases.megatron.of_case import job_of
+from gradcheck_harness.cases.rules import why_gpu
+from gradcheck_harness.failure import Failure
+from gradcheck_harness.judge.job_wording import TRACKER
+from gradcheck_harness.search.findings.naming import known_defects
+from gradcheck_harness.search.findings.of_graph_py import OF_STACKS
+from gradcheck_harness.search.findings.of_megatron import OF_JOBS
+from gradcheck_harness.search.neighbours import apply
+from gradcheck_harness.sweep.pool import Pool
+
+from ..helpers import LAYERS, ONE_CASE, ROOT, SMALL_FLAGS, edited, read_csv, shipped
+
+OWN = {
+    "reuse-overwrites-keyword-gradient": (
+        "c1-m1-l3-model:tests.data.kinds:TrainableKeyword-reuse_buffers:true"
+    ),
+    "backward-under-autocast": f"c1-m1-l1-model:{LAYERS}:WideRouter-dtype:fp32-torch_autocast:true",
+}
+
+
+def name_of(item):
+    return item.expected.reason.partition(":")[0]
+
+
+def test_each_known_defect_gets_its_own_name_and_no_other(device):
+    names = {item.case: name_of(item) for item in shipped("known-defects") if item.expected}
+    names |= {parse_id(text): name for name, text in OWN.items()}
+    if device == "cpu":
+        small = {"hidden_size": 16, "seq_len": 4}
+        names = {replace(case, **small): name for case, name in names.items() if not why_gpu(case)}
+    with Pool(device) as pool:
+        pool.prepare(list(names))
+        said = known_defects(pool, pool.results(names, confirm=False).items())
+    assert {case: re.findall(r"known defect ([\w-]+)", text) for case, text in said.items()} == {
+        case: [name] for case, name in names.items()
+    }
+
+
+def test_the_report_gives_the_name_the_workaround_and_the_fix(cli):
+    finished = cli("verify", *ONE_CASE, *SMALL_FLAGS, "--graph-source", "1.13.0")
+    [row] = read_csv("reports/latest/cases.csv")
+    said = (
+        "known defect graphs-swap-parameters. Workaround: one layer per chunk. TE 2.1.0 fixes it."
+    )
+    assert (finished.code, said in finished.out, said in row["reason"]) == (1, True, True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("g.copy_(grad)", "g.copy_(2 * grad)"),  # its controls fail too
+        (  # its controls pass, and it spoils other tensors
+            "static_input_surface[i].copy_(inputs[i])",
+            "static_input_surface[i].copy_(inputs[i] * (1 + (len(sample_args) == 4)))",
+        ),
+    ],
+)
+def test_a_new_defect_with_the_settings_of_an_old_one_gets_no_name(cli, tmp_path, old, new):
+    finished = cli("verify", *ONE_CASE, *SMALL_FLAGS, "--graph-source", edited(tmp_path, old, new))
+    assert (finished.code, "known defect" in finished.out) == (1, False), finished
+
+
+def test_a_backward_that_turns_autocast_off_is_the_way_around_it(cli, device):
+    model = f"{LAYERS}:WideRouterWithOwnBackward"
+    case = OWN["backward-under-autocast"]
+    assert cli("verify", "--case", case, "--model", model, "--device", device).code == 0
+
+
+FAILURES = {
+    "tracker-redraws-dropout": Failure("wrong numbers", subject=TRACKER),
+    "local-shares-rotary-table": Failure("raised", text="assert fwd_buffer_reuse_ref_count == 0"),
+    "local-refuses-te-checkpoint": Failure("raised", text="Checkpointing is not compatible with"),
+    "local-bf16-layer-raises": Failure("raised", text="Saved FP8 metadata does not match"),
+    "local-skips-overlapped-layers": Failure("no replay"),
+    "local-ignores-moe-modules": Failure("no replay"),
+}
+
+
+def test_each_known_job_fits_its_finding_whose_controls_are_other_jobs():
+    for item in shipped("megatron-known"):
+        if item.expected and ":" in item.expected.reason:
+            failure = FAILURES.get(name_of(item), Failure("wrong numbers"))
+            [finding] = [f for f in OF_JOBS if f.could_be(item.case, failure)]
+            assert finding.name == name_of(item)
+            for control in finding.controls:
+                other = apply(item.case, control(item.case))
+                assert job_of(other).flags != job_of(item.case).flags
+
+
+@pytest.mark.parametrize(
+    ("findings", "page"), [(OF_STACKS, "findings"), (OF_JOBS, "megatron-defects")]
+)
+def test_each_name_leads_to_a_section(findings, page):
+    titles = re.findall(r"^#+ (.*)", (ROOT / f"docs/{page}.md").read_text(), re.MULTILINE)
+    assert {finding.name for finding in findings} <= set(titles)
