@@ -14,6 +14,7 @@ from ..cases.ids import case_id
 from ..cases.limits import DEFAULT_TIMEOUT
 from ..cases.values import RELEASE
 from ..errors import UsageError
+from ..judge.results import CaseResult
 from .options import (
     DEFAULT_FOLDERS,
     Device,
@@ -26,7 +27,6 @@ from .options import (
 )
 
 if TYPE_CHECKING:
-    from ..judge.changes import Difference
     from ..report.folder import OutputFolder
 
 
@@ -72,6 +72,9 @@ def diff(
         run = replace(describe_run(pool, both, timeout=timeout), strict=strict, unchecked=[])
         with OutputFolder(out / "base") as before, OutputFolder(out / "head") as after:
             folder.remove_added_files()
+            for side, source in (before, base), (after, head):
+                own = run.planning(case_id(on_source(case, source)) for case in cases)
+                side.start(replace(own, graph_sources={source: run.graph_sources[source]}))
             with ProgressBar() as progress:
                 progress.started(run, 0)
                 info = run.planning(map(case_id, cases))
@@ -80,7 +83,8 @@ def diff(
             with suppress(KeyboardInterrupt):  # the verdict stands without smaller cases
                 found.examples = examples(found, None if found.not_run else pool)
             with uninterrupted(discard=True):
-                _record(found, cases, before, after)
+                _record(before, [pair.base for pair in found.pairs])
+                _record(after, [pair.head for pair in found.pairs])
                 texts = {
                     comment.COMMENT: comment.comment(found),
                     comment.TABLE: comment.table(found),
@@ -129,11 +133,6 @@ def _cases(config: Path | None, overrides: dict[str, list[Any]], known_defects: 
     return list(dict.fromkeys(cases))
 
 
-def _record(
-    found: "Difference", cases: list[Case], before: "OutputFolder", after: "OutputFolder"
-) -> None:
-    sides = [pair.base for pair in found.pairs], [pair.head for pair in found.pairs]
-    for folder, source, side in zip((before, after), (found.base, found.head), sides, strict=True):
-        info = found.info.planning(case_id(replace(case, graph_source=source)) for case in cases)
-        results = (replace(result, position=number) for number, result in enumerate(side))
-        folder.record(replace(info, graph_sources={source: info.graph_sources[source]}), results)
+def _record(folder: "OutputFolder", results: list[CaseResult]) -> None:
+    placed = (replace(result, position=number) for number, result in enumerate(results))
+    folder.record(folder.journal.info(), placed)

@@ -1,5 +1,6 @@
 """What `diff` writes: a comment for the pull request, and diff.csv."""
 
+import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -67,18 +68,17 @@ def blocks(found: Difference) -> list[Block]:
 
 
 def comment(found: Difference) -> str:
-    def render(block: Block) -> str:
-        if block.kind in ("title", "text"):
-            return "#### " * (block.kind == "title") + markdown(block.lines[0])
-        return (
-            bullets(block.lines)
-            if block.kind == "list"
-            else fenced("\n".join(block.lines), block.kind)
-        )
-
-    sides = f"gradcheck diff: BASE is {found.base}, and HEAD is {found.head}."
-    parts = [f"### {markdown(headline(found))}", markdown(sides), *map(render, blocks(found))]
+    sides = Block("text", [f"gradcheck diff: BASE is {found.base}, and HEAD is {found.head}."])
+    parts = [f"### {markdown(headline(found))}", *map(_as_markdown, (sides, *blocks(found)))]
     return "\n\n".join(parts) + "\n"
+
+
+def _as_markdown(block: Block) -> str:
+    if block.kind not in ("title", "text", "list"):
+        return fenced("\n".join(block.lines), block.kind)
+    text = bullets(block.lines) if block.kind == "list" else markdown(block.lines[0])
+    # An @ after anything but a letter would notify someone.
+    return "#### " * (block.kind == "title") + re.sub(r"(?<!\w)@", "@<!-- -->", text)
 
 
 def table(found: Difference) -> str:

@@ -48,7 +48,7 @@ def difference(
     unreached = [
         SourceLine(left.lines[0], text[left.lines[0] - 1], left.raises, is_removed=name != head)
         for name in dict.fromkeys((head, base))
-        for text in [contents[name].decode(errors="replace").split("\n")]
+        for text in [[line.decode(errors="replace") for line in contents[name].splitlines()]]
         for left in pool.unreached.pop(name)
     ]
     twins = ((case, on_source(case, base), on_source(case, head)) for case in cases)

@@ -69,6 +69,7 @@ def test_a_new_error_fails_the_change(cli, tmp_path):
     )
     assert (finished.code, changes()) == (1, [("pass", "error", "new")])
     assert ("ValueError" in comment(), "<b>" in comment()) == (True, False)
+    assert "@all" not in comment()
 
 
 def test_changed_lines_that_never_ran_make_it_partly_verified(cli, tmp_path):

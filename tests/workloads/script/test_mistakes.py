@@ -90,6 +90,7 @@ def test_a_usual_mistake_is_named(name, device, tmp_path):
     example, edits, cause, step, line = MISTAKES[name]
     case = verdict(path := edited(tmp_path, example, *edits), device)
     assert (case.status, case.cause) == ("fail", cause), case.reason
+    assert ("known defect grad-aliases-buffer" in case.reason) == (cause == "aliased gradient")
     # Freed memory may hold other numbers by the first replay.
     steps = (1, 2) if (name, device) == ("autocast cache", "cuda") else (step,)
     assert case.reason.startswith(tuple(f"First wrong at step {step}:" for step in steps))
