@@ -26,6 +26,8 @@ def known_finding(c: Case) -> str | None:
         "checkpoint-frees-cached-weight": c.recompute and cached_norm,
         "checkpoint-drops-ops-fp8": c.recompute and c.quantized and c.model == "ops",
         "no-warmup-raises": not c.warmups,
+        "evaluation-order-raises": c.evaluation == "graphed" and c.schedule != "shared",
+        "functions-refused": c.call_form == "functions",
         "grad-aliases-buffer": not c.clone_grads and c.grads in ("set_to_none", "zeroed"),
     }
     return next((name for name, holds in triggers.items() if holds), None)

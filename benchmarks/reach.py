@@ -21,10 +21,14 @@ def main() -> None:
         source = pool.source("installed")
         counted = [statement for statement in statements(source.content) if not statement.raises]
         left = pool.unreached["installed"] = [s for s in counted if not s.runs_at_import]
-        statuses = Counter(result.status for result in pool.results(cases).values())
+        results = pool.results(cases).values()
+    statuses = Counter(result.status for result in results)
     lines = source.content.decode().splitlines()
     for statement in left:
         print(f"{statement.lines[0]:5} {lines[statement.lines[0] - 1].strip()}")
+    for result in results:
+        if result.status not in ("pass", "skipped"):
+            print(f"{result.status} {result.case}\n  {result.reason}")
     share = 1 - len(left) / len(counted)
     print(f"{share:.1%} of the {len(counted)} statements of {source.origin} ran, `raise` aside.")
     print(f"{dict(statuses)} in {time.perf_counter() - began:.0f} s, with tracing")

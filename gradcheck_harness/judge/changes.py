@@ -63,8 +63,7 @@ class Difference:
     changed_statements: int
     unreached: list[SourceLine]
     other_files: list[str]
-    lacks_fp8: bool
-    """Whether the change concerns FP8, and no case had it."""
+    concerns_fp8: bool
     examples: dict[str, list[Example]] = field(default_factory=dict)
     """For `new`, `changed` and `fixed`, and for `unchecked` where HEAD fails."""
 
@@ -80,6 +79,14 @@ class Difference:
     def doubtful(self) -> list[Pair]:
         """The unchecked cases, but for those that pass on HEAD, and so cannot have got worse."""
         return [p for p in self.pairs if p.change == "unchecked" and p.head.status != "pass"]
+
+    @property
+    def had_fp8(self) -> bool:
+        return any(pair.case.quantized and has_verdict(pair.head) for pair in self.pairs)
+
+    @property
+    def lacks_fp8(self) -> bool:
+        return self.concerns_fp8 and not self.had_fp8
 
     @property
     def is_partial(self) -> bool:

@@ -60,6 +60,7 @@ def blocks(found: Difference) -> list[Block]:
     closing += f" {_counted(old, 'case')} failed alike before." * bool(old)
     if gained := found.counts["unchecked"] - len(found.doubtful):
         closing += f" {_counted(gained, 'case')} passed on HEAD, with no verdict on BASE."
+    closing += " No case had FP8." * (not found.had_fp8 and not found.concerns_fp8)
     return [
         *body,
         Block("title", ["What ran"]),

@@ -1,6 +1,5 @@
 """Running the same cases on two graph sources, and finding an example of each change."""
 
-import re
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from ..cases.case import Case
 from ..cases.estimates import cost
-from ..judge.changes import Difference, Example, Pair, SourceLine, has_verdict, is_broken
+from ..judge.changes import Difference, Example, Pair, SourceLine, is_broken
 from ..judge.results import CaseResult, RunInfo
 from ..sources.statements import changed, statements
 from ..sources.surroundings import changes_between
@@ -18,7 +17,6 @@ from .findings.naming import known_defects
 from .shrink import shrink
 
 _SHRUNK = 3
-_OF_FP8 = re.compile("fp8|fp4|quantiz|recipe|amax", re.IGNORECASE)
 
 
 def on_source(case: Case, source: str) -> Case:
@@ -55,10 +53,8 @@ def difference(
     pairs = [Pair(c, results[b], results[h]) for c, b, h in twins if b in results and h in results]
     other_files = changes_between(base, head, Path.cwd())
     edited = [*removed, *added]
-    lacks_fp8 = any(_OF_FP8.search(statement.code) for statement in edited) and not any(
-        pair.case.quantized and has_verdict(pair.head) for pair in pairs
-    )
-    return Difference(base, head, info, pairs, len(edited), unreached, other_files, lacks_fp8)
+    concerns_fp8 = any(statement.concerns_fp8 for statement in edited)
+    return Difference(base, head, info, pairs, len(edited), unreached, other_files, concerns_fp8)
 
 
 def examples(found: Difference, pool: Pool | None = None) -> dict[str, list[Example]]:

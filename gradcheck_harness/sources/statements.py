@@ -1,12 +1,16 @@
 """The statements of a graph.py, and those in which two such files differ."""
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
 _BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
 _DECLARATIONS = (ast.Global, ast.Nonlocal, ast.Try)
+_OF_FP8 = re.compile(
+    "fp8|fp4|quantiz|recipe|amax|calibrat|(?<!is_)autocast|'enabled'", re.IGNORECASE
+)
 
 
 class Statement(NamedTuple):
@@ -18,10 +22,12 @@ class Statement(NamedTuple):
     """With the blocks around it, and without comments or layout."""
     runs_at_import: bool
     raises: bool
+    concerns_fp8: bool
+    """By the names in it, in the conditions and functions around it, or in what it guards."""
 
 
 def statements(content: bytes) -> list[Statement]:
-    return list(_within(ast.parse(content), "", True))
+    return list(_within(ast.parse(content), "", True, False))
 
 
 def changed(
@@ -36,7 +42,7 @@ def changed(
     ]
 
 
-def _within(parent: ast.AST, place: str, at_import: bool) -> Iterator[Statement]:
+def _within(parent: ast.AST, place: str, at_import: bool, in_fp8: bool) -> Iterator[Statement]:
     at_import &= not isinstance(parent, ast.FunctionDef)
     for block in _BLOCKS:
         for node in getattr(parent, block, ()):
@@ -47,10 +53,22 @@ def _within(parent: ast.AST, place: str, at_import: bool) -> Iterator[Statement]
                 last = max([first, *(getattr(n, "end_lineno", 0) for n in spans)])
                 name = f"{type(node).__name__} {getattr(node, 'name', '')}"
                 code = f"{place}/{block} {name} {' '.join(map(ast.dump, parts))}"
-                yield Statement(
-                    range(first, last + 1), code, at_import, isinstance(node, ast.Raise)
-                )
-            yield from _within(node, f"{place}/{block}", at_import)
+                of_fp8 = in_fp8 or bool(_OF_FP8.search(code)) or _guards_fp8(node)
+                raises = isinstance(node, ast.Raise)
+                yield Statement(range(first, last + 1), code, at_import, raises, of_fp8)
+            yield from _within(node, f"{place}/{block}", at_import, in_fp8 or _opens_fp8(node))
+
+
+def _opens_fp8(node: ast.AST) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        return bool(_OF_FP8.search(node.name))
+    return isinstance(node, ast.If) and bool(_OF_FP8.search(ast.dump(node.test)))
+
+
+def _guards_fp8(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and all(
+        not isinstance(part, ast.Raise) and _OF_FP8.search(ast.dump(part)) for part in node.body
+    )
 
 
 def _is_executed(node: ast.AST) -> bool:

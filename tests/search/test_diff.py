@@ -44,6 +44,7 @@ def test_a_comment_changes_nothing_although_an_old_defect_is_in_the_grid(cli, tm
     finished = cli("diff", "2.21.0", head, *OLD_DEFECT, "--reuse-buffers", "0,1", *SMALL_FLAGS)
     assert (finished.code, changes()) == (0, [("pass", "pass", "same"), ("fail", "fail", "same")])
     assert "\nVERIFIED: 2 same\n" in finished.out
+    assert "No case had FP8." in comment()
 
 
 def test_an_old_defect_that_fails_in_another_way_is_shown_and_is_not_new(cli, tmp_path):
@@ -93,6 +94,24 @@ def test_a_change_to_fp8_is_not_verified_by_cases_without_it(cli, tmp_path):
         True,
         True,
     )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "concerns_fp8"),
+    [
+        ("if ctx.is_first_module:", "if True:", True),
+        ("if block_cls in old_call_funcs:", "if True:", True),
+        ("        calibrating = False", "        calibrating = True", True),
+        ("        enabled = False", "        enabled = True", True),
+        ("torch.is_autocast_cache_enabled()", "True", False),
+        ("for i in range(len_user_args):", "for i in range(1):", False),
+        ("if func.training == graph_training_state:", "if True:", False),
+    ],
+)
+def test_what_concerns_fp8_is_read_from_around_a_statement_too(tmp_path, old, new, concerns_fp8):
+    sides = resolve("2.21.0").content, edited(tmp_path, old, new).read_bytes()
+    _, [added] = changed(*map(statements, sides))
+    assert added.concerns_fp8 == concerns_fp8
 
 
 def test_a_removed_line_that_never_ran_counts_too(cli, tmp_path):

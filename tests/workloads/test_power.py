@@ -97,6 +97,18 @@ BUGS = {
         "pass",
         lambda c: c.replay_on == "event",
     ),
+    "caller not waited for": (
+        "    torch.cuda.synchronize()\n\n    # Get warmup",
+        "    # Get warmup",
+        lambda c: True,
+    ),
+    "second reset raises": ("if graph is not None:", "if True:", lambda c: c.recapture),
+    "warm-up takes another layer's keywords": (
+        "kwargs = sample_kwargs[func_idx]",
+        "kwargs = sample_kwargs[-1]",
+        lambda c: c.own_model,
+    ),
+    "buffers refused": ("b.requires_grad is False", "False", lambda c: c.own_model),
 }
 
 CAUSES = {
@@ -120,6 +132,10 @@ CAUSES = {
     "layer hooks swapped": "state wrong values",
     "stream not waited for": "output wrong values",
     "event not waited for": "input_grad wrong values",
+    "caller not waited for": "graphed Refused",
+    "second reset raises": "graphed AttributeError",
+    "warm-up takes another layer's keywords": "graphed RuntimeError",
+    "buffers refused": "graphed RuntimeError",
 }
 
 

@@ -13,7 +13,7 @@ from .errors import FreedMemory, Gap, Refused
 from .hosts import Sides
 from .pool import Block, Pool
 from .recording import Operation, Recorder
-from .streams import launch
+from .streams import Caller, launch
 from .trees import leaves
 
 _REAL = torch.cuda.CUDAGraph
@@ -116,6 +116,7 @@ def capture(
     cuda_graph: Graph, pool: Pool | None = None, *_: object, **__: object
 ) -> Iterator[None]:
     """Stands in for `torch.cuda.graph`."""
+    Caller.is_busy = False  # torch's synchronizes first
     cuda_graph.capture_begin(pool)
     try:
         yield

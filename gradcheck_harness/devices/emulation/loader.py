@@ -15,6 +15,7 @@ from .errors import Refused
 from .graph import Graph, capture
 from .pool import Pool
 from .stand_ins import TORCH, TRANSFORMER_ENGINE
+from .streams import Caller
 
 
 def te_function(source: GraphSource) -> Callable[..., Any]:
@@ -29,15 +30,18 @@ def te_function(source: GraphSource) -> Callable[..., Any]:
         return function
 
     @wraps(function)
-    def with_flag_checked(*args: Any, **kwargs: Any) -> Any:
-        """TE's layers go by this flag, and ours have no use for it."""
-        with mock.patch.object(Graph, "is_announced", is_capturing):
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        """TE's layers go by this flag, and a GPU by the order of its streams. Ours do neither."""
+        with (
+            mock.patch.object(Graph, "is_announced", is_capturing),
+            mock.patch.object(Caller, "is_busy", True),
+        ):
             graphed = function(*args, **kwargs)
         if is_capturing():
             raise Refused("is_graph_capturing() is still true after the capture")
         return graphed
 
-    return with_flag_checked
+    return checked
 
 
 def torch_function() -> Callable[..., Any]:

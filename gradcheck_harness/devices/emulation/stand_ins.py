@@ -1,7 +1,7 @@
 """What a graph.py sees on the CPU in place of `torch.cuda` and the rest of Transformer Engine."""
 
 import time
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -42,6 +42,21 @@ def _no_scope(*_: object, **__: object) -> nullcontext[None]:
     return nullcontext()
 
 
+def _wait(*_: object, **__: object) -> None:
+    streams.Caller.is_busy = False
+
+
+def _synchronize(*_: object, **__: object) -> None:
+    synchronize()
+    _wait()
+
+
+def _on_stream(stream: object) -> AbstractContextManager[None]:
+    if isinstance(stream, streams.Stream):
+        return stream
+    return nullcontext() if stream in (None, _CURRENT_STREAM) else streams.side_stream()
+
+
 class _InOrder(nullcontext[None]):
     """A stream or an event. The CPU runs everything in order, so neither has anything to do."""
 
@@ -49,10 +64,11 @@ class _InOrder(nullcontext[None]):
         super().__init__()
         self.record()
 
-    wait = staticmethod(_nothing)
-    synchronize = staticmethod(synchronize)
+    wait = staticmethod(_wait)
+    synchronize = staticmethod(_synchronize)
 
     def wait_stream(self, *others: object, **_: object) -> None:
+        _wait()
         for other in others:
             streams.wait_for(other)
 
@@ -80,10 +96,10 @@ CUDA_GRAPHS: dict[str, Any] = {
     "is_current_stream_capturing": lambda: Sides.capturing,
     "Stream": _InOrder,
     "Event": _InOrder,
-    "stream": _no_scope,
+    "stream": _on_stream,
     "current_stream": lambda *_, **__: _CURRENT_STREAM,
     "default_stream": lambda *_, **__: _CURRENT_STREAM,
-    "synchronize": synchronize,
+    "synchronize": _synchronize,
 }
 """The names in `torch.cuda` that making and replaying graphs takes."""
 

@@ -1,12 +1,27 @@
-"""A caller's stream for replays. Work on it runs as late as a GPU might: once it is waited for."""
+"""The order of work between a graph.py and its caller."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
 from .errors import Refused
 
 
+class Caller:
+    is_busy = False
+    """True from the call of graph.py's function until its first wait of any kind."""
+
+
+@contextmanager
+def side_stream() -> Iterator[None]:
+    yield
+    if Caller.is_busy:
+        raise Refused("the warm-up runs on a stream that has not waited for the caller's work")
+
+
 class Stream:
+    """The caller's, for replays. Its work runs as late as a GPU's might: once it is waited for."""
+
     current: ClassVar["Stream | None"] = None
     latest: ClassVar["Stream | None"] = None
 

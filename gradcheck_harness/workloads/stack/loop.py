@@ -190,7 +190,7 @@ def train(
     for step in range(1, steps + 1):
         if case.captures_midway and graphs and step in case.capture_steps:
             if case.recapture and step == case.last_capture:
-                for call in calls.values():
+                for call in 2 * [*calls.values()]:  # a second reset must do no harm
                     call.reset()
                 for layer, own in zip(layers, forwards, strict=True):
                     layer.forward = own  # without an order, capture has replaced these two
