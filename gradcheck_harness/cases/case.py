@@ -34,6 +34,8 @@ _FLAGS = Kind(of_case.read_further_flags, separator=None, parts=of_case.parts_of
 _JOB = Kind(of_case.read_whole_job, separator=None)
 _SCOPE = choice("none", "shared", "per_chunk")
 _MODELS_SIMPLEST_FIRST = ("linear", "mlp", "grouped", "ops", "transformer")
+# A literal order keeps its shape as the counts shrink, and a random one does not.
+_PLAINER_SCHEDULES = {"random": ("literal",), "shared_order": ("shared",)}
 _BUILT_IN_ONLY = "only the built-in layers have a tracked dropout"
 _TRANSFORMER_ONLY = "mask and rotary are arguments of the transformer model"
 
@@ -137,8 +139,7 @@ class Case:
         "Megatron without a pipeline; a legal order drawn from `seed`; set by `order`",
         draws=("interleaved", "gpipe", "shared", "shared_order", "random"),
         always_drawn=True,
-        # A literal order keeps its shape as the counts shrink, and a random one does not.
-        shrinks=lambda c: ["interleaved", *["literal"] * (c.schedule == "random")],
+        shrinks=lambda c: ("interleaved", *_PLAINER_SCHEDULES.get(c.schedule, ())),
         escapes=("interleaved", "gpipe", "shared"),
     )
     order: tuple[float, ...] = axis(

@@ -17,6 +17,7 @@ from .shrink import shrink, workarounds
 
 _FIRST_ROUND, _LARGEST_ROUND = 32, 512
 _MOST_DRAWS_PER_CASE = 50
+_MOST_LATE_WAVES = 5  # a failure that is left unshrunk counts as new, even if it is known
 
 
 class Hunt:
@@ -65,15 +66,16 @@ class Hunt:
         return cases
 
     def _sort_failures(self, deadline: float) -> None:
-        last_wave = False
+        late_waves = 0
         while True:
             self._unsorted = [outcome for outcome in self._unsorted if not self._join(*outcome)]
-            if not self._unsorted or last_wave:
+            if not self._unsorted or late_waves == _MOST_LATE_WAVES:
                 return self._keep_unshrunk()
             # One of each symptom at a time, since its group may explain the others. Past the
-            # deadline, one last wave takes as many as the workers can shrink side by side.
+            # deadline, a wave also takes as many as the workers can shrink side by side.
             wave = list({r.failure: (c, r) for c, r in self._unsorted[::-1]}.values())
-            if last_wave := time.monotonic() > deadline:
+            if time.monotonic() > deadline:
+                late_waves += 1
                 others = [outcome for outcome in self._unsorted if outcome not in wave]
                 wave += others[: self._pool.jobs]
             smallest = shrink(self._pool, wave)

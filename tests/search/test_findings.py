@@ -68,6 +68,11 @@ def test_a_new_defect_with_the_settings_of_an_old_one_gets_no_name(cli, tmp_path
     assert (finished.code, "known defect" in finished.out) == (1, False), finished
 
 
+def test_the_built_in_transformer_has_no_part_that_leaves_autocast(cli, device):
+    case = "c1-m1-l1-hidden_size:32-seq_len:8-dtype:fp32-dropout:0.1-torch_autocast:true"
+    assert cli("verify", "--case", case, "--device", device).code == 0
+
+
 def test_a_backward_that_turns_autocast_off_is_the_way_around_it(cli, device):
     model = f"{LAYERS}:WideRouterWithOwnBackward"
     case = OWN["backward-under-autocast"]

@@ -5,6 +5,7 @@ import signal
 import subprocess
 from functools import partial
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,13 +13,14 @@ from gradcheck_harness.cases.draw import random_cases
 from gradcheck_harness.cases.ids import parse_id
 from gradcheck_harness.failure import Failure
 from gradcheck_harness.judge.results import CaseResult
-from gradcheck_harness.search import neighbours
+from gradcheck_harness.search import hunt, neighbours
 from gradcheck_harness.search.groups import Group
 from gradcheck_harness.sources.files import GRAPH_PY, resolve
 from gradcheck_harness.sources.releases import KNOWN_RELEASES
+from gradcheck_harness.sweep.pool import Pool
 
 from .. import helpers
-from ..helpers import COMMAND, SMALL_FLAGS, edited, environment, read_csv, verdicts
+from ..helpers import COMMAND, SMALL_FLAGS, edited, environment, read_csv, shipped, verdicts
 
 
 def test_shrink_finds_the_smallest_case_and_the_workarounds(cli, tmp_path, device):
@@ -171,6 +173,24 @@ def test_hunt_groups_failures_and_sets_known_ones_apart(cli, tmp_path, known, co
     assert standing in title
     assert "Needs: reuse_buffers = true, input_grad = false" in (tmp_path / "h/hunt.md").read_text()
     assert (tmp_path / "h/group-1/repro.py").exists() == (standing == "NEW")
+
+
+def test_a_hunt_past_its_time_still_sets_known_defects_apart(monkeypatch):
+    tiny = "model:linear-hidden_size:32-seq_len:8-batch_size:1-bias:false-steps:1"
+    triggers = (
+        "c1-m2-l1-schedule:shared_order-clone_grads:false",
+        "c2-m1-l2-reuse_buffers:true-clone_grads:false",
+        "c2-m1-l2-reuse_buffers:true-graph_source:2.18.0",
+    )
+    cases = [parse_id(f"{trigger}-{tiny}") for trigger in triggers]
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(hunt, "time", clock)
+    with Pool("cpu", jobs=1) as pool:
+        pool.prepare(cases)
+        search = hunt.Hunt(pool, iter(cases), [i for i in shipped("known-defects") if i.expected])
+        for count, _ in enumerate(search.run(1), 1):
+            clock.monotonic = partial(int, 2 * (count == len(cases)))
+    assert [result.status for result in search.failures()] == ["xfail"] * 3
 
 
 def test_a_killed_hunt_keeps_the_failures_that_it_found(cli, tmp_path):

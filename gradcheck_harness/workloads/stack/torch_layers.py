@@ -147,17 +147,22 @@ class Transformer(nn.Module):
             query, key = _rotate(query, rotary_pos_emb), _rotate(key, rotary_pos_emb)
         query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
         dropout = self.dropout * self.training
-        context = functional.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            attn_mask=None if attention_mask is None else ~attention_mask,
-            dropout_p=dropout,
-            is_causal=attention_mask is None,
-        )
+        context = _attend(query, key, value, attention_mask, dropout)
         attended = self.proj(context.permute(2, 0, 1, 3).flatten(2))
         hidden = hidden + functional.dropout(attended, dropout)
         return hidden + functional.dropout(self.mlp(hidden), dropout)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drop: float) -> Tensor:
+    if not drop:
+        visible = None if mask is None else ~mask
+        return functional.scaled_dot_product_attention(
+            query, key, value, visible, is_causal=mask is None
+        )
+    # With dropout torch's would multiply in fp32, unlike TE's, and meet backward-under-autocast.
+    scores = query @ key.mT * query.shape[-1] ** -0.5
+    mask = torch.ones_like(scores, dtype=torch.bool).triu(1) if mask is None else mask
+    return functional.dropout(scores.masked_fill(mask, -torch.inf).softmax(-1), drop) @ value
 
 
 def _rotate(part: Tensor, angles: Tensor) -> Tensor:
