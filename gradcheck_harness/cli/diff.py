@@ -12,6 +12,7 @@ from ..cases.config import load_plan, read_flags, shipped_config
 from ..cases.grid import Planned
 from ..cases.ids import case_id
 from ..cases.limits import DEFAULT_TIMEOUT
+from ..cases.rules import why_gpu
 from ..cases.values import RELEASE
 from ..errors import UsageError
 from ..judge.results import CaseResult
@@ -65,9 +66,12 @@ def diff(
     from .output import ProgressBar, say
 
     base, head = _source(base, checkout), _source(head, checkout)
-    cases = _cases(config, axis_values(axes), known_defects)
+    cases = _cases(config, axis_values(axes))
     with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
         folder.check_room([comment.COMMENT, comment.TABLE, comment.UNREACHED])
+        if known_defects:
+            engine = pool.prepare([on_source(cases[0], head)]).engine
+            cases = list(dict.fromkeys([*cases, *_known_defects(engine)]))
         both = [Planned(on_source(case, name)) for name in (base, head) for case in cases]
         run = replace(describe_run(pool, both, timeout=timeout), strict=strict, unchecked=[])
         with OutputFolder(out / "base") as before, OutputFolder(out / "head") as after:
@@ -122,14 +126,23 @@ def _is_named(name: str) -> bool:
     return name in ("installed", "torch") or bool(RELEASE.fullmatch(name))
 
 
-def _cases(config: Path | None, overrides: dict[str, list[Any]], known_defects: bool) -> list[Case]:
+def _cases(config: Path | None, overrides: dict[str, list[Any]]) -> list[Case]:
     if "graph_source" in overrides:
         raise UsageError("BASE and HEAD are the graph sources. Remove --graph-source.")
     planned = load_plan(config if config or overrides else shipped_config("default"), overrides)
-    planned += load_plan(shipped_config("known-defects"), {}) if known_defects else []
-    cases = [replace(p.case, graph_source="installed") for p in planned if p.case.uses_graph_source]
-    if not cases:
+    if not (cases := _swappable(planned)):
         raise UsageError("no case here calls a graph.py that can be swapped. Use a grid of stacks.")
+    return cases
+
+
+def _known_defects(engine: str) -> list[Case]:
+    """Cases that the engine must skip would make every change only partly verified."""
+    cases = _swappable(load_plan(shipped_config("known-defects"), {}))
+    return [case for case in cases if engine == "cuda" or not why_gpu(case)]
+
+
+def _swappable(planned: list[Planned]) -> list[Case]:
+    cases = (replace(p.case, graph_source="installed") for p in planned if p.case.uses_graph_source)
     return list(dict.fromkeys(cases))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..cases.case import Case
 from ..cases.estimates import cost
+from ..cases.ids import case_id
 from ..judge.changes import Difference, Example, Pair, SourceLine, is_broken
 from ..judge.results import CaseResult, RunInfo
 from ..sources.statements import changed, statements
@@ -58,9 +59,9 @@ def difference(
 
 
 def examples(found: Difference, pool: Pool | None = None) -> dict[str, list[Example]]:
-    """Return the cheapest case of each kind. A pool shrinks new ones, and names known ones."""
+    """Return the plainest case of each kind. A pool shrinks new ones, and names known ones."""
     groups: dict[tuple[str, object], list[tuple[Case, CaseResult]]] = {}
-    for pair in sorted(found.pairs, key=lambda pair: cost(pair.case)):
+    for pair in sorted(found.pairs, key=lambda pair: (len(case_id(pair.case)), cost(pair.case))):
         source, result = (
             (found.base, pair.base) if pair.change == "fixed" else (found.head, pair.head)
         )

@@ -47,6 +47,15 @@ def test_a_comment_changes_nothing_although_an_old_defect_is_in_the_grid(cli, tm
     assert "No case had FP8." in comment()
 
 
+def test_the_known_defects_are_those_that_the_engine_can_run(cli, tmp_path, monkeypatch):
+    (config := tmp_path / "known.toml").write_text(
+        '[[grid]]\nmodel = "linear"\nwarmups = 0\nrecipe = ["none", "delayed"]'
+    )
+    monkeypatch.setattr("gradcheck_harness.cli.diff.shipped_config", lambda _: config)
+    finished = cli("diff", "2.9.0", "2.21.0", *ONE_CASE, *SMALL_FLAGS, "--known-defects")
+    assert (finished.code, changes()) == (1, [("pass", "pass", "same"), ("pass", "error", "new")])
+
+
 def test_an_old_defect_that_fails_in_another_way_is_shown_and_is_not_new(cli, tmp_path):
     head = edited(tmp_path, "fwd_sample_qs = {}", "fwd_sample_qs = None")
     finished = cli("diff", "2.21.0", head, *OLD_DEFECT, "--reuse-buffers", *SMALL_FLAGS)
