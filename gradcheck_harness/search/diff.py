@@ -10,7 +10,7 @@ from ..cases.estimates import cost
 from ..cases.ids import case_id
 from ..judge.changes import Difference, Example, Pair, SourceLine, is_broken
 from ..judge.results import CaseResult, RunInfo
-from ..sources.statements import changed, statements
+from ..sources.statements import changed, changes_fp8, statements
 from ..sources.surroundings import changes_between
 from ..sweep.balance import batches
 from ..sweep.pool import Pool
@@ -53,9 +53,9 @@ def difference(
     twins = ((case, on_source(case, base), on_source(case, head)) for case in cases)
     pairs = [Pair(c, results[b], results[h]) for c, b, h in twins if b in results and h in results]
     other_files = changes_between(base, head, Path.cwd())
-    edited = [*removed, *added]
-    concerns_fp8 = any(statement.concerns_fp8 for statement in edited)
-    return Difference(base, head, info, pairs, len(edited), unreached, other_files, concerns_fp8)
+    edited = len(removed) + len(added)
+    concerns_fp8 = changes_fp8(contents[base], contents[head])
+    return Difference(base, head, info, pairs, edited, unreached, other_files, concerns_fp8)
 
 
 def examples(found: Difference, pool: Pool | None = None) -> dict[str, list[Example]]:

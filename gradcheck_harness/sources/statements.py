@@ -1,16 +1,14 @@
 """The statements of a graph.py, and those in which two such files differ."""
 
 import ast
-import re
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
+from .fp8_code import fp8_arguments, guards_fp8, names_fp8, opens_fp8
+
 _BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
 _DECLARATIONS = (ast.Global, ast.Nonlocal, ast.Try)
-_OF_FP8 = re.compile(
-    "fp8|fp4|quantiz|recipe|amax|calibrat|(?<!is_)autocast|'enabled'", re.IGNORECASE
-)
 
 
 class Statement(NamedTuple):
@@ -42,6 +40,13 @@ def changed(
     ]
 
 
+def changes_fp8(base: bytes, head: bytes) -> bool:
+    before, after = statements(base), statements(head)
+    edited = *changed(before, after)[1], *changed(after, before)[1]
+    is_named = any(statement.concerns_fp8 for statement in edited)
+    return is_named or fp8_arguments(base) != fp8_arguments(head)
+
+
 def _within(parent: ast.AST, place: str, at_import: bool, in_fp8: bool) -> Iterator[Statement]:
     at_import &= not isinstance(parent, ast.FunctionDef)
     for block in _BLOCKS:
@@ -53,22 +58,10 @@ def _within(parent: ast.AST, place: str, at_import: bool, in_fp8: bool) -> Itera
                 last = max([first, *(getattr(n, "end_lineno", 0) for n in spans)])
                 name = f"{type(node).__name__} {getattr(node, 'name', '')}"
                 code = f"{place}/{block} {name} {' '.join(map(ast.dump, parts))}"
-                of_fp8 = in_fp8 or bool(_OF_FP8.search(code)) or _guards_fp8(node)
+                of_fp8 = in_fp8 or names_fp8(parts) or opens_fp8(node) or guards_fp8(node)
                 raises = isinstance(node, ast.Raise)
                 yield Statement(range(first, last + 1), code, at_import, raises, of_fp8)
-            yield from _within(node, f"{place}/{block}", at_import, in_fp8 or _opens_fp8(node))
-
-
-def _opens_fp8(node: ast.AST) -> bool:
-    if isinstance(node, ast.FunctionDef):
-        return bool(_OF_FP8.search(node.name))
-    return isinstance(node, ast.If) and bool(_OF_FP8.search(ast.dump(node.test)))
-
-
-def _guards_fp8(node: ast.AST) -> bool:
-    return isinstance(node, ast.If) and all(
-        not isinstance(part, ast.Raise) and _OF_FP8.search(ast.dump(part)) for part in node.body
-    )
+            yield from _within(node, f"{place}/{block}", at_import, in_fp8 or opens_fp8(node))
 
 
 def _is_executed(node: ast.AST) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gradcheck_harness.sources.files import GRAPH_PY, resolve
-from gradcheck_harness.sources.statements import changed, statements
+from gradcheck_harness.sources.statements import changed, changes_fp8, statements
 
 from .. import helpers
 from ..helpers import ONE_CASE, SMALL_FLAGS, edited, read_csv, verdicts
@@ -112,6 +112,10 @@ def test_a_change_to_fp8_is_not_verified_by_cases_without_it(cli, tmp_path):
         ("if block_cls in old_call_funcs:", "if True:", True),
         ("        calibrating = False", "        calibrating = True", True),
         ("        enabled = False", "        enabled = True", True),
+        ("cache_quantized_params: bool = False", "cache_quantized_params: bool = True", True),
+        ("cache_quantized_params=cache_quantized_params,", "", True),
+        ("restore_fp8_tensors(modules, saved_fp8_tensors)", "pass", True),
+        ("pool=pool,", "pool=None,", False),
         ("torch.is_autocast_cache_enabled()", "True", False),
         ("for i in range(len_user_args):", "for i in range(1):", False),
         ("if func.training == graph_training_state:", "if True:", False),
@@ -119,8 +123,7 @@ def test_a_change_to_fp8_is_not_verified_by_cases_without_it(cli, tmp_path):
 )
 def test_what_concerns_fp8_is_read_from_around_a_statement_too(tmp_path, old, new, concerns_fp8):
     sides = resolve("2.21.0").content, edited(tmp_path, old, new).read_bytes()
-    _, [added] = changed(*map(statements, sides))
-    assert added.concerns_fp8 == concerns_fp8
+    assert changes_fp8(*sides) == concerns_fp8
 
 
 def test_a_removed_line_that_never_ran_counts_too(cli, tmp_path):
