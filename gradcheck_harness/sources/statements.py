@@ -51,6 +51,7 @@ def _within(parent: ast.AST, place: str, at_import: bool, in_fp8: bool) -> Itera
     at_import &= not isinstance(parent, ast.FunctionDef)
     for block in _BLOCKS:
         for node in getattr(parent, block, ()):
+            is_fp8_block = in_fp8 or opens_fp8(node)
             if _is_executed(node):
                 parts = _head(node)
                 spans = [n for part in parts for n in ast.walk(part) if hasattr(n, "end_lineno")]
@@ -58,10 +59,10 @@ def _within(parent: ast.AST, place: str, at_import: bool, in_fp8: bool) -> Itera
                 last = max([first, *(getattr(n, "end_lineno", 0) for n in spans)])
                 name = f"{type(node).__name__} {getattr(node, 'name', '')}"
                 code = f"{place}/{block} {name} {' '.join(map(ast.dump, parts))}"
-                of_fp8 = in_fp8 or names_fp8(parts) or opens_fp8(node) or guards_fp8(node)
+                of_fp8 = is_fp8_block or names_fp8(parts) or guards_fp8(node)
                 raises = isinstance(node, ast.Raise)
                 yield Statement(range(first, last + 1), code, at_import, raises, of_fp8)
-            yield from _within(node, f"{place}/{block}", at_import, in_fp8 or opens_fp8(node))
+            yield from _within(node, f"{place}/{block}", at_import, is_fp8_block)
 
 
 def _is_executed(node: ast.AST) -> bool:

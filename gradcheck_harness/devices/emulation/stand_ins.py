@@ -58,7 +58,7 @@ def _on_stream(stream: object) -> AbstractContextManager[None]:
 
 
 class _InOrder(nullcontext[None]):
-    """A stream or an event. The CPU runs everything in order, so neither has anything to do."""
+    """A stream or an event. The CPU runs everything in order, so only its waits count."""
 
     def __init__(self, *_: object, **__: object) -> None:
         super().__init__()
