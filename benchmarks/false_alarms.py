@@ -25,6 +25,7 @@ def known_finding(c: Case) -> str | None:
         "checkpoint-redraws-dropout": c.recompute and c.dropout,
         "checkpoint-frees-cached-weight": c.recompute and cached_norm,
         "checkpoint-drops-ops-fp8": c.recompute and c.quantized and c.model == "ops",
+        "backward-under-autocast": c.torch_autocast and c.model == "ops" and c.bias,
         "no-warmup-raises": not c.warmups,
         "evaluation-order-raises": c.evaluation == "graphed" and c.schedule != "shared",
         "functions-refused": c.call_form == "functions",

@@ -613,6 +613,11 @@ class Case:
                 c.torch_autocast and (c.dtype != "fp32" or c.delayed)
             )
         },
+        needs_gpu={
+            "a GPU's autocast changes how te.ops sums a bias gradient; it needs a GPU": lambda c: (
+                c.torch_autocast and c.model == "ops" and c.bias
+            )
+        },
     )
     rng_tracker: bool = axis(
         False,

@@ -243,20 +243,19 @@ class WideRouter(Healthy):
             return self.linear(hidden.float())
 
 
-class _WideLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, hidden, weight):
-        ctx.save_for_backward(hidden, weight)
-        with torch.autocast(hidden.device.type, enabled=False):
-            return hidden @ weight.T
-
-    @staticmethod
-    def backward(ctx, gradient):
-        hidden, weight = ctx.saved_tensors
-        with torch.autocast(hidden.device.type, enabled=False):
-            return gradient @ weight, gradient.flatten(0, 1).T @ hidden.flatten(0, 1)
-
-
-class WideRouterWithOwnBackward(Healthy):
+class WideRouterWithOwnAutocast(WideRouter):
     def forward(self, hidden):
-        return _WideLinear.apply(hidden.float(), self.linear.weight)
+        with torch.autocast(hidden.device.type, torch.bfloat16, cache_enabled=False):
+            return super().forward(self.linear(hidden))
+
+
+class OpsWithOwnAutocast(nn.Module):
+    def __init__(self, spec):
+        from transformer_engine.pytorch import ops
+
+        super().__init__()
+        self.ops = ops.Sequential(ops.Linear(spec.hidden_size, spec.hidden_size), ops.GELU())
+
+    def forward(self, hidden):
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            return self.ops(hidden).float()

@@ -73,10 +73,13 @@ def test_the_built_in_transformer_has_no_part_that_leaves_autocast(cli, device):
     assert cli("verify", "--case", case, "--device", device).code == 0
 
 
-def test_a_backward_that_turns_autocast_off_is_the_way_around_it(cli, device):
-    model = f"{LAYERS}:WideRouterWithOwnBackward"
-    case = OWN["backward-under-autocast"]
-    assert cli("verify", "--case", case, "--model", model, "--device", device).code == 0
+@pytest.mark.parametrize(
+    ("layer", "device"),
+    [("WideRouter", "cpu"), pytest.param("Ops", "cuda", marks=pytest.mark.gpu)],
+)
+def test_an_autocast_inside_the_layer_is_the_way_around_it(cli, layer, device):
+    case = f"c1-m1-l1-model:{LAYERS}:{layer}WithOwnAutocast-dtype:fp32"
+    assert cli("verify", "--case", case, "--device", device, "--strict").code == 0
 
 
 FAILURES = {

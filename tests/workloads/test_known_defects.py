@@ -80,7 +80,7 @@ def test_each_defect_reproduces_and_each_control_passes(device, config):
         needs_gpu = (
             row.recipe != "none"
             or "Wrapper" in row.model
-            or row.expected.startswith("delayed-mlp-bias")
+            or row.expected.startswith(("delayed-mlp-bias", "backward-under-autocast"))
         )
         wanted = "skipped" if needs_gpu and device == "cpu" else "xfail" if row.expected else "pass"
         assert row.status == wanted, (row.case, row.reason)

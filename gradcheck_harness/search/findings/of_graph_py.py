@@ -129,7 +129,7 @@ OF_STACKS = (
     ),
     Finding(
         "backward-under-autocast",
-        "give what computes in fp32 a backward of its own, which turns autocast off",
+        "open torch.autocast inside the layer's forward, and capture outside it",
         lambda c, f: _is_wrong(f) and c.torch_autocast and f.tensor_kind != "output",
         [{"torch_autocast": False}],
     ),
