@@ -15,6 +15,9 @@ def known_finding(c: Case) -> str | None:
     cached_norm = (
         c.caches and c.recipe in ("delayed", "current") and c.model in ("mlp", "transformer")
     )
+    sums_bias_in_torch = c.recipe == "block" or (
+        c.model == "ops" and (not c.quantized or c.first_last_bf16)
+    )
     triggers = {
         "reuse-drops-requires-grad": c.reuse_buffers and not c.input_grad,
         "reuse-overwrites-keyword": c.reuse_buffers and c.rotary == "per_chunk",
@@ -25,7 +28,7 @@ def known_finding(c: Case) -> str | None:
         "checkpoint-redraws-dropout": c.recompute and c.dropout,
         "checkpoint-frees-cached-weight": c.recompute and cached_norm,
         "checkpoint-drops-ops-fp8": c.recompute and c.quantized and c.model == "ops",
-        "backward-under-autocast": c.torch_autocast and c.model == "ops" and c.bias,
+        "backward-under-autocast": c.torch_autocast and c.bias and sums_bias_in_torch,
         "no-warmup-raises": not c.warmups,
         "evaluation-order-raises": c.evaluation == "graphed" and c.schedule != "shared",
         "functions-refused": c.call_form == "functions",

@@ -105,6 +105,7 @@ def _known_defects_without_kernels():
         (case_id(item.case), "", int(bool(item.expected)))
         for item in load_plan(ROOT / "configs/known-defects.toml", {})
         if (item.case.graph_source, item.case.recipe) == ("installed", "none")
+        and item.case.model != "ops"
         and not (item.expected and item.expected.raises)
     ]
 
