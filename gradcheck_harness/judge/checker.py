@@ -3,6 +3,7 @@
 import gc
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from ..cases.case import Case
 from ..cases.ids import case_id
@@ -10,6 +11,7 @@ from ..cases.launch import Launch
 from ..cases.rules import conflict, why_gpu
 from ..errors import Unsupported, UnsupportedMidway
 from ..sources.files import GraphSource
+from ..sources.surroundings import file_needed
 from .exceptions import Raised
 from .loop_trial import EagerRuns, LoopTrial, RunRanks
 from .program_trial import ProgramTrial
@@ -56,8 +58,19 @@ class Checker:
             result = replace(result, status="skipped", reason=str(lack))
         except Raised as raised:
             self.poisoned = True
-            ranks = max(result.ranks, raised.ranks)
-            result = failed(replace(result, traceback=raised.trace, ranks=ranks), raised.failure)
+            result = _after(raised, replace(result, ranks=max(result.ranks, raised.ranks)), case)
         self.poisoned |= trial.poisoned
         seconds = round(time.perf_counter() - started, 3)
         return replace(result, seconds=seconds, capability=workload.engine.capability())
+
+
+def _after(raised: Raised, result: CaseResult, case: Case) -> CaseResult:
+    """A graph.py is not at fault for missing what another file of its own package adds."""
+    source = case.graph_source
+    if case.uses_graph_source and (file := file_needed(source, Path(), raised.failure.text)):
+        reason = (
+            f"the graph.py of {source} needs its own {file}, which did not run "
+            f"({raised.failure.text}). Install that TE, and run on a GPU"
+        )
+        return replace(result, status="skipped", reason=reason)
+    return failed(replace(result, traceback=raised.trace), raised.failure)

@@ -120,7 +120,10 @@ def _unreached(all_lines: Sequence[SourceLine]) -> list[Block]:
 
 
 def _not_checked(found: Difference) -> list[str]:
-    notes = ["The change concerns FP8, which no case had. That needs a GPU."] * found.lacks_fp8
+    remedy = " That needs a GPU." * (found.info.engine == "cpu")
+    notes = [
+        f"The change concerns FP8, which no case with a verdict had.{remedy}"
+    ] * found.lacks_fp8
     if files := [file.removeprefix("transformer_engine/") for file in found.other_files]:
         more = f" and {len(files) - _SHOWN_FILES} more" * bool(files[_SHOWN_FILES:])
         notes.append(

@@ -1,8 +1,11 @@
 """The rest of the package around a graph.py, which never runs. A change there goes unchecked."""
 
 import hashlib
+import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from ..cases.values import RELEASE
@@ -10,19 +13,41 @@ from .files import GRAPH_PY, git, installed_file
 from .releases import NEWEST_TESTED, fetch_wheel
 
 _PARTS = ("transformer_engine/pytorch/", "transformer_engine/common/")
-Files = dict[str, str]
-"""Git's hash of each Python file, by its path from the root of a checkout."""
+_MISSING_NAME = re.compile(
+    r"(?:has no attribute|cannot import name|No module named|unexpected keyword argument) "
+    r"'(?:[\w.]+\.)?(\w+)'"
+)
+
+
+@dataclass(frozen=True)
+class _File:
+    blob: str
+    """Git's hash of it."""
+    read: Callable[[], bytes] = field(compare=False)
+
+
+Files = dict[str, _File]
+"""Each Python file, by its path from the root of a checkout."""
 
 
 def unused_changes(name: str, folder: Path) -> list[str]:
     """Return the Python files beside a source of the user's that differ from the installed TE's."""
-    if name in ("installed", "torch") or RELEASE.fullmatch(name):
-        return []
-    theirs = {path: blob for path, blob in _files(name, folder).items() if path != GRAPH_PY}
-    if not theirs:
-        return []
-    ours = _files("installed", folder)
-    return _nearest_first(path for path, blob in theirs.items() if ours.get(path) != blob)
+    return list(_unused(name, folder))
+
+
+def file_needed(name: str, folder: Path, message: str) -> str | None:
+    """Return the unused file that brings the name which an exception's message misses.
+
+    A misspelt name is in none, and so stays an error of the graph.py.
+    """
+    if not (missing := _MISSING_NAME.search(message)):
+        return None
+    word = re.compile(rf"\b{missing[1]}\b".encode())
+    for path, (theirs, ours) in _unused(name, folder).items():
+        was_there = ours and word.search(path.encode() + b" " + ours.read())
+        if not was_there and word.search(path.encode() + b" " + theirs.read()):
+            return path
+    return None
 
 
 def changes_between(base: str, head: str, folder: Path) -> list[str]:
@@ -30,6 +55,16 @@ def changes_between(base: str, head: str, folder: Path) -> list[str]:
     before, after = _files(base, folder), _files(head, folder)
     paths = (before.keys() | after.keys()) - {GRAPH_PY} if before and after else ()
     return _nearest_first(path for path in paths if before.get(path) != after.get(path))
+
+
+def _unused(name: str, folder: Path) -> dict[str, tuple[_File, _File | None]]:
+    """Return each file that differs from the installed TE's, with that one."""
+    if name in ("installed", "torch") or RELEASE.fullmatch(name):
+        return {}
+    theirs = {path: file for path, file in _files(name, folder).items() if path != GRAPH_PY}
+    ours = _files("installed", folder) if theirs else {}
+    paths = _nearest_first(path for path, file in theirs.items() if ours.get(path) != file)
+    return {path: (theirs[path], ours.get(path)) for path in paths}
 
 
 def _nearest_first(paths: Iterable[str]) -> list[str]:
@@ -48,7 +83,10 @@ def _files(name: str, folder: Path) -> Files:
     if not path.exists():
         tree = git(folder / checkout, "ls-tree", "-r", "--end-of-options", revision, "--", *_PARTS)
         entries = (line.split(maxsplit=3) for line in tree.decode(errors="replace").splitlines())
-        return {file: blob for _, _, blob, file in entries if _counts(file)}
+        read = partial(git, folder / checkout, "cat-file", "blob")
+        return {
+            file: _File(blob, partial(read, blob)) for _, _, blob, file in entries if _counts(file)
+        }
     if path.suffix in (".whl", ".zip"):
         return _in_wheel(path)
     # The source is the root, or a folder on the way from it to graph.py, or that file.
@@ -60,12 +98,12 @@ def _files(name: str, folder: Path) -> Files:
 def _in_folder(root: Path) -> Files:
     paths = (path for part in _PARTS for path in (root / part).rglob("*.py"))
     files = {path.relative_to(root).as_posix(): path for path in paths}
-    return {name: _blob(path.read_bytes()) for name, path in files.items() if _counts(name)}
+    return {name: _file(path.read_bytes()) for name, path in files.items() if _counts(name)}
 
 
 def _in_wheel(wheel: Path) -> Files:
     with zipfile.ZipFile(wheel) as archive:
-        return {name: _blob(archive.read(name)) for name in archive.namelist() if _counts(name)}
+        return {name: _file(archive.read(name)) for name in archive.namelist() if _counts(name)}
 
 
 def _counts(name: str) -> bool:
@@ -74,5 +112,6 @@ def _counts(name: str) -> bool:
     return name.startswith(_PARTS) and name.endswith(".py") and not builds
 
 
-def _blob(content: bytes) -> str:
-    return hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False).hexdigest()
+def _file(content: bytes) -> _File:
+    blob = hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False)
+    return _File(blob.hexdigest(), lambda: content)

@@ -8,6 +8,7 @@ import pytest
 
 from gradcheck_harness.sources.files import GRAPH_PY, resolve
 from gradcheck_harness.sources.statements import changed, changes_fp8, statements
+from gradcheck_harness.sources.surroundings import file_needed
 
 from .. import helpers
 from ..helpers import ONE_CASE, SMALL_FLAGS, edited, read_csv, verdicts
@@ -165,6 +166,48 @@ def test_two_commits_of_a_checkout_with_the_other_files_that_changed(cli, tmp_pa
     monkeypatch.chdir("te")
     assert cli("diff", "HEAD", "HEAD", *ONE_CASE, *SMALL_FLAGS).code == 0
     assert file.read_text() == "unsaved work"
+
+
+@pytest.mark.parametrize(
+    ("called", "code", "outcome"),
+    [
+        ("save_scales", 3, ("pass", "skipped", "unchecked")),
+        ("save_scale", 1, ("pass", "error", "new")),
+    ],
+)
+def test_a_name_that_the_change_adds_to_another_file_is_no_break_but_a_typo_is(
+    cli, tmp_path, called, code, outcome
+):
+    git = partial(helpers.git, tmp_path / "te")
+    (file := tmp_path / "te" / GRAPH_PY).parent.mkdir(parents=True)
+    file.with_name("utils.py").write_text("def save_scales(): ...")
+    file.write_text(helpers.wrapped(tmp_path, before=f"torch.nn.Module().{called}()").read_text())
+    git("init", "--quiet")
+    git("add", ".")
+    git("commit", "--quiet", "-m", "Save the scales")
+    finished = cli("diff", "2.21.0", "te@HEAD", *ONE_CASE, *SMALL_FLAGS)
+    assert (finished.code, changes()) == (code, [outcome])
+    assert ("needs its own transformer_engine/pytorch/utils.py" in finished.out) == (code == 3)
+
+
+@pytest.mark.parametrize(
+    ("message", "needed"),
+    [
+        ("type object 'FP8GlobalStateManager' has no attribute 'set_caching'", "quantization.py"),
+        ("cannot import name 'set_caching' from 'transformer_engine.pytorch'", "quantization.py"),
+        ("autocast() got an unexpected keyword argument 'is_cached'", "quantization.py"),
+        ("No module named 'transformer_engine.pytorch.pools'", "pools.py"),
+        ("'NoneType' object has no attribute 'is_fp8_enabled'", None),  # the installed TE has it
+        ("set_caching failed", None),
+    ],
+)
+def test_only_a_name_that_a_file_adds_makes_it_needed(tmp_path, message, needed):
+    (folder := (tmp_path / GRAPH_PY).parent).mkdir(parents=True)
+    (folder / "graph.py").touch()
+    (folder / "pools.py").touch()
+    (folder / "quantization.py").write_text("def set_caching(is_cached): is_fp8_enabled()")
+    found = file_needed(str(tmp_path), Path(), message)
+    assert (found and Path(found).name) == needed
 
 
 @pytest.mark.parametrize(
