@@ -14,9 +14,10 @@ from .releases import NEWEST_TESTED, fetch_wheel
 
 _PARTS = ("transformer_engine/pytorch/", "transformer_engine/common/")
 _MISSING_NAME = re.compile(
-    r"(?:has no attribute|cannot import name|No module named|unexpected keyword argument) "
-    r"'(?:[\w.]+\.)?(\w+)'"
+    r"(?:(?<!'NoneType' object )has no attribute|cannot import name|unexpected keyword argument)"
+    r" '(\w+)'"
 )
+_MISSING_MODULE = re.compile(r"No module named '([\w.]+)'")
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,21 @@ def unused_changes(name: str, folder: Path) -> list[str]:
 def file_needed(name: str, folder: Path, message: str) -> str | None:
     """Return the unused file that brings the name which an exception's message misses.
 
-    A misspelt name is in none, and so stays an error of the graph.py.
+    A misspelt name, or one that the installed TE has anywhere, stays an error of the graph.py.
     """
+    if module := _MISSING_MODULE.search(message):
+        stem = module[1].replace(".", "/")
+        starts = f"{stem}.py", f"{stem}/"
+        return next((path for path in _unused(name, folder) if path.startswith(starts)), None)
     if not (missing := _MISSING_NAME.search(message)):
         return None
     word = re.compile(rf"\b{missing[1]}\b".encode())
-    for path, (theirs, ours) in _unused(name, folder).items():
-        was_there = ours and word.search(path.encode() + b" " + ours.read())
-        if not was_there and word.search(path.encode() + b" " + theirs.read()):
-            return path
-    return None
+
+    def first_with_it(files: Files) -> str | None:
+        return next((path for path, file in files.items() if word.search(file.read())), None)
+
+    found = first_with_it(_unused(name, folder))
+    return found if found and not first_with_it(_files("installed", folder)) else None
 
 
 def changes_between(base: str, head: str, folder: Path) -> list[str]:
@@ -57,14 +63,13 @@ def changes_between(base: str, head: str, folder: Path) -> list[str]:
     return _nearest_first(path for path in paths if before.get(path) != after.get(path))
 
 
-def _unused(name: str, folder: Path) -> dict[str, tuple[_File, _File | None]]:
-    """Return each file that differs from the installed TE's, with that one."""
+def _unused(name: str, folder: Path) -> Files:
     if name in ("installed", "torch") or RELEASE.fullmatch(name):
         return {}
     theirs = {path: file for path, file in _files(name, folder).items() if path != GRAPH_PY}
     ours = _files("installed", folder) if theirs else {}
     paths = _nearest_first(path for path, file in theirs.items() if ours.get(path) != file)
-    return {path: (theirs[path], ours.get(path)) for path in paths}
+    return {path: theirs[path] for path in paths}
 
 
 def _nearest_first(paths: Iterable[str]) -> list[str]:

@@ -195,17 +195,19 @@ def test_a_name_that_the_change_adds_to_another_file_is_no_break_but_a_typo_is(
     [
         ("type object 'FP8GlobalStateManager' has no attribute 'set_caching'", "quantization.py"),
         ("cannot import name 'set_caching' from 'transformer_engine.pytorch'", "quantization.py"),
-        ("autocast() got an unexpected keyword argument 'is_cached'", "quantization.py"),
+        ("autocast() got an unexpected keyword argument 'keeps_cache'", "quantization.py"),
         ("No module named 'transformer_engine.pytorch.pools'", "pools.py"),
         ("'NoneType' object has no attribute 'is_fp8_enabled'", None),  # the installed TE has it
+        ("'tuple' object has no attribute 'shape'", None),  # only new to pools.py
+        ("'NoneType' object has no attribute 'set_caching'", None),
         ("set_caching failed", None),
     ],
 )
 def test_only_a_name_that_a_file_adds_makes_it_needed(tmp_path, message, needed):
     (folder := (tmp_path / GRAPH_PY).parent).mkdir(parents=True)
     (folder / "graph.py").touch()
-    (folder / "pools.py").touch()
-    (folder / "quantization.py").write_text("def set_caching(is_cached): is_fp8_enabled()")
+    (folder / "pools.py").write_text("def size(tensor): return tensor.shape")
+    (folder / "quantization.py").write_text("def set_caching(keeps_cache): is_fp8_enabled()")
     found = file_needed(str(tmp_path), Path(), message)
     assert (found and Path(found).name) == needed
 
