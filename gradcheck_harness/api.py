@@ -1,12 +1,15 @@
 """The library: run cases from Python, and get tables or an assertion back."""
 
 import inspect
+import io
+import marshal
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
+from types import CodeType
 from typing import TYPE_CHECKING
 
 from .cases.config import load_plan, read_axes
@@ -122,22 +125,31 @@ def verify_training(
     timeout: float = DEFAULT_TIMEOUT,
     out: str | os.PathLike[str] | None = None,
     strict: bool = False,
+    in_place: bool = False,
 ) -> Results:
     """Compare `train(True)`, which uses graphs, with `train(False)`, as `gradcheck run` would.
 
     Each call is made in a new process, on a copy of the function and of all that it refers to.
+    What it writes is thrown away, unless `in_place` is set.
     """
     name = getattr(getattr(train, "func", train), "__name__", type(train).__name__)
     axes = {"command": f"{name}()", "steps": steps, "tolerance": tolerance, "seed": seed}
     given = {axis: value for axis, value in axes.items() if value is not None}
     planned = plan([Grid(read_axes(given, Path.cwd()))])
-    pool = Pool(device, 1, timeout, function=_pickled(train))
+    pool = Pool(device, 1, timeout, function=_pickled(train), in_place=in_place)
     return _run(planned, pool, out, strict, {"function": True})
 
 
 def _pickled(train: Callable[[bool], object]) -> bytes:
     """Its own module goes by value, since no other process can import a notebook or a test."""
     import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: object) -> object:
+            """Keep the file name in code, which cloudpickle drops, so that lines can be named."""
+            if isinstance(value, CodeType):
+                return marshal.loads, (marshal.dumps(value),)
+            return super().reducer_override(value)
 
     try:
         inspect.signature(train).bind(True)
@@ -151,7 +163,8 @@ def _pickled(train: Callable[[bool], object]) -> bytes:
             cloudpickle.register_pickle_by_value(home)
             stack.callback(cloudpickle.unregister_pickle_by_value, home)
         try:
-            return bytes(cloudpickle.dumps(train))
+            Pickler(buffer := io.BytesIO()).dump(train)
+            return buffer.getvalue()
         except Exception as error:
             raise UsageError(
                 f"{train!r} cannot be copied to another process: {error}. Make that object inside "

@@ -1,11 +1,22 @@
 """The errors that the harness raises on purpose."""
 
+import errno
+import os
+import shutil
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
+
+from .redaction import redact
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class UsageError(Exception):
     """Bad input, or a machine that cannot do what was asked. The text names cause and fix."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(redact(text))
 
 
 class Unsupported(Exception):
@@ -14,6 +25,21 @@ class Unsupported(Exception):
 
 class UnsupportedMidway(Unsupported):
     """The lack showed only during a capture, which leaves the process unfit for more."""
+
+
+def no_space(out: Path | None = None) -> str:
+    """Return a message for a full disk: that of the reports, if it is, and else that of TMPDIR."""
+    temporary = Path(os.environ.get("TMPDIR") or "/tmp")
+    if out and _free_bytes(out) <= _free_bytes(temporary):
+        return f"No space is left for the reports in {out}. Free some, or choose another --out."
+    return (
+        f"No space is left in {temporary}, where each run keeps its tensors and what the script "
+        "writes. Free some, or set TMPDIR to another folder."
+    )
+
+
+def _free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

@@ -47,6 +47,9 @@ Mistake = Literal[
     "rebound input",
     "frozen hyperparameter",
     "captured without autocast",
+    "advanced buffer",
+    "freed tensor",
+    "repeated draw",
 ]
 """The usual mistakes in a script, in the order in which one explains the signs of the next."""
 CAUSES = (
@@ -98,6 +101,8 @@ class Failure:
     """The knock-on effects of wrong numbers, the largest drift of an unstable case, the bytes
     of freed memory, the calls that replayed nothing, the seconds of a time-out, the exit code of
     a crash, or the steps that the eager run of a script took."""
+    only_state: bool = _detail(False)
+    """For wrong numbers: whether the gradients and the trained weights are equal throughout."""
 
     @property
     def cause(self) -> str:

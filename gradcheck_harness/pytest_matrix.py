@@ -20,6 +20,7 @@ from .failure import Failure
 from .judge.results import TROUBLE, CaseResult, ExitCode, RunInfo, Status
 from .judge.wording import failed
 from .pytest_plugin import FIXTURE
+from .redaction import redacted
 from .report.folder import OutputFolder
 from .report.summary import Summary
 from .report.text import failure_message
@@ -119,7 +120,8 @@ class CaseUnderTest:
         strict = self._session.config.getoption("gradcheck_strict")
         info = replace(describe_run(session.pool, [self._planned]), strict=strict)
         result = session.pool.results([case])[case]
-        return info, result.placed(replace(self._planned, position=session.positions[case]))
+        placed = result.placed(replace(self._planned, position=session.positions[case]))
+        return info, redacted(placed)
 
 
 def annotate(item: pytest.Item, report: pytest.TestReport) -> None:
@@ -138,7 +140,7 @@ def annotate(item: pytest.Item, report: pytest.TestReport) -> None:
     if info:  # each process names the planned cases once, since there may be very many
         session = item.session.stash[_SESSION]
         info, session.ids = info.planning(session.ids), []
-    vars(report)["gradcheck"] = json.dumps([info and vars(info), result.to_json()])
+    vars(report)["gradcheck"] = json.dumps([info and info.to_json(), result.to_json()])
 
 
 def _restore_sigterm() -> None:
@@ -166,7 +168,7 @@ class Reporter:
     def _add(self, about: dict[str, Any] | None, data: dict[str, Any]) -> None:
         self._waiting.append(CaseResult.from_json(data))
         if about:
-            self._describe(RunInfo(**about))
+            self._describe(RunInfo.from_json(about))
         while self._summary and self._waiting:
             result = self._waiting.pop(0)
             if (result.case, result.status) not in self._seen:  # two tests may share a case
@@ -212,6 +214,6 @@ class Reporter:
             where = f"Reports: {self._out}" if self._out else None
             lines = summary.condition, summary.incompleteness, summary.info.engine_note, where
             for line in filter(
-                None, (*summary.info.remarks, *summary.not_checked, *lines, summary.verdict)
+                None, (*summary.info.remarks, *lines, summary.verdict, *summary.not_checked)
             ):
                 terminalreporter.line(line)

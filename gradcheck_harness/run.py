@@ -15,6 +15,7 @@ from .cases.grid import Planned, ignored_values
 from .cases.ids import case_id
 from .errors import UsageError
 from .judge.results import TROUBLE, CaseResult, RunInfo
+from .redaction import redacted, remember_command
 from .report.folder import OutputFolder
 from .report.summary import SHOWN_FAILURES, Summary
 from .search.findings.naming import known_defects
@@ -48,7 +49,8 @@ def describe_run(pool: Pool, planned: Sequence[Planned], **settings: Any) -> Run
             f"Transformer Engine is not installed, so `installed` is the graph.py of "
             f"{NEWEST_TESTED}, the newest tested release."
         )
-    return replace(
+    remember_command(provenance.command())
+    described = replace(
         info.planning(case_id(item.case) for item in planned),
         settings={"jobs": pool.jobs, **settings},
         started=provenance.now(),
@@ -56,6 +58,7 @@ def describe_run(pool: Pool, planned: Sequence[Planned], **settings: Any) -> Run
         unchecked=[line for name in info.graph_sources if (line := _unused(pool, name))],
         remarks=remarks,
     )
+    return redacted(described)  # as in the journal, with which `--resume` compares it
 
 
 def _unused(pool: Pool, source: str) -> str | None:

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError, suggest
+from ..redaction import redact, remember_command
 from .case import AXES, COUNTS, Case
 from .rules import make_case
 from .values import LAYERS
 
 _WITHOUT_COUNTS = ("script", "megatron")  # the workload then stands in their place
+_COMMANDS = ("command", "eager_command", "megatron_job", "megatron_flags")
 _NEXT_PART = r"-(?=\w+:)"
 _NEEDS_ESCAPE = re.compile(rf"[^A-Za-z0-9_.:/-]|{_NEXT_PART}|:(?=:)")
 
@@ -28,7 +30,11 @@ def case_id(case: Case) -> str:
         )
         if implied or value == axis.default_for(case.workload):
             continue
-        parts.append(f"{name}:{_NEEDS_ESCAPE.sub(_escape, axis.kind.write(value))}")
+        text = axis.kind.write(value)
+        if name in _COMMANDS:  # Once a secret is escaped, it can no longer be recognised.
+            remember_command(text)
+            text = redact(text)
+        parts.append(f"{name}:{_NEEDS_ESCAPE.sub(_escape, text)}")
     if case.graph_source == "torch" and case.schedule == "interleaved":
         parts.append("schedule:interleaved")  # with torch, a schedule left out means `shared`
     return "-".join(parts)

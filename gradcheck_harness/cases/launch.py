@@ -16,6 +16,8 @@ class Launch:
     """The folder for each run's output."""
     function: bytes | None = None
     """A pickled training function, which runs in place of the command."""
+    in_place: bool = False
+    """Whether the runs may change the user's real files."""
     brief: bool = False
     """Whether it is enough to know that the runs differ, which takes two and not four."""
     imported_with: tuple[str, ...] = ()

@@ -12,9 +12,10 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from .. import __version__
-from ..errors import UsageError
+from ..errors import DISK_FULL, UsageError, no_space
 from ..judge.results import ExitCode
 from ..provenance import COMMAND
+from ..redaction import redact, remember_command
 from . import diff, doctor, hunt, megatron, script, search, sweep
 from .options import DEFAULT_FOLDERS, normalised
 
@@ -59,6 +60,7 @@ def run(arguments: Sequence[str] | None) -> NoReturn:
     folder = _output_folder(words := normalised(typed))
     earlier = _stamp(folder)
     COMMAND.set(shlex.join(["gradcheck", *typed]))
+    remember_command(COMMAND.get())
     with redirect_stdout(_Forgiving(sys.stdout)), redirect_stderr(_Forgiving(sys.stderr)):
         code = _exit_code(words)
         if code == ExitCode.USAGE and folder and earlier and _stamp(folder) == earlier:
@@ -80,7 +82,11 @@ def _exit_code(words: list[str]) -> str | int | None:
     except OSError as error:
         named = isinstance(error.filename, str | bytes)
         place = f" ({os.fsdecode(error.filename)})" if named else ""
-        _complain(f"{error.strerror or error}{place}. Mend that; --resume keeps finished cases.")
+        problem = f"{error.strerror or error}{place}. Mend that, and run the command again."
+        if error.errno in DISK_FULL:
+            problem = no_space(_output_folder(words))
+        resume = " --resume keeps the finished cases." if words[:1] == ["verify"] else ""
+        _complain(problem + resume)
     return ExitCode.USAGE
 
 
@@ -105,7 +111,10 @@ def _complain(message: str) -> None:
 
 
 class _Forgiving:
-    """A stream whose reader may leave, as `head` does, without changing the verdict."""
+    """A stream whose reader may leave, as `head` does, without changing the verdict.
+
+    It hides secrets in all that the command prints, the parser's own complaints included.
+    """
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -116,7 +125,7 @@ class _Forgiving:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        self._forgive(self._stream.write, text)
+        self._forgive(self._stream.write, redact(text))
         return len(text)
 
     def flush(self) -> None:

@@ -68,7 +68,7 @@ def diff(
     base, head = _source(base, checkout), _source(head, checkout)
     cases = _cases(config, axis_values(axes))
     with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
-        folder.check_room([comment.COMMENT, comment.TABLE, comment.UNREACHED])
+        folder.check_room([comment.COMMENT, comment.TABLE, comment.UNREACHED, comment.VERDICT])
         if known_defects:
             engine = pool.prepare([on_source(cases[0], head)]).engine
             cases = list(dict.fromkeys([*cases, *_known_defects(engine)]))
@@ -92,8 +92,9 @@ def diff(
                 texts = {
                     comment.COMMENT: comment.comment(found),
                     comment.TABLE: comment.table(found),
+                    comment.UNREACHED: comment.unreached(found),
+                    comment.VERDICT: comment.run_json(found),
                 }
-                texts[comment.UNREACHED] = comment.unreached(found)
                 folder.add_files({n: t.encode(errors="backslashreplace") for n, t in texts.items()})
     for kind, lines in comment.blocks(found):
         indent = "" if kind in ("title", "text") else "  "
@@ -102,6 +103,8 @@ def diff(
             "bold" * (kind == "title"),
         )
     say(comment.headline(found), "bold")
+    if found.gaps:
+        say("\n  ".join(["Not checked:", *(gap.text for gap in found.gaps)]))
     say(f"The comment is {out / comment.COMMENT}, beside {comment.TABLE} and each side's reports.")
     raise typer.Exit(found.exit_code)
 

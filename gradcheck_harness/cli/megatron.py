@@ -18,6 +18,7 @@ from ..cases.rules import conflict
 from ..devices.machine import visible_gpus
 from ..errors import UsageError
 from ..judge.results import ExitCode, RunInfo
+from ..redaction import redacted, remember, secrets_in
 from .options import DEFAULT_FOLDERS, Device, Out, StepTimeout, Strict
 
 if TYPE_CHECKING:
@@ -81,6 +82,7 @@ def megatron(
             f"reading this file needs {error.name}. Run `pip install pyyaml tree-sitter "
             "tree-sitter-bash charset-normalizer`."
         ) from None
+    remember(secrets_in(job.flags.words(), job.environment))
     fitted = fit(job, ranks, axes["steps"][0], entry or "")
     [item] = plan([Grid(axes | {name: [value] for name, value in fitted.axes().items()})])
     if reason := conflict(item.case):
@@ -93,7 +95,10 @@ def megatron(
     if only_plan:
         from ..report.plan import plan_text
 
-        print(json.dumps(fitted.to_json(), indent=2) if as_json else plan_text(fitted, entry or ""))
+        if as_json:
+            print(json.dumps(redacted(fitted.to_json()), indent=2))
+        else:
+            print(plan_text(fitted, entry or ""))
         raise typer.Exit(ExitCode.INCONCLUSIVE if strict and fitted.job.unchecked else 0)
 
     from ..sweep.pool import Pool

@@ -12,6 +12,7 @@ from ..cases.config import read_flags
 from ..cases.grid import Grid, plan
 from ..cases.limits import DEFAULT_TIMEOUT
 from ..errors import UsageError
+from ..judge.script_wording import NO_PROGRAM
 from .options import DEFAULT_FOLDERS, Device, Out, StepTimeout, Strict
 
 _SHELL_WORDS = ("cd", "export", "source", ".", "exec", "unset", "set", "ulimit", "if", "for")
@@ -41,11 +42,14 @@ def run(
     timeout: StepTimeout = DEFAULT_TIMEOUT,
     out: Out = DEFAULT_FOLDERS["run"],
     strict: Strict = False,
+    in_place: Annotated[
+        bool, typer.Option("--in-place", help="Let every run write to your real files.")
+    ] = False,
 ) -> None:
-    """Run your own training with graphs and without, and compare every optimizer step.
+    """Run your own training with graphs and without, and compare all that it produces.
 
-    The command runs twice or more, with all its effects: it writes its checkpoints and logs each
-    time. Point it at a scratch folder, and do not let it resume.
+    The command runs twice or more. Each run starts from your files as they are now, and what it
+    writes is thrown away.
 
     Example: gradcheck run --steps 20 -- python train.py
     """
@@ -62,7 +66,7 @@ def run(
     texts = {"command": shlex.join(command), "eager_command": eager}
     texts |= {"steps": steps, "tolerance": tolerance, "seed": seed}
     planned = plan([Grid(read_flags({k: [text] for k, text in texts.items() if text is not None}))])
-    with Pool(device, 1, timeout) as pool, ProgressBar() as progress:
+    with Pool(device, 1, timeout, in_place=in_place) as pool, ProgressBar() as progress:
         summary = run_plan(
             planned, pool, out, strict=strict, progress=progress, settings={"timeout": timeout}
         )
@@ -72,6 +76,9 @@ def run(
 def _require_program(words: list[str]) -> None:
     """Refuse a mistyped command now, and not after the other one has trained."""
     program = next((word for word in words if not re.match(r"\w+=", word)), "")
+    is_python = re.fullmatch(r"python[\d.]*", Path(program).name) and words[-1] in (program, "-")
+    if is_python and all(word.startswith("-") for word in words[words.index(program) + 1 :]):
+        raise UsageError(NO_PROGRAM)
     for_the_shell = program in _SHELL_WORDS or re.search(r"[$~(){}`]", program)
     if for_the_shell or any(word.startswith("PATH=") for word in words) or shutil.which(program):
         return

@@ -12,6 +12,7 @@ from ..cases.config import load_plan
 from ..cases.grid import Planned, case_grid, ignored_values, plan
 from ..cases.ids import case_id
 from ..cases.limits import DEFAULT_TIMEOUT
+from ..redaction import redacted
 from ..sweep import balance
 from .options import (
     DEFAULT_FOLDERS,
@@ -91,7 +92,7 @@ def list_cases(
         {"case": case_id(c), **c.settings(), "order": None if c.is_job else c.full_order()}
         for c in cases
     )
-    print("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]")
+    print("[\n" + ",\n".join(json.dumps(redacted(row)) for row in rows) + "\n]")
 
 
 def report(

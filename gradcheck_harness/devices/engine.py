@@ -26,6 +26,9 @@ class StrayWrite(NamedTuple):
 
     size: int | None = None
     place: str = ""
+    tensor: str = ""
+    used_at: str = ""
+    """For a script: what it calls the tensor, and the captured line that uses it."""
 
 
 class MemoryWatch:

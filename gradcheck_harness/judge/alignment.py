@@ -4,7 +4,7 @@ from itertools import zip_longest
 
 from ..failure import Failure, Run
 from .digest import Digest
-from .recorder import Role
+from .recorder import PAIRED_ROLES, Key, Role
 from .recording import Recording
 from .results import TensorRow
 
@@ -48,11 +48,20 @@ def other_steps(eager: Recording, graphed: Recording) -> Failure | None:
     return None
 
 
-def other_training(eager: Recording, graphed: Recording, first: TensorRow) -> Failure | None:
+def latest_step(step: int, key: Key) -> int:
+    """Return the last step that can affect a tensor. State is read as the next step begins."""
+    return step + 1 if key.role in PAIRED_ROLES and key.role != "optimizer" else step
+
+
+def other_training(
+    eager: Recording, graphed: Recording, first: TensorRow, key: Key
+) -> Failure | None:
     """Return the failure, if the runs part before any graph exists."""
     if start := other_start(eager, graphed):
         return start
-    captured = any(0 < rank.first_capture <= first.step for rank in graphed.remarks)
+    captured = any(
+        0 < rank.first_capture <= latest_step(first.step, key) for rank in graphed.remarks
+    )
     if captured or tracker_to_blame(eager, graphed, first):
         return None
     ours, theirs = (run.remarks[first.rank].optimizer_settings for run in (eager, graphed))
@@ -82,3 +91,15 @@ def streams_differ(eager: Recording, graphed: Recording, step: int) -> bool:
         ours.random_states[:step] != theirs.random_states[:step]
         for ours, theirs in zip(eager.remarks, graphed.remarks, strict=False)
     )
+
+
+def repeated_draw(eager: Recording, graphed: Recording) -> str:
+    """Return the site of a graph after whose replay only the graphed run sets the generator back.
+
+    Both runs must have been seeded anew at each step.
+    """
+    for ours, theirs in zip(eager.remarks, graphed.remarks, strict=False):
+        for step, site in theirs.rewound_draws.items():
+            if ours.random_states[step - 1 : step] != theirs.random_states[step - 1 : step]:
+                return site
+    return ""

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import get_args
 
+from ..devices.engine import StrayWrite
 from ..failure import Failure, Mistake
 from .compare import wide
-from .recorder import Suspicion
+from .recorder import Remarks, Suspicion
 from .recording import Recording
-from .results import TensorRow
+from .results import AT_END, TensorRow
 
 _NEGLIGIBLE = 1e-3
 _STEPS_TO_SHOW = 2  # a stale copy of the weights is right until their next update
@@ -52,7 +53,10 @@ def with_mistake(failure: Failure, graphed: Recording, steps: tuple[int, int]) -
 
     `steps` are the first to differ and the first to be wrong, which a tolerance sets apart.
     """
-    fitting = [s for s in _timely(graphed, failure.rank, steps) if _can_cause(s, failure)]
+    remarks, timely = graphed.remarks[failure.rank], _timely(graphed, failure.rank, steps)
+    fitting = [s for s in timely if _can_cause(s, failure, remarks)]
+    if not fitting and remarks.stray_write and remarks.stray_write.tensor:
+        return with_freed_tensor(replace(failure, mistake="freed tensor"), remarks.stray_write)
     if not fitting:
         return failure
     found = min(fitting, key=lambda suspicion: get_args(Mistake).index(suspicion.mistake))
@@ -61,12 +65,23 @@ def with_mistake(failure: Failure, graphed: Recording, steps: tuple[int, int]) -
     )
 
 
+def with_freed_tensor(failure: Failure, write: StrayWrite) -> Failure:
+    """Return the failure with the tensor that a graph used after it was freed, and both lines."""
+    freed = f", which was freed at {write.place}" if write.place else ", which has been freed"
+    return replace(failure, subject=write.tensor and write.tensor + freed, place=write.used_at)
+
+
 def _timely(graphed: Recording, rank: int, steps: tuple[int, int]) -> list[Suspicion]:
     suspicions = graphed.remarks[rank].suspicions
     return [s for s in suspicions if steps[0] - _STEPS_TO_SHOW <= s.step <= steps[1]]
 
 
-def _can_cause(suspicion: Suspicion, failure: Failure) -> bool:
+def _can_cause(suspicion: Suspicion, failure: Failure, remarks: Remarks) -> bool:
+    if suspicion.mistake == "advanced buffer":
+        attribute = failure.tensor.removesuffix(AT_END).rpartition(".")[2]
+        return failure.tensor_kind == "state" and attribute in remarks.advanced_buffers
+    if suspicion.mistake == "rebound input":
+        return failure.tensor_kind in ("param_grad", "output")
     if suspicion.mistake == "frozen hyperparameter":
         return failure.tensor_kind == "weight"
     return failure.tensor_kind == "param_grad" or suspicion.mistake == "rebound weights"

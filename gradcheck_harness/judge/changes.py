@@ -1,14 +1,18 @@
 """What a change to graph.py did to each case. Imports no torch."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ..cases.case import Case
+from ..gaps import Gap, distinct
 from .results import CaseResult, ExitCode, RunInfo
+from .script_wording import counted, some_of
 
 Change = Literal["new", "changed", "fixed", "same", "unchecked"]
 CHANGES: tuple[Change, ...] = ("new", "changed", "fixed", "same", "unchecked")
+_NAMED_FILES, _NAMED_REASONS = 12, 4
 
 
 def is_broken(result: CaseResult) -> bool:
@@ -33,6 +37,13 @@ class Pair(NamedTuple):
         if is_broken(base) != is_broken(head):
             return "new" if is_broken(head) else "fixed"
         return "same" if base.fails_like(head) and base.spoils_like(head) else "changed"
+
+
+def _why_no_verdict(pair: Pair) -> str:
+    if is_broken(pair.head):
+        return " on BASE, and failing on HEAD."
+    side = " on HEAD" if pair.base.status != pair.head.status else ""
+    return f"{side}: {pair.head.reason}"
 
 
 class Example(NamedTuple):
@@ -89,8 +100,28 @@ class Difference:
         return self.concerns_fp8 and not self.had_fp8
 
     @property
-    def is_partial(self) -> bool:
-        return bool(self.unreached or self.other_files or self.lacks_fp8 or self.doubtful)
+    def gaps(self) -> list[Gap]:
+        """What the comparison leaves open, the gaps of the cases on HEAD included."""
+        gaps = []
+        if self.unreached:
+            text = f"{counted(len(self.unreached), 'changed line')} never ran."
+            gaps.append(Gap("changed lines", text))
+        if self.lacks_fp8:
+            remedy = " That needs a GPU." if self.info.engine == "cpu" else ""
+            text = f"The change concerns FP8, which no case with a verdict had.{remedy}"
+            gaps.append(Gap("fp8", text))
+        if files := [file.removeprefix("transformer_engine/") for file in self.other_files]:
+            text = f"Only graph.py ran. These changed too: {some_of(files, _NAMED_FILES)}."
+            gaps.append(Gap("changed files", text))
+        of_cases = (gap for pair in self.pairs for gap in pair.head.gaps)
+        return distinct(gaps, self._without_verdict(), of_cases)
+
+    def _without_verdict(self) -> Iterator[Gap]:
+        reasons = Counter(map(_why_no_verdict, self.doubtful)).most_common()
+        for why, count in reasons[:_NAMED_REASONS]:
+            yield Gap("no verdict", f"{counted(count, 'case')} without a verdict{why}")
+        if rest := sum(count for _, count in reasons[_NAMED_REASONS:]):
+            yield Gap("no verdict", f"{counted(rest, 'more case')} without a verdict.")
 
     @property
     def exit_code(self) -> ExitCode:
@@ -98,7 +129,7 @@ class Difference:
             return ExitCode.FAILED
         return (
             ExitCode.INCONCLUSIVE
-            if self.is_inconclusive or (self.info.strict and self.is_partial)
+            if self.is_inconclusive or (self.info.strict and self.gaps)
             else ExitCode.VERIFIED
         )
 

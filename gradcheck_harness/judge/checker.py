@@ -9,7 +9,9 @@ from ..cases.case import Case
 from ..cases.ids import case_id
 from ..cases.launch import Launch
 from ..cases.rules import conflict, why_gpu
-from ..errors import Unsupported, UnsupportedMidway
+from ..errors import DISK_FULL, Unsupported, UnsupportedMidway, no_space
+from ..failure import Failure
+from ..redaction import redacted
 from ..sources.files import GraphSource
 from ..sources.surroundings import file_needed
 from .exceptions import Raised
@@ -59,9 +61,23 @@ class Checker:
         except Raised as raised:
             self.poisoned = True
             result = _after(raised, replace(result, ranks=max(result.ranks, raised.ranks)), case)
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            self.poisoned = True
+            result = failed(
+                result, Failure("usage", text=no_space(launch.logs if launch else None))
+            )
+        if isinstance(workload, Program):
+            result = _redacted(workload.with_files(result))
         self.poisoned |= trial.poisoned
         seconds = round(time.perf_counter() - started, 3)
         return replace(result, seconds=seconds, capability=workload.engine.capability())
+
+
+def _redacted(result: CaseResult) -> CaseResult:
+    """Hide the secrets that only this worker has been told of. The id stays as it was planned."""
+    return replace(redacted(result), case=result.case)
 
 
 def _after(raised: Raised, result: CaseResult, case: Case) -> CaseResult:

@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 
 from ..failure import Failure
-from .digest import Digest
-from .recorder import Key
+from .digest import Digest, unpacked
+from .recorder import PAIRED_ROLES, Key
 from .recording import Recording
 from .results import TensorRow
 
 Rows = dict[Key, TensorRow]
 """One step's tensors that are not exactly equal, in the order of their making."""
 _MAY_BE_INFINITE = ("state", "weight")  # on purpose, as an additive mask is
+_SAME_FORM_ONLY = ("optimizer", "copy", "loose", "logged")
+"""Another shape or type makes these another thing, such as a line that is run more often."""
+OF_THE_UPDATE = "the error is that of its update"
 
 
 def suspects(eager: Recording, other: Recording, step: int) -> dict[Key, TensorRow]:
@@ -23,6 +26,10 @@ def suspects(eager: Recording, other: Recording, step: int) -> dict[Key, TensorR
     later = {key[:3]: digest for key, digest in theirs.items() if key.role == "later"}
     for key in (key for key in ours | theirs if key.role not in ("later", "start")):
         expected, actual = ours.get(key), theirs.get(key)
+        if key.role in PAIRED_ROLES:
+            if key.stem not in eager.ignored and _pair_differs(key, expected, actual):
+                rows[key] = _unmeasured(step, key, missing=False, bad=False)
+            continue
         if _agree(key, expected, actual):
             actual = later.get(key[:3], actual)
             if _agree(key, expected, actual):
@@ -30,6 +37,19 @@ def suspects(eager: Recording, other: Recording, step: int) -> dict[Key, TensorR
         bad = any(digest and _is_bad(key, digest.peak) for digest in (expected, actual))
         rows[key] = _unmeasured(step, key, actual is None, bad)
     return rows
+
+
+def is_pair(key: Key, expected: Digest | None, actual: Digest | None) -> bool:
+    """Return whether both runs have this tensor of a paired role, so that it can be compared."""
+    if expected is None or actual is None:
+        return False
+    return expected.form == actual.form or key.role not in _SAME_FORM_ONLY
+
+
+def _pair_differs(key: Key, expected: Digest | None, actual: Digest | None) -> bool:
+    """Such state may hold NaN as a mark. Where both runs do, `pairing.gaps` reports it."""
+    is_same = expected and actual and expected[:2] == actual[:2]
+    return is_pair(key, expected, actual) and not is_same
 
 
 def _agree(key: Key, expected: Digest | None, actual: Digest | None) -> bool:
@@ -43,7 +63,7 @@ def _overflowed(digest: Digest | None) -> bool:
 
 
 def _is_bad(key: Key, peak: float) -> bool:
-    if key.role in ("initial", "attribute", "scaled", "start"):
+    if key.role in ("initial", "attribute", "scaled", "start") or key.role in PAIRED_ROLES:
         return False
     return math.isnan(peak) if key.kind in _MAY_BE_INFINITE else not math.isfinite(peak)
 
@@ -85,11 +105,43 @@ def differences(eager: Recording, other: Recording, step: int, tolerance: float)
     ours, theirs = eager.whole(step), other.whole(step)
     for key in rows:
         expected, later = ours.get(key), key._replace(role="later")
+        if key.role in PAIRED_ROLES and (expected is None or theirs.get(key) is None):
+            continue
         row = compare(step, key, expected, theirs.get(key), tolerance)
+        if row and row.status == "ok" and (key.kind == "weight" or key.role == "copy"):
+            row = _with_update(row, key, eager, other, tolerance)
         if later in theirs and (row is None or row.status == "ok"):
             row = compare(step, key, expected, theirs[later], tolerance) or row
         rows[key] = row or rows[key]
     return _without_idle_starts(rows, eager.digests(step)) if step == 1 else rows
+
+
+def _with_update(
+    row: TensorRow, key: Key, eager: Recording, other: Recording, tolerance: float
+) -> TensorRow:
+    """Hold a weight's update to the tolerance too, since it is far smaller than the weight."""
+    updates = [_update(run, row.step, key) for run in (eager, other)]
+    weight = eager.whole(row.step)[key]
+    if updates[0] is None or updates[1] is None or weight is None:
+        return row
+    # Each run rounds its sum of weight and update to the weight's type.
+    rounding = torch.finfo(weight.dtype).eps * wide(weight).abs()
+    excess = ((updates[1] - updates[0]).abs() - rounding).clamp(min=0).nan_to_num().norm()
+    size = updates[0].nan_to_num().norm()
+    if excess <= tolerance * size:
+        return row
+    error = float((updates[1] - updates[0]).nan_to_num().norm() / size) if size else None
+    return row._replace(status="mismatch", rel_error=error, diagnosis=OF_THE_UPDATE)
+
+
+def _update(run: Recording, step: int, key: Key) -> Tensor | None:
+    """Return how the step changed a tensor, if its value before the step is at hand."""
+    before = run.whole(step).get(key._replace(role="start"))
+    before = run.whole(step - 1).get(key) if before is None else before
+    after = run.whole(step).get(key)
+    if before is None or after is None or not same_form(before, after):
+        return None
+    return wide(after) - wide(before)
 
 
 def _without_idle_starts(rows: Rows, eager: Container[Key]) -> Rows:
@@ -120,8 +172,13 @@ def compare(
     if expected is None and actual is None:
         return None
     left, right = (torch.empty(0) if t is None else _computable(t) for t in (expected, actual))
+    is_paired = key.role in PAIRED_ROLES
+    if is_paired and same_form(left, right):
+        marks = left.isnan() & right.isnan()
+        left, right = left.masked_fill(marks, 0), right.masked_fill(marks, 0)
+    may_be_infinite = is_paired or key.kind in _MAY_BE_INFINITE
     bad = any(
-        side.isnan().any() if key.kind in _MAY_BE_INFINITE else not side.isfinite().all()
+        side.isnan().any() if may_be_infinite else not side.isfinite().all()
         for side in (left, right)
     )
     if expected is not None and actual is not None and same_form(expected, actual) and not bad:
@@ -155,11 +212,13 @@ def same_form(left: Tensor, right: Tensor) -> bool:
 
 def wide(tensor: Tensor) -> Tensor:
     """Return the values as one row of float64."""
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().flatten()
+    real = torch.view_as_real(tensor) if tensor.is_complex() else unpacked(tensor)
+    return real.double().flatten()
 
 
 def _computable(tensor: Tensor) -> Tensor:
     """Return the same values in a type that has arithmetic on the host."""
+    tensor = unpacked(tensor)
     if tensor.is_floating_point() and tensor.itemsize == 1:
         return tensor.float()
     if tensor.dtype == torch.complex32:

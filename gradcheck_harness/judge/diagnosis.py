@@ -11,7 +11,7 @@ from torch import Tensor
 from ..failure import Failure, Symptom
 from .compare import compare, same_form, wide
 from .fit import constant_factor, whole_mix
-from .recorder import Key
+from .recorder import PAIRED_ROLES, Key
 from .recording import Recording
 from .results import TensorRow
 from .wording import OVERWRITTEN, tensor_name
@@ -59,13 +59,25 @@ def diagnose(
     findings: dict[TensorRow, Finding] = {}
     upstream: dict[tuple[int, int], TensorRow] = {}  # by step and rank: the first that fed others
     wrong_gradients = {(row.step, row.rank) for _, row in wrong if row.kind == "param_grad"}
+    wrong_training = {row.step for _, row in wrong if row.kind in _TRAINED}
+    first_steps: dict[tuple[str, int], int] = {}
     for key, row in wrong:
+        since = first_steps.setdefault((key.stem, key.rank), row.step)
         if row.step > diverged:
             text = f"knock-on: the {trained} of step {diverged} were wrong"
             findings[row] = Finding("knock-on", text)
             continue
         if row.kind == "weight" and (row.step, row.rank) in wrong_gradients:
             findings[row] = Finding("knock-on", "knock-on: this step's gradients were wrong")
+            continue
+        if key.role in PAIRED_ROLES:
+            is_state = row.kind != "weight"
+            if is_state and row.step in wrong_training and row is not first:
+                findings[row] = Finding("knock-on", f"knock-on: this step's {trained} were wrong")
+            elif since < row.step and key.role != "logged":
+                findings[row] = Finding("knock-on", f"knock-on: it was wrong at step {since}")
+            else:
+                findings[row] = reader.explain(key, row, None)
             continue
         findings[row] = reader.explain(key, row, upstream.get((row.step, row.rank)))
         feeds_others = row.kind in ("output", "input_grad") or key.role == "initial"
@@ -111,7 +123,10 @@ class _Reader:
         actual = graphed.get(key)
         if row.status == "missing":
             return Finding("lost", "never produced")
-        if expected is None and actual is None:
+        is_paired = key.role in PAIRED_ROLES
+        if (expected is None and actual is None) or (
+            is_paired and (expected is None or actual is None)
+        ):
             return _NOT_MEASURED
         if compare(row.step, key, expected, actual, 0) is None:
             later = graphed.get(key._replace(role="later"), actual)
@@ -127,10 +142,14 @@ class _Reader:
         if key.role == "hook_calls":
             ours, theirs = next((a, b) for a, b in zip(expected, actual, strict=True) if a != b)
             return Finding("hooks", f"an accumulation hook fired {theirs} times, not {ours}")
+        if key.role == "logged":
+            index = int((actual - expected).abs().nan_to_num(math.inf).argmax())
+            ours, theirs = _told_apart(float(expected[index]), float(actual[index]))
+            return Finding("wrong values", f"{theirs} with graphs against {ours} without")
 
         own_eps = torch.finfo(expected.dtype).eps if expected.is_floating_point() else 0.0
         self._eps = self._given_eps or own_eps
-        if key.kind == "weight" and row.status != "nan":
+        if (key.kind == "weight" or is_paired) and row.status != "nan":
             return self._update(key, row, wide(actual), wide(expected))
         found = (
             self._fit(key, row.step, wide(actual), wide(expected)) if row.status != "nan" else None
@@ -147,6 +166,8 @@ class _Reader:
         return self._unexplained(row)
 
     def _unexplained(self, row: TensorRow) -> Finding:
+        if row.diagnosis:
+            return _UNEXPLAINED._replace(text=row.diagnosis)
         if row.rel_error is not None and row.rel_error <= max(self._eps, _LONG_SUM_ERROR):
             return _UNEXPLAINED._replace(text="a rounding-sized difference")
         return _UNEXPLAINED
@@ -198,6 +219,12 @@ class _Reader:
             for part in self._shares(other, step) or [wide(value)]
         ]
         return peers if len(peers) <= _MOST_PARTS else []
+
+
+def _told_apart(left: float, right: float) -> tuple[str, str]:
+    """Return two numbers with as few digits as show that they differ, and at least three."""
+    digits = next((n for n in range(3, 17) if f"{left:.{n}g}" != f"{right:.{n}g}"), 17)
+    return f"{left:.{digits}g}", f"{right:.{digits}g}"
 
 
 def _digits(factor: float) -> int:

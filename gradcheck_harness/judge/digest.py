@@ -1,13 +1,15 @@
 """Digests of tensors, made on their device without waiting for it.
 
-A checksum is the sum, modulo 2^64, of a tensor's words of up to 32 bits, each times a fixed random
-odd weight for its position. So any change to one word changes it, and any other change does with a
-chance of at least 1 - 2^-32. The two signs of zero count as one number, as in the comparison.
+A checksum is the sum, modulo 2^64, of a tensor's words of up to 32 bits, each times an odd weight.
+A long tensor is cut into pieces, and a word's weight is the product of two random numbers: one for
+its place in the piece, and one for the piece. So any change to one word changes the checksum. Any
+other change that was not computed from the weights goes unseen with a chance below 10^-8. The two
+signs of zero count as one number, as in the comparison.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 import torch
@@ -15,9 +17,9 @@ from torch import Tensor
 
 _PIECE = 1 << 17  # elements of one tensor that are weighed at a time
 _BATCH = 1 << 22  # elements of all tensors: this bounds the memory that digesting takes
-_NEXT_PIECE = 6364136223846793005  # odd, so that it loses no bit, and of the longest period
 _FUSED_FROM = 1 << 20  # elements, below which a launch each would cost more than it saves
 _FUSED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_FLOAT4 = getattr(torch, "float4_e2m1fn_x2", None)  # from torch 2.8
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
 
@@ -33,6 +35,11 @@ class PendingDigests:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
+        with torch._C._DisableAutocast():  # The caller's would convert what is stacked.
+            self._parts = self._launch(list(map(unpacked, tensors)))
+
+    def _launch(self, tensors: Sequence[Tensor]) -> list[tuple[list[int], Tensor, Tensor]]:
+        """Return, for each device, the indices of its tensors, their checksums and their peaks."""
         alike: defaultdict[object, list[int]] = defaultdict(list)
         large: defaultdict[torch.device, list[int]] = defaultdict(list)
         for index, tensor in enumerate(tensors):
@@ -53,7 +60,7 @@ class PendingDigests:
                 batch = [tensors[index] for index in indices[start : start + size]]
                 rows = torch.stack(batch).reshape(len(batch), first.numel())
                 parts[first.device].append(_digest_rows(rows))
-        self._parts = [
+        return [
             (places[device], torch.cat([c for c, _ in found]), torch.cat([p for _, p in found]))
             for device, found in parts.items()
         ]
@@ -81,6 +88,11 @@ class PendingDigests:
         return [found[index] for index in range(len(found))]
 
 
+def unpacked(tensor: Tensor) -> Tensor:
+    """Return a tensor of 4-bit floats as one of bytes, since torch has no operations for it."""
+    return tensor.view(torch.uint8) if tensor.dtype is _FLOAT4 else tensor
+
+
 def prepare_for_capture(device: torch.device) -> None:
     """Do now what digesting cannot do inside a graph."""
     _weights(device)
@@ -103,7 +115,7 @@ def _digest_fused(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     from .fused_digest import digest
 
     with torch.cuda.device(tensors[0].device):
-        return digest(tensors, _weights(tensors[0].device), _NEXT_PIECE)
+        return digest(tensors, _weights(tensors[0].device))
 
 
 def _digest_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,17 +129,19 @@ def _digest_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
     else:
         peaks = rows.new_zeros(len(rows), dtype=torch.float64)
     words = rows.view(_WORDS.get(rows.itemsize, torch.int32)) if rows.numel() else rows.int()
-    weights = _weights(rows.device)
-    checksums, *later = (
-        piece.long().mul_(weights[: piece.shape[1]]).sum(1) for piece in words.split(_PIECE, 1)
-    )
-    for checksum in later:
-        checksums = checksums * _NEXT_PIECE + checksum
+    of_places, of_pieces = _weights(rows.device)
+    sums = [
+        piece.long().mul_(of_places[: piece.shape[1]]).sum(1) for piece in words.split(_PIECE, 1)
+    ]
+    # Beyond 2^34 words, the weights of the pieces repeat.
+    terms = (total.mul_(of_pieces[index % _PIECE]) for index, total in enumerate(sums))
+    checksums = reduce(Tensor.add_, terms)
     return checksums, peaks
 
 
 @cache
 def _weights(device: torch.device) -> Tensor:
+    """Return a row of weights for the places in a piece, and a row for the pieces."""
     generator = torch.Generator().manual_seed(0)
-    drawn = torch.randint(-(2**63), 2**63 - 1, (_PIECE,), generator=generator, device="cpu")
+    drawn = torch.randint(-(2**63), 2**63 - 1, (2, _PIECE), generator=generator, device="cpu")
     return (drawn | 1).to(device)

@@ -1,27 +1,45 @@
 """Turning what a run raised into a failure."""
 
+import os
+import re
 import sysconfig
 import traceback
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-from ..devices.emulation.errors import Gap, Refused
+import torch
+
+from ..devices.emulation.errors import EmulationGap, Refused
 from ..errors import UsageError
 from ..failure import Failure, Run
+from ..redaction import redact
 
 _HOST_READ = ("not permitted when stream is capturing", "Cannot copy between CPU and CUDA")
 _PACKAGE = str(Path(__file__).parents[1])
 _EMULATION = str(Path(_PACKAGE, "devices/emulation"))
+_TORCH = Path(torch.__file__).parent
+_IN_TE = re.compile(r"\btransformer_engine/(pytorch|common|debug)/")
+_USERS_WITHOUT_A_FILE = ("<string>", "<stdin>", "<ipython-", "<python-input-")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
+def is_harness(filename: str) -> bool:
+    """Return whether a file is one of this package's."""
+    return filename.startswith(_PACKAGE + os.sep)
+
+
+@cache
 def is_framework(filename: str) -> bool:
     """Return whether a file belongs to Python, torch, TE or the harness, and not to the user."""
-    parts = Path(filename).parts
+    path = Path(filename)
+    if filename.startswith("<"):
+        return not filename.startswith(_USERS_WITHOUT_A_FILE)
     return (
-        filename.startswith((_PACKAGE, "<"))
-        or (filename.startswith(_STANDARD_LIBRARY) and "site-packages" not in parts)
-        or not {"torch", "transformer_engine"}.isdisjoint(parts)
+        is_harness(filename)
+        or (filename.startswith(_STANDARD_LIBRARY) and "site-packages" not in path.parts)
+        or _IN_TE.search(filename) is not None
+        or path.is_relative_to(_TORCH)
     )
 
 
@@ -48,8 +66,8 @@ def as_data(error: BaseException, run: Run, tested_file: str = "", rank: int = 0
     telling = [f for f in frames if f.filename == tested_file or not is_framework(f.filename)]
     frame = (telling or frames)[-1]
     place = f"{Path(frame.filename).name}:{frame.lineno}"
-    message = str(error).strip().partition("\n")[0][:400] or frame.line or ""
-    if isinstance(error, Gap):
+    message = redact(str(error)).strip().partition("\n")[0][:400] or frame.line or ""
+    if isinstance(error, EmulationGap):
         failure = Failure("emulation gap", text=message)
     elif frames[-1].filename.startswith(_EMULATION) and not isinstance(
         error, Refused | AttributeError

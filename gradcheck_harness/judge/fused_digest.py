@@ -10,7 +10,7 @@ from torch import Tensor
 _BLOCK = 4096  # it divides a piece
 
 
-@triton.jit(do_not_specialize=["slot", "last_piece"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["slot"])  # type: ignore[untyped-decorator]
 def _kernel(
     values: tl.tensor,
     count: tl.tensor,
@@ -18,8 +18,6 @@ def _kernel(
     checksums: tl.tensor,
     peaks: tl.tensor,
     slot: tl.tensor,
-    last_piece: tl.tensor,
-    next_piece: tl.tensor,
     WORD: tl.constexpr,
     PIECE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -30,15 +28,12 @@ def _kernel(
     magnitudes = block.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
     words = tl.where(magnitudes == 0, 0, block.to(WORD, bitcast=True).to(tl.int64))
     checksum = tl.sum(words * tl.load(weights + start % PIECE + offsets))
-    power, factor = last_piece - start // PIECE, next_piece
-    while power > 0:
-        checksum = tl.where(power % 2 == 1, checksum * factor, checksum)
-        power, factor = power // 2, factor * factor
+    checksum *= tl.load(weights + PIECE + start // PIECE % PIECE)
     tl.atomic_add(checksums + slot, checksum, sem="relaxed")
     tl.atomic_max(peaks + slot, tl.max(magnitudes), sem="relaxed")
 
 
-def digest(tensors: Sequence[Tensor], weights: Tensor, next_piece: int) -> tuple[Tensor, Tensor]:
+def digest(tensors: Sequence[Tensor], weights: Tensor) -> tuple[Tensor, Tensor]:
     """Return each tensor's checksum and peak."""
     checksums = weights.new_zeros(len(tensors))
     peaks = weights.new_zeros(len(tensors), dtype=torch.int32)
@@ -46,6 +41,6 @@ def digest(tensors: Sequence[Tensor], weights: Tensor, next_piece: int) -> tuple
         count, word = tensor.numel(), tl.int32 if tensor.itemsize == 4 else tl.int16
         _kernel[(triton.cdiv(count, _BLOCK),)](
             *(tensor.contiguous(), count, weights, checksums, peaks, slot),
-            *((count - 1) // len(weights), next_piece, word, len(weights), _BLOCK),
+            *(word, weights.shape[1], _BLOCK),
         )
     return checksums, peaks.view(torch.float32).double()

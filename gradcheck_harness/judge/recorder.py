@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -11,12 +11,26 @@ from torch import Tensor
 from ..cases.limits import STEPS_IN_MEMORY, TIMED_STEPS
 from ..devices.engine import DTYPES, StrayWrite
 from ..failure import Mistake, TensorKind
+from ..gaps import Gap
 from .digest import Digest, PendingDigests
+from .results import AT_END
 
 if TYPE_CHECKING:
     from .snapshot import Snapshot
 
-Role = Literal["value", "initial", "attribute", "hook_calls", "later", "shares", "scaled", "start"]
+PairedRole = Literal["optimizer", "buffer", "parameter", "copy", "loose", "logged", "final"]
+"""What a program produces besides its gradients and updates. One run may have such a tensor where
+the other has none, so it is compared in the steps in which both have it.
+
+`optimizer`: an optimizer's state. `buffer`: a module's buffer. `parameter`: a module's parameter
+that the step did not update. `copy`: a tensor like a weight, outside any module. `loose`: any other
+tensor that training changes. `logged`: what one line read back. `final`: a trained weight at the
+end."""
+PAIRED_ROLES = frozenset(get_args(PairedRole))
+
+Role = Literal[
+    "value", "initial", "attribute", "hook_calls", "later", "shares", "scaled", "start", PairedRole
+]
 """`initial`: state before the first step, which counts only if it has an effect. `attribute`: state
 that may hold NaN as a mark. `hook_calls`: counts of a gradient hook's calls.
 `later`: a value again, at the last moment when it must be valid. `shares`: evidence, which is not
@@ -34,6 +48,11 @@ class Key(NamedTuple):
     rank: int = 0
     role: Role = "value"
 
+    @property
+    def stem(self) -> str:
+        """The name that the tensor has at each step and at the end."""
+        return self.name.removesuffix(AT_END)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -50,6 +69,10 @@ class Request:
     """For a program: the step after which it is ended, if any."""
     reseed: bool = False
     """For a program: seed torch anew at each step, and take back what capture draws."""
+    has_tolerance: bool = False
+    """For a program: whether sizes of errors decide, so that no checksum may stand for values."""
+    skipped_graphs: str = ""
+    """For a program: a site whose graphs do nothing when replayed, to see what depends on them."""
 
 
 class Suspicion(NamedTuple):
@@ -77,7 +100,8 @@ class Remarks:
     unreplayed: Counter[str] = field(default_factory=Counter)
     """The calls of each that replayed nothing."""
     notes: list[str] = field(default_factory=list)
-    """What a pass does not show."""
+    """What a reader of a pass should know, although it leaves nothing unchecked."""
+    gaps: list[Gap] = field(default_factory=list)
     overwritten: set[tuple[int, str]] = field(default_factory=set)
     """The steps and names of gradients that changed between one accumulation and the next."""
 
@@ -95,6 +119,21 @@ class Remarks:
     suspicions: list[Suspicion] = field(default_factory=list)
     unseeded: list[str] = field(default_factory=list)
     """The lines of the script that draw on the clock or the system's entropy."""
+    asks_for_gpu: list[str] = field(default_factory=list)
+    """The lines that call `torch.cuda.is_available()`, if graphs are emulated."""
+    read_after_replay: dict[str, int] = field(default_factory=dict)
+    """For each logged value, the first step in which a graph could have affected it."""
+    any_graph_trains: bool = False
+    """Whether a graph was seen to hold an update, or to pass gradients to a trained weight."""
+    unproved_graphs: list[str] = field(default_factory=list)
+    """The sites of the replayed graphs of which that was not seen."""
+    updates_by_hand: bool = False
+    optimizer_unused: bool = False
+    """Whether the script built an optimizer and ran a backward pass, but never stepped."""
+    rewound_draws: dict[int, str] = field(default_factory=dict)
+    """The steps in which the generator was set back after a replay, with that graph's site."""
+    advanced_buffers: set[str] = field(default_factory=set)
+    """The attribute names of the buffers that the warm-up of a capture changed."""
 
     def count_replays(self, part: str, count: int) -> None:
         """Note one call that should have replayed a graph."""
@@ -125,7 +164,7 @@ class Recorder:
         self._borrowed: dict[Key, Tensor] = {}
         self._waiting: list[Step] = []
         self._undigested: list[tuple[Step, Key, Tensor]] = []
-        self._pending: list[tuple[list[tuple[Step, Key]], PendingDigests]] = []
+        self._pending: list[tuple[list[tuple[Step, Key | None]], PendingDigests]] = []
 
     @property
     def asked(self) -> bool:
@@ -189,7 +228,7 @@ class Recorder:
         return self.remarks
 
     def _digest(self) -> None:
-        places = [(step, key) for step, key, _ in self._undigested]
+        places: list[tuple[Step, Key | None]] = [(step, key) for step, key, _ in self._undigested]
         self._pending.append((places, PendingDigests([t for *_, t in self._undigested])))
         self._undigested = []
 
@@ -199,7 +238,8 @@ class Recorder:
             self._unready.pop().wait()
         for places, pending in self._pending:
             for (step, key), digest in zip(places, pending.fetch(), strict=True):
-                step.digests[key] = digest
+                if key is not None:
+                    step.digests[key] = digest
         for step in self._waiting:
             self._deliver(step)
         self._waiting, self._pending = [], []

@@ -8,6 +8,7 @@ import tempfile
 import weakref
 from array import array
 from collections import defaultdict
+from collections.abc import Collection, Container
 from typing import IO, Any
 
 import torch
@@ -17,7 +18,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from ..cases.limits import STEPS_IN_MEMORY
 from ..failure import TensorKind
 from .digest import Digest
-from .recorder import Key, Remarks, Step
+from .recorder import PAIRED_ROLES, Key, Remarks, Step
 from .results import Compared
 
 Tensors = dict[Key, Tensor | None]
@@ -30,6 +31,11 @@ class Recording:
         self.remarks: list[Remarks] = []
         self.output = ""
         """The last that a program printed."""
+        self.changed: set[str] = set()
+        """The names of the paired tensors that did not keep one value throughout."""
+        self.ignored: Collection[str] = ()
+        """The names of the paired tensors that a comparison with this run leaves out."""
+        self._first_checksums: dict[tuple[str, int], int] = {}
         self._digests: list[_Spool] = []
         self._whole: list[_Spool] = []
         self._whole_at: list[dict[int, int]] = []
@@ -56,6 +62,11 @@ class Recording:
         )
         spans, now = self._spans[step.rank], (step.number,)
         spans.update({key: (spans.get(key, now)[0], step.number) for key in step.digests})
+        for key, digest in step.digests.items():
+            if digest and key.role in PAIRED_ROLES:
+                first = self._first_checksums.setdefault((key.stem, key.rank), digest.checksum)
+                if digest.checksum != first:
+                    self.changed.add(key.stem)
         if step.whole is not None:
             spool = self._whole[step.rank]
             self._whole_at[step.rank][step.number] = len(spool)
@@ -111,13 +122,26 @@ class Recording:
         return both
 
 
-def compared_tensors(*recordings: Recording) -> list[Compared]:
+def compared_spans(eager: Recording, other: Recording) -> dict[Key, tuple[int, int]]:
+    """Return the first and the last step in which each tensor was compared."""
+    ours, theirs, spans = eager.spans(), other.spans(), {}
+    for key in ours | theirs:
+        known = [run[key] for run in (ours, theirs) if key in run]
+        firsts, lasts = zip(*known, strict=True)
+        if key.role not in (*PAIRED_ROLES, "later", "start"):
+            spans[key] = min(firsts), max(lasts)
+        elif key.role in PAIRED_ROLES and known[1:] and key.stem not in eager.ignored:
+            spans[key] = max(firsts), min(lasts)
+    return {key: (first, last) for key, (first, last) in spans.items() if first <= last}
+
+
+def compared_tensors(eager: Recording, other: Recording, unequal: Container[Key]) -> list[Compared]:
+    """Return the tensors that get rows. The state at the end gets them only where it is unequal."""
     spans: dict[tuple[str, TensorKind, int], tuple[int, int]] = {}
-    for recording in recordings:
-        for key, (first, last) in recording.spans().items():
-            if key.role not in ("later", "start"):
-                known = spans.get(key[:3], (first, last))
-                spans[key[:3]] = min(first, known[0]), max(last, known[1])
+    for key, (first, last) in compared_spans(eager, other).items():
+        if key.name == key.stem or key.role == "logged" or key in unequal:
+            known = spans.get(key[:3], (first, last))
+            spans[key[:3]] = min(first, known[0]), max(last, known[1])
     return [
         Compared(name, kind, last, rank, first)
         for (name, kind, rank), (first, last) in spans.items()

@@ -9,8 +9,13 @@ from typing import Any, Literal, NamedTuple
 from ..cases.case import COUNTS, WHOLE_JOB, Case
 from ..cases.grid import Expectation, Planned
 from ..failure import Failure, TensorKind
+from ..gaps import Gap, distinct, gaps_from_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+AT_END = "@end"
+"""It follows the name of a tensor as it stands when a program ends."""
+LOGGED = "logged at "
+"""It precedes the file and line, in the name of what a line of a script reads back."""
 
 Status = Literal["pass", "fail", "unstable", "error", "skipped", "xfail", "xpass"]
 TensorStatus = Literal["ok", "mismatch", "nan", "missing"]
@@ -90,6 +95,18 @@ class CaseResult:
     position: int = 0
     expected: str = ""
     """The config's reason, if it expects this case to fail."""
+    gaps: list[Gap] = field(default_factory=list)
+    """What the verdict does not cover. The reason of a pass ends with their texts."""
+    file_protection: str = ""
+    """For a program: how the user's files were protected, as `protection.Method` names it."""
+    attempted_writes: dict[str, str] = field(default_factory=dict)
+    """For each path that a program wrote: `created`, `changed` or `removed`."""
+
+    def with_gaps(self, gaps: Iterable[Gap]) -> "CaseResult":
+        """Return the result with these gaps too, whose texts are added to its reason."""
+        new = [gap for gap in distinct(gaps) if gap not in self.gaps]
+        reason = " ".join([self.reason, *(gap.text for gap in new)]).strip()
+        return replace(self, reason=reason, gaps=[*self.gaps, *new])
 
     @property
     def cause(self) -> str:
@@ -201,7 +218,8 @@ class CaseResult:
 
     def to_json(self) -> dict[str, Any]:
         data = {field.name: getattr(self, field.name) for field in fields(self)}
-        return data | {"failure": self.failure and asdict(self.failure)}
+        failure = self.failure and asdict(self.failure)
+        return data | {"failure": failure, "gaps": list(map(asdict, self.gaps))}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "CaseResult":
@@ -216,6 +234,7 @@ class CaseResult:
             "settings": _DEFAULT_SETTINGS | data["settings"],
             "tensors": [Compared(*tensor) for tensor in data["tensors"]],
             "differences": [TensorRow(*row) for row in data["differences"]],
+            "gaps": gaps_from_json(data.get("gaps", ())),
         }
         return cls(**{name: value for name, value in data.items() if name != "cause"} | typed)
 
@@ -248,12 +267,38 @@ class RunInfo:
     """The id of each planned case. The run is complete when each has a result."""
     command: str = ""
     unchecked: list[str] = field(default_factory=list)
-    """What was asked for and left out, other than skipped cases."""
+    """For each source of a graph.py, a sentence on the changed files beside it."""
     unchecked_flags: dict[str, str] = field(default_factory=dict)
     """Those of a user's job that the fitted one goes without, and why."""
+    not_checked: list[Gap] = field(default_factory=list)
+    """The gaps that follow neither from the two fields above nor from a result."""
+    file_protection: str = ""
+    attempted_writes: dict[str, str] = field(default_factory=dict)
+    """As in a result. The two are set here when reports are read back without their journal."""
     remarks: list[str] = field(default_factory=list)
     strict: bool = False
     format_version: int = FORMAT_VERSION
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """The gaps of the run as a whole."""
+        return distinct(
+            (Gap("changed files", text) for text in self.unchecked),
+            (Gap("flag", f"{flag}: {why}") for flag, why in self.unchecked_flags.items()),
+            self.not_checked,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"not_checked": list(map(asdict, self.not_checked))}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "RunInfo":
+        """Read the head of a journal or a run.json, of this format or an earlier one."""
+        known = {field.name: data[field.name] for field in fields(cls) if field.name in data}
+        gaps = gaps_from_json(data.get("not_checked", ()))
+        # Skipped cases are counted anew from the results, which a merge may add to.
+        known["not_checked"] = [gap for gap in gaps if gap.kind != "skipped cases"]
+        return cls(**known)
 
     def differences(self, other: "RunInfo") -> list[str]:
         """Name whatever makes results of the two runs unfit to stand side by side."""
@@ -287,6 +332,9 @@ class RunInfo:
             graph_sources=self.graph_sources | other.graph_sources,
             model_files=self.model_files | other.model_files,
             unchecked=list(dict.fromkeys(self.unchecked + other.unchecked)),
+            not_checked=distinct(self.not_checked, other.not_checked),
+            file_protection=self.file_protection or other.file_protection,
+            attempted_writes=self.attempted_writes | other.attempted_writes,
             remarks=list(dict.fromkeys(self.remarks + other.remarks)),
         )
 

@@ -1,7 +1,9 @@
 """The sentences that only a user's program needs. Imports no torch."""
 
+from collections.abc import Collection, Mapping, Sequence
+
 from ..failure import Failure, Mistake
-from .results import CaseResult
+from .results import LOGGED, CaseResult
 
 _MISTAKES: dict[Mistake, str] = {
     "rebound input": "the graph still reads the tensor that `{subject}` was at capture, and that "
@@ -25,9 +27,23 @@ _MISTAKES: dict[Mistake, str] = {
     "captured without autocast": "the graph{at} was captured outside `torch.autocast` and is "
     "replayed inside it, where it has no effect. Capture under the same autocast, with "
     "`cache_enabled=False`",
+    "advanced buffer": "the warm-up of `make_graphed_callables`{at} ran {subject} on the sample "
+    "input, and its buffers kept the effect. Take `saved = copy.deepcopy(model.state_dict())` "
+    "before that call, and call `model.load_state_dict(saved)` after it",
+    "freed tensor": "the graph{at} uses freed memory: {subject}. Keep every tensor that a graph "
+    "uses, and change it only in place, as with `copy_`",
+    "repeated draw": "the generator is set back after each replay of the graph captured{at}, so "
+    "the replays repeat their random numbers. Let it advance: remove the `fork_rng` or "
+    "`set_rng_state` around the replay",
+}
+_NOUNS = {
+    "buffer": ("buffer", "attribute"),
+    "other weight": ("parameter", "copy"),
+    "other tensor": ("loose",),
 }
 _FRESH_START = (
-    "Each run must start afresh: turn off resuming, or give each run a new folder for checkpoints."
+    "Each run must start afresh. Leave out --in-place, so that no run sees another's files. If the "
+    "checkpoint is kept on a server, turn off resuming."
 )
 
 
@@ -35,32 +51,73 @@ def counted(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{'s' * (count != 1)}"
 
 
-def pass_sentence(result: CaseResult, steps: int, replaying_steps: int, reseeded: bool) -> str:
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    """Return the first few names, and how many more there are."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def pass_sentence(
+    result: CaseResult, steps: int, others: Mapping[str, Collection[str]], reseeded: bool
+) -> str:
+    """Say what was compared. `others` has the names of the state and logged values, by role."""
     parameters = len({tensor.name for tensor in result.tensors if tensor.kind == "param_grad"})
-    ranks = f" on {result.ranks} ranks" * (result.ranks > 1)
+    ranks = f" on {result.ranks} ranks" if result.ranks > 1 else ""
     sentences = [
         f"Compared the gradients and updates of {counted(parameters, 'parameter')}{ranks} over "
         f"{counted(steps, 'step')}, with "
-        f"{counted(sum((result.replays or {}).values()), 'graph replay')}.",
-        result.reason or "All are equal, bit for bit.",
+        f"{counted(sum((result.replays or {}).values()), 'graph replay')}."
     ]
+    if also := _others_in_words(others):
+        sentences.append(f"Also compared: {also}.")
+    sentences.append(result.reason or "All are equal, bit for bit.")
     if reseeded:
         sentences.append(
             "That is with both runs seeded anew at each step. Without that, graphs shift "
             "the random stream, which gives other numbers and is no fault."
         )
-    if replaying_steps < 3:
-        sentences.append(
-            f"Only {counted(replaying_steps, 'step')} replayed a graph, and some mistakes need "
-            "three to show."
-        )
     return " ".join(sentences)
+
+
+def _others_in_words(names: Mapping[str, Collection[str]]) -> str:
+    parts = ["the optimizer's state"] if names.get("optimizer") else []
+    for noun, roles in _NOUNS.items():
+        if count := len({name for role in roles for name in names.get(role, ())}):
+            parts.append(counted(count, noun))
+    if lines := [name.removeprefix(LOGGED) for name in names.get("logged", ())]:
+        parts.append(f"the values {LOGGED}{some_of(lines)}")
+    return "; ".join(parts)
+
+
+def few_replays(steps: int) -> str:
+    return f"Only {counted(steps, 'step')} replayed a graph, and some mistakes need three to show."
+
+
+def unrelated_graphs(site: str) -> str:
+    return (
+        f"Nothing that was compared depends on the graphs captured at {site}: the numbers are the "
+        "same when their replays do nothing."
+    )
+
+
+def untested_graphs(sites: Sequence[str]) -> str:
+    return f"It was not tested whether anything compared depends on the graphs of {some_of(sites)}."
+
+
+def freed_memory(failure: Failure) -> str:
+    at = f" at {failure.place}" if failure.place else ""
+    what = failure.subject or "a tensor that was made before its capture and has since been freed"
+    return (
+        f"A graph{at} uses {what}. The numbers agree here, but on a GPU they depend on what gets "
+        "that memory next. Keep every tensor that a graph uses, and change it only in place."
+    )
 
 
 def cause_sentence(failure: Failure) -> str:
     """Return what follows the wrong numbers, if anything."""
     if failure.mistake:
-        at = f" at {failure.place} (`{failure.text}`)" if failure.place else ""
+        at = f" at {failure.place}" if failure.place else ""
+        at += f" (`{failure.text}`)" if at and failure.text else ""
         return f" Cause: {_MISTAKES[failure.mistake].format(subject=failure.subject, at=at)}."
     if failure.subject:
         return (
@@ -101,17 +158,37 @@ def no_step(failure: Failure) -> str:
             f"{failure.amount:.0f}. It may have resumed from that run's checkpoint. {_FRESH_START}"
         )
     return (
-        "The script took no optimizer step, so nothing was compared. Steps are seen in subclasses "
-        "of torch.optim.Optimizer, in every Python that keeps the PYTHONPATH it is given: a "
-        "wrapper must add to that variable and not replace it, and must not pass -I, -E or -S."
+        "The script took no optimizer step, so nothing was compared. A step is a call of a "
+        "torch.optim optimizer, or a change of the weights after a backward pass. Steps are seen "
+        "in every Python that keeps the PYTHONPATH it is given: a wrapper must add to that variable "
+        "and not replace it, and must not pass -I, -E or -S."
     )
 
 
-NO_REPLAY = (
-    "The script replayed no graph before its last optimizer step, so eager was compared with "
-    "eager. Turn its graphs on, and let it run past its warm-up. torch.compile makes graphs only "
-    "on a GPU, and prints why if it skips them."
+NO_PROGRAM = (
+    "Python is to read the script from standard input, which a command that runs several times "
+    "does not get. Save the script to a file, and name that file."
 )
+
+
+def no_replay(failure: Failure) -> str:
+    """`subject` is a site whose graphs affect nothing. `text` has lines that ask for a GPU."""
+    if failure.subject:
+        return f"Nothing was proved. {unrelated_graphs(failure.subject)} Graph the training too."
+    advice = (
+        "Turn its graphs on, and let it run past its warm-up. torch.compile makes graphs only on "
+        "a GPU, and prints why if it skips them."
+    )
+    if failure.text:
+        advice = (
+            f"It calls `torch.cuda.is_available()` at {failure.text}, which is False on the CPU "
+            "engine. If that turns its graphs off, run the check on a GPU, or let the graphs "
+            f"depend on something else. Otherwise: {advice}"
+        )
+    return (
+        "The script replayed no graph before its last optimizer step, so eager was compared with "
+        f"eager. {advice}"
+    )
 
 
 def other_start(failure: Failure, tensor: str) -> str:

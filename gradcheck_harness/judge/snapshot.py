@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .digest import PendingDigests
+from .digest import Digest, PendingDigests
 from .recorder import Key
 
 Keep = Callable[[Key], bool]
@@ -15,8 +15,8 @@ Keep = Callable[[Key], bool]
 @dataclass
 class Snapshot:
     keys: list[Key]
-    present: list[Key]
-    """Those that are not None, in the order of the digests."""
+    present: list[Key | None]
+    """The key of each digest, or None for one that is no longer wanted."""
     digests: PendingDigests
     copies: dict[Key, Tensor | None]
     _done: list[torch.cuda.Event] = field(default_factory=list)
@@ -35,6 +35,23 @@ class Snapshot:
             key: t if t is None else _to_host(t) for key, t in self.copies.items() if keep(key)
         }
         return Snapshot(self.keys, self.present, self.digests.copy(), copies)._marked()
+
+    def only(self, is_wanted: Keep) -> "Snapshot":
+        """Return the part with these keys."""
+        return self.renamed(lambda key: key if is_wanted(key) else None)
+
+    def renamed(self, rename: Callable[[Key], Key | None]) -> "Snapshot":
+        """Return the same tensors under other keys, without those that are given None."""
+        new = {key: renamed for key in self.keys if (renamed := rename(key))}
+        copies = {new[key]: tensor for key, tensor in self.copies.items() if key in new}
+        present = [key and new.get(key) for key in self.present]
+        return Snapshot(list(new.values()), present, self.digests, copies, self._done)
+
+    def fetch(self) -> dict[Key, Digest]:
+        """Wait for the devices, and return the digests."""
+        self.wait()
+        digests = zip(self.present, self.digests.fetch(), strict=True)
+        return {key: digest for key, digest in digests if key}
 
     def _marked(self) -> "Snapshot":
         """Its stream may be another than the one that fetches it."""

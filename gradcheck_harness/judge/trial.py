@@ -47,7 +47,8 @@ class Trial(ABC):
     ) -> CaseResult:
         """Return the result with all that the two runs show, and no verdict yet."""
         idle = {key[:3] for key in compare.suspects(eager, graphed, 1)} - {k[:3] for k, _ in rows}
-        tensors, ranks = compared_tensors(eager, graphed), len(graphed.remarks)
+        tensors = compared_tensors(eager, graphed, {key for key, _ in rows})
+        ranks = len(graphed.remarks)
         differences = [row for _, row in rows]
         inexact = differences and all(row.status == "ok" for row in differences)
         return replace(
@@ -67,8 +68,11 @@ class Trial(ABC):
 
 
 def with_notes(result: CaseResult, *runs: Recording) -> CaseResult:
-    notes = [note for run in runs for rank in run.remarks for note in rank.notes]
-    return replace(result, reason=" ".join(dict.fromkeys([result.reason, *notes])).strip())
+    """Return a pass with the notes and the gaps that the ranks of these runs reported."""
+    ranks = [rank for run in runs for rank in run.remarks]
+    notes = [note for rank in ranks for note in rank.notes]
+    noted = replace(result, reason=" ".join(dict.fromkeys([result.reason, *notes])).strip())
+    return noted.with_gaps(gap for rank in ranks for gap in rank.gaps)
 
 
 def why_unproved(graphed: Recording) -> Failure | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..failure import Failure
 from . import job_wording, script_wording
-from .results import CaseResult, Status, TensorRow
+from .results import AT_END, LOGGED, CaseResult, Status, TensorRow
 
 OVERWRITTEN = "overwritten after it was returned"
 _STATUSES: dict[str, Status] = {"wrong numbers": "fail", "unstable": "unstable"}
@@ -28,7 +28,11 @@ def on_rank(name: str, rank: int, ranks: int) -> str:
 
 
 def tensor_name(row: TensorRow, ranks: int = 1) -> str:
-    name = on_rank(row.tensor, row.rank, ranks)
+    name = on_rank(row.tensor.removesuffix(AT_END), row.rank, ranks)
+    if row.tensor.startswith(LOGGED):
+        return f"the value {name}"
+    if row.tensor.endswith(AT_END):
+        return f"the final {name}"
     if row.kind == "weight":
         return f"the updated {name}"
     return f"the gradient of {name}" if row.kind.endswith("_grad") else name
@@ -45,7 +49,7 @@ def _sentence(failure: Failure, result: CaseResult) -> str:
             name = on_rank(failure.tensor, failure.rank, result.ranks)
             return script_wording.unstable_sentence(failure, name)
         case "no replay" if result.command:
-            return script_wording.NO_REPLAY
+            return script_wording.no_replay(failure)
         case "no step":
             return script_wording.no_step(failure)
         case "other start":
@@ -81,11 +85,7 @@ def _sentence(failure: Failure, result: CaseResult) -> str:
             )
         case "freed memory":
             if result.is_program:
-                return (
-                    "A graph uses a tensor that was made before its capture and has since been "
-                    "freed. The numbers agree here, but on a GPU they depend on what gets that "
-                    "memory next. Keep every tensor that a graph uses."
-                )
+                return script_wording.freed_memory(failure)
             what = "a tensor from before the capture"
             if failure.amount is not None:
                 what = f"a tensor of {failure.amount:.0f} bytes that capture freed{place}"
@@ -133,6 +133,9 @@ def _wrong_numbers(failure: Failure, result: CaseResult) -> str:
     if bad := next((row for row in wrong if row.status == "nan"), None):
         which = "it" if bad is first else f"{tensor_name(bad, ranks)} at step {bad.step}"
         text += f"; {which} is the first to turn non-finite"
+    if failure.only_state:
+        within = " within the tolerance" if result.settings.get("tolerance") else ""
+        text += f". The gradients and the trained weights are equal{within}"
     return text + "."
 
 

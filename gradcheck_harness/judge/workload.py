@@ -54,8 +54,12 @@ class Program(Workload, ABC):
     """Trains in processes of its own, and by rules of its own: the judge assumes none of them."""
 
     @abstractmethod
-    def begin(self, source: GraphSource | None) -> None:
+    def begin(self, case: Case, launch: Launch, source: GraphSource | None) -> None:
         """Forget what the runs of an earlier case have shown."""
+
+    @abstractmethod
+    def with_files(self, result: CaseResult) -> CaseResult:
+        """Return the result with how files were protected, and what the runs tried to write."""
 
     @abstractmethod
     def record(

@@ -1,26 +1,28 @@
 """What `diff` writes: a comment for the pull request, and diff.csv."""
 
+import json
 import re
 import shlex
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from io import StringIO
 from typing import NamedTuple
 
 from ..cases.ids import case_id
 from ..judge.changes import CHANGES, Difference, Example, SourceLine
 from ..judge.results import ExitCode
+from ..judge.script_wording import counted
+from ..redaction import redacted
 from .text import bullets, fenced, markdown
 
-COMMENT, TABLE, UNREACHED = "comment.md", "diff.csv", "unreached.txt"
+COMMENT, TABLE, UNREACHED, VERDICT = "comment.md", "diff.csv", "unreached.txt", "run.json"
 _TITLES = {
     "new": "Broken by this change",
     "changed": "Failing in another way than before",
     "unchecked": "Failing on HEAD, where BASE gives no verdict",
     "fixed": "Fixed",
 }
-_SHOWN_KINDS, _SHOWN_LINES, _SHOWN_FILES = 4, 25, 5
+_SHOWN_KINDS, _SHOWN_LINES = 4, 25
 
 
 class Block(NamedTuple):
@@ -31,11 +33,11 @@ class Block(NamedTuple):
 
 def headline(found: Difference) -> str:
     counts = found.counts
-    word = "PARTLY VERIFIED" if found.is_partial else "VERIFIED"
+    word = "PARTLY VERIFIED" if found.gaps else "VERIFIED"
     word = "FAILED" if counts["new"] else "INCONCLUSIVE" if found.is_inconclusive else word
     parts = [", ".join(f"{counts[change]} {change}" for change in CHANGES if counts[change])]
-    parts += [f"{_counted(len(found.unreached), 'changed line')} never ran"] * bool(found.unreached)
-    parts += [f"{_counted(found.not_run, 'case')} did not run"] * bool(found.not_run)
+    parts += [f"{counted(len(found.unreached), 'changed line')} never ran"] * bool(found.unreached)
+    parts += [f"{counted(found.not_run, 'case')} did not run"] * bool(found.not_run)
     if word == "PARTLY VERIFIED" and found.exit_code != ExitCode.VERIFIED:
         parts.append("--strict wants all checked")
     return f"{word}: {'; '.join(filter(None, parts))}"
@@ -49,17 +51,15 @@ def blocks(found: Difference) -> list[Block]:
             body += [Block("title", [title]), *_examples(examples, found.info.engine)]
     if found.unreached:
         body += [Block("title", ["Changed lines that no case ran"]), *_unreached(found.unreached)]
-    if notes := _not_checked(found):
-        body += [Block("title", ["Not checked"]), Block("list", notes)]
     ran, old = found.changed_statements - len(found.unreached), _old_failures(found)
     closing = (
-        f"Of {_counted(found.changed_statements, 'changed statement')}, {ran} ran."
+        f"Of {counted(found.changed_statements, 'changed statement')}, {ran} ran."
         if found.changed_statements
         else "No statement differs."
     )
-    closing += f" {_counted(old, 'case')} failed alike before." * bool(old)
+    closing += f" {counted(old, 'case')} failed alike before." * bool(old)
     if gained := found.counts["unchecked"] - len(found.doubtful):
-        closing += f" {_counted(gained, 'case')} passed on HEAD, with no verdict on BASE."
+        closing += f" {counted(gained, 'case')} passed on HEAD, with no verdict on BASE."
     closing += " No case had FP8." * (not found.had_fp8 and not found.concerns_fp8)
     return [
         *body,
@@ -68,9 +68,31 @@ def blocks(found: Difference) -> list[Block]:
     ]
 
 
+def not_checked(found: Difference) -> list[Block]:
+    """Return the gaps, which stand right under the headline."""
+    lines = [gap.text for gap in found.gaps]
+    return [Block("title", ["Not checked"]), Block("list", lines)] if lines else []
+
+
+def run_json(found: Difference) -> str:
+    """Return the verdict and its gaps, with what ran, for a program to read."""
+    about = {name: value for name, value in found.info.to_json().items() if name != "cases"}
+    outcome = {
+        "base": found.base,
+        "head": found.head,
+        "complete": not found.not_run,
+        "exit_code": found.exit_code,
+        "verdict": headline(found),
+        "changes": found.counts,
+        "not_checked": list(map(asdict, found.gaps)),
+    }
+    return json.dumps(redacted(about | outcome), indent=2) + "\n"
+
+
 def comment(found: Difference) -> str:
     sides = Block("text", [f"gradcheck diff: BASE is {found.base}, and HEAD is {found.head}."])
-    parts = [f"### {markdown(headline(found))}", *map(_as_markdown, (sides, *blocks(found)))]
+    body = sides, *not_checked(found), *blocks(found)
+    parts = [f"### {markdown(headline(found))}", *map(_as_markdown, body)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -99,13 +121,13 @@ def unreached(found: Difference) -> str:
 def _examples(examples: Sequence[Example], engine: str) -> list[Block]:
     found = []
     for case, result, count, known in examples[:_SHOWN_KINDS]:
-        reason = f"{_counted(count, 'case')}, such as: {result.reason.rstrip('. ')}. {known}"
+        reason = f"{counted(count, 'case')}, such as: {result.reason.rstrip('. ')}. {known}"
         plain, source = case_id(replace(case, graph_source="installed")), case.graph_source
         words = "--device", engine, "--graph-source", source, "--case", plain
         command = f"gradcheck verify {shlex.join(words)}"
         found += [Block("text", [reason.strip()]), Block("sh", [command])]
     if rest := sum(example.cases for example in examples[_SHOWN_KINDS:]):
-        found.append(Block("text", [f"{TABLE} has {_counted(rest, 'more case')} of other kinds."]))
+        found.append(Block("text", [f"{TABLE} has {counted(rest, 'more case')} of other kinds."]))
     return found
 
 
@@ -119,31 +141,5 @@ def _unreached(all_lines: Sequence[SourceLine]) -> list[Block]:
     return [Block("diff", lines)] * bool(lines) + [Block("text", [text])] * bool(raising)
 
 
-def _not_checked(found: Difference) -> list[str]:
-    remedy = " That needs a GPU." * (found.info.engine == "cpu")
-    notes = [
-        f"The change concerns FP8, which no case with a verdict had.{remedy}"
-    ] * found.lacks_fp8
-    if files := [file.removeprefix("transformer_engine/") for file in found.other_files]:
-        more = f" and {len(files) - _SHOWN_FILES} more" * bool(files[_SHOWN_FILES:])
-        notes.append(
-            f"Only graph.py ran. These changed too: {', '.join(files[:_SHOWN_FILES])}{more}."
-        )
-    reasons = Counter(
-        ("on HEAD" if pair.base.status != pair.head.status else "", pair.head.reason)
-        for pair in found.doubtful
-        if not (pair.head.failure and pair.head.failure.concerns_graphs)
-    )
-    for (side, reason), count in reasons.most_common(_SHOWN_KINDS):
-        notes.append(f"{_counted(count, 'case')} without a verdict{side and f' {side}'}: {reason}")
-    if rest := sum(count for _, count in reasons.most_common()[_SHOWN_KINDS:]):
-        notes.append(f"{_counted(rest, 'more case')} without a verdict.")
-    return notes
-
-
 def _old_failures(found: Difference) -> int:
     return sum(pair.change == "same" and pair.head.status != "pass" for pair in found.pairs)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

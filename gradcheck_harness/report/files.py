@@ -4,10 +4,12 @@ import json
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
 from ..judge.results import CaseResult, RunInfo
+from ..redaction import redacted
 from . import junit, markdown
 from .summary import Summary
 
@@ -49,10 +51,13 @@ def write_run_json(folder: Path, summary: Summary) -> None:
         "verdict": summary.verdict,
         "counts": summary.counts,
         "unfinished": summary.unfinished,
+        "not_checked": list(map(asdict, summary.gaps)),
+        "file_protection": summary.file_protection,
+        "attempted_writes": summary.attempted_writes,
     }
-    about = {name: value for name, value in vars(summary.info).items() if name != "cases"}
+    about = {name: value for name, value in summary.info.to_json().items() if name != "cases"}
     with replacing(folder / "run.json") as file:
-        json.dump(about | outcome, file, indent=2)
+        json.dump(redacted(about | outcome), file, indent=2)
         file.write("\n")
 
 

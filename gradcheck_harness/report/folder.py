@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -20,6 +21,9 @@ from .summary import Summary
 EARLIER = "earlier-run"
 LOGS = "script-output"
 _LOCK = ".gradcheck.lock"
+_MARKS = ("run.json", JOURNAL)
+"""These show that a folder's reports are ours. So they arrive first, and leave last."""
+_MARKS_FIRST = tuple(dict.fromkeys((*_MARKS, *REPORT_FILES)))
 _EXTRAS = ".gradcheck.files"  # the other files that we wrote, which alone we may replace
 
 
@@ -27,6 +31,7 @@ class OutputFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.journal = Journal(path / JOURNAL)
+        self._is_cleared = False
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = (path / _LOCK).open("a")
@@ -49,8 +54,15 @@ class OutputFolder:
             ) from None
         except OSError:
             pass  # some cluster file systems have no locks, and refusing would help nobody
-        if not self.journal.exists() and not stored_run(self.path):
+        if not _holds_reports(self.path / EARLIER):
+            _refuse_to_replace(self.path / EARLIER / name for name in (JOURNAL, *REPORT_FILES))
+        if not _holds_reports(self.path):
             _refuse_to_replace(self.path / name for name in (JOURNAL, *REPORT_FILES))
+            _refuse_to_replace(self._logs())
+        if not stored_run(self.path):
+            _refuse_to_replace([self.path / "run.json"])
+        if not self.journal.exists():
+            _refuse_to_replace([self.journal.path])
 
     def __enter__(self) -> "OutputFolder":
         return self
@@ -66,18 +78,21 @@ class OutputFolder:
         a killed run would pass their verdict off as its own."""
         if (self.path / "cases.csv").exists():
             (self.path / EARLIER).mkdir(exist_ok=True)
-            for name in (name for name in (*REPORT_FILES, JOURNAL) if (self.path / name).exists()):
-                # These two mark the folder as ours, and so are never absent.
-                keep = shutil.copyfile if name in ("run.json", JOURNAL) else os.replace
+            for name in (name for name in _MARKS_FIRST if (self.path / name).exists()):
+                keep = shutil.copyfile if name in _MARKS else os.replace
                 keep(self.path / name, self.path / EARLIER / name)
         write_run_json(self.path, Summary(info))
         for name in REPORT_FILES:
             if name != "run.json":
                 (self.path / name).unlink(missing_ok=True)
-        for log in () if resume else (self.path / LOGS).rglob("*.log"):
-            if re.fullmatch(r"\d+-(eager|graphed|second-eager)", log.stem):
-                log.unlink()
+        for log in () if resume else self._logs():
+            log.unlink()
         (self.journal.resume if resume else self.journal.start)(info)
+        self._is_cleared = True
+
+    def _logs(self) -> list[Path]:
+        logs = (self.path / LOGS).rglob("*.log")
+        return [log for log in logs if re.fullmatch(r"\d+-(eager|graphed|second-eager)", log.stem)]
 
     def logs(self, case: str) -> Path:
         """Return the folder for a command's output. Among several, each is known by its id."""
@@ -112,12 +127,35 @@ class OutputFolder:
         return self.finish()
 
     def finish(self) -> Summary:
+        if self._is_cleared:
+            self._make_way_for_newcomers()
         summary = write_reports(self.path, self.journal.info(), self.journal.results())
-        for name in (*REPORT_FILES, JOURNAL):
+        self._is_cleared = False
+        for name in reversed(_MARKS_FIRST):
             (self.path / EARLIER / name).unlink(missing_ok=True)
         with suppress(OSError):
             (self.path / EARLIER).rmdir()
         return summary
+
+    def _make_way_for_newcomers(self) -> None:
+        """Move the reports to a subfolder if the checked script has taken one of their names."""
+        ours = ["run.json"] if stored_run(self.path) else []
+        taken = [n for n in REPORT_FILES if n not in ours and (self.path / n).exists()]
+        if not taken:
+            return
+        elsewhere = Path(tempfile.mkdtemp(prefix="gradcheck-reports-", dir=self.path))
+        for name in (JOURNAL, *ours):
+            (self.path / name).replace(elsewhere / name)
+        journal = Journal(elsewhere / JOURNAL)
+        summary = write_reports(elsewhere, journal.info(), journal.results())
+        raise UsageError(
+            f"{self.path / taken[0]} was written during the check, and was left alone. The reports "
+            f"went to {elsewhere} ({summary.verdict}). Next time, use an --out of their own."
+        )
+
+
+def _holds_reports(folder: Path) -> bool:
+    return Journal(folder / JOURNAL).exists() or bool(stored_run(folder))
 
 
 def stored_run(folder: Path) -> dict[str, Any]:

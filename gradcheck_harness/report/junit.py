@@ -46,6 +46,8 @@ def write(file: IO[str], summary: Summary, case_elements: IO[str]) -> None:
     facts = {"engine": info.engine_note, "started": info.started, "command": info.command}
     for name, value in (facts | {"verdict": summary.verdict}).items():
         SubElement(properties, "property", name=name, value=printable(value))
+    for text in summary.not_checked:
+        SubElement(properties, "property", name="not checked", value=printable(text))
     file.write(tostring(properties, encoding="unicode") + "\n")
     shutil.copyfileobj(case_elements, file)
     if problem:

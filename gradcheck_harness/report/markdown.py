@@ -9,11 +9,10 @@ _SHOWN_NOTES = 30
 def render(summary: Summary) -> str:
     info = summary.info
     header, *rows = summary.table()
-    blocks = [
-        f"# {markdown(summary.verdict)}",
-        markdown(info.engine_note),
-        markdown(info.provenance),
-    ]
+    blocks = [f"# {markdown(summary.verdict)}"]
+    if summary.gaps:
+        blocks += ["Not checked:", bullets(first_few(summary.not_checked, _SHOWN_NOTES))]
+    blocks += [markdown(info.engine_note), markdown(info.provenance)]
     blocks += [
         f"**{markdown(text)}**" for text in (summary.incompleteness, summary.condition) if text
     ]
@@ -27,9 +26,8 @@ def render(summary: Summary) -> str:
             blocks += [fenced(text, language)] if text else []
     if summary.unshown_troubles:
         blocks.append(f"{summary.unshown_troubles} more are in cases.csv and report.html.")
-    for title, lines in ("Not checked", summary.not_checked), ("Notes", summary.remarks):
-        if lines:
-            blocks += [f"## {title}", bullets(first_few(lines, _SHOWN_NOTES))]
+    if summary.remarks:
+        blocks += ["## Notes", bullets(first_few(summary.remarks, _SHOWN_NOTES))]
     facts = [f"{name} {version}" for name, version in info.versions.items()]
     facts += [f"graph.py of {name}: SHA-256 {sha[:16]}" for name, sha in info.graph_sources.items()]
     blocks += ["## Environment", bullets(facts)]

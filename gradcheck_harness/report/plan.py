@@ -8,6 +8,7 @@ from ..cases.megatron.graphs import impl_of
 from ..cases.megatron.names import GLOBAL_BATCH, LAYERS, MICRO_BATCH
 from ..cases.megatron.parallel import DATA
 from ..judge.script_wording import counted
+from ..redaction import redact
 from .text import printable
 
 _LONGEST_VALUE = 60
@@ -63,5 +64,5 @@ def plan_text(plan: Plan, entry: str) -> str:
 
 
 def _short(value: object) -> str:
-    text = str(value)
+    text = redact(str(value))  # A secret that has been cut short is no longer recognised.
     return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 1]}…"

@@ -6,8 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from ..cases.case import AXES, COUNTS
+from ..gaps import Gap, distinct
 from ..judge.results import TROUBLE, WORST_FIRST, CaseResult, ExitCode, RunInfo, Status, exit_code
 from .condition import failure_condition
+from .writes import file_notes
 
 SHOWN_FAILURES = 30
 SHOWN_TENSORS = 5
@@ -23,6 +25,9 @@ class Summary:
         """The first few bad results, each with only its worst tensors."""
         self.notes: Counter[tuple[Status, str]] = Counter()
         """Why cases were skipped, were expected to fail, or passed with a remark."""
+        self.file_protection = info.file_protection
+        self.attempted_writes = dict(info.attempted_writes)
+        self._gaps_of_cases: dict[Gap, None] = {}
         self._cells: defaultdict[tuple[Any, ...], Counter[Status]] = defaultdict(Counter)
         self._settings: list[tuple[Any, ...]] = []
         self._failed: list[bool] = []
@@ -34,20 +39,32 @@ class Summary:
         status = result.status
         self.counts[status] += 1
         self._unfinished.pop(result.case, None)
+        self._gaps_of_cases |= dict.fromkeys(result.gaps)
+        self.file_protection = result.file_protection or self.file_protection
+        self.attempted_writes |= result.attempted_writes
         if result.has_counts:
             self._cells[tuple(result.settings[name] for name in COUNTS)][status] += 1
         if status in TROUBLE:
             if len(self.troubles) < SHOWN_FAILURES:
                 worst = result.worst_parameters(SHOWN_TENSORS)
                 self.troubles.append(replace(result, tensors=[], differences=worst))
-        elif result.reason or status == "skipped":
-            self.notes[status, result.expected if status == "xfail" else result.reason] += 1
+        elif status == "xfail":
+            self.notes[status, result.expected] += 1
+        elif (note := self._without_gaps(result)) or status == "skipped":
+            self.notes[status, note] += 1
         if result.failure and result.failure.kind != "wrong numbers":
             self._without_verdict += 1
         elif status != "skipped" and result.has_counts:
             values = ((name, result.settings.get(name)) for name in AXES)
             self._settings.append(tuple(self._shared.setdefault(pair, pair[1]) for pair in values))
             self._failed.append(status in ("fail", "xfail"))
+
+    def _without_gaps(self, result: CaseResult) -> str:
+        """Return the reason without the texts of its gaps, which have a list of their own."""
+        reason = result.reason
+        for gap in (*result.gaps, *self.info.not_checked):
+            reason = reason.replace(f" {gap.text}", "").replace(gap.text, "")
+        return reason.strip()
 
     @property
     def total(self) -> int:
@@ -60,7 +77,7 @@ class Summary:
     @property
     def exit_code(self) -> ExitCode:
         code = exit_code(self.counts, self.complete)
-        falls_short = code == ExitCode.VERIFIED and self.info.strict and self.not_checked
+        falls_short = code == ExitCode.VERIFIED and self.info.strict and self.gaps
         return ExitCode.INCONCLUSIVE if falls_short else code
 
     @property
@@ -68,15 +85,19 @@ class Summary:
         return list(self._unfinished)
 
     @property
+    def gaps(self) -> list[Gap]:
+        """Everything that was left out: by the run as a whole, by a case, or by skipping one."""
+        skipped = (
+            Gap("skipped cases", f"{count} skipped: {why}")
+            for (status, why), count in self.notes.most_common()
+            if status == "skipped"
+        )
+        return distinct(self.info.gaps, self._gaps_of_cases, skipped)
+
+    @property
     def not_checked(self) -> list[str]:
-        """Return a line for each thing that was asked for and left out."""
-        skipped = [(why, n) for (status, why), n in self.notes.most_common() if status == "skipped"]
-        flags = [f"{flag}: {why}" for flag, why in self.info.unchecked_flags.items()]
-        return [
-            *self.info.unchecked,
-            *flags,
-            *(f"{count} skipped: {why}" for why, count in skipped),
-        ]
+        """A line for each gap."""
+        return [gap.text for gap in self.gaps]
 
     @property
     def remarks(self) -> list[str]:
@@ -86,7 +107,8 @@ class Summary:
             for (status, why), n in self.notes.most_common()
             if status != "skipped"
         ]
-        return [*self.info.remarks, *notes]
+        files = file_notes(self.file_protection, self.attempted_writes)
+        return [*self.info.remarks, *files, *notes]
 
     @property
     def unshown_troubles(self) -> int:
@@ -114,7 +136,7 @@ class Summary:
         code = exit_code(self.counts, self.complete)
         word = "FAILED" if code == ExitCode.FAILED else "INCONCLUSIVE"
         if code == ExitCode.VERIFIED:
-            word = "PARTLY VERIFIED" if self.not_checked else "VERIFIED"
+            word = "PARTLY VERIFIED" if self.gaps else "VERIFIED"
             word = "AS EXPECTED" if self.counts["xfail"] else word
         tally = ", ".join(f"{self.counts[s]} {s}" for s in WORST_FIRST if self.counts[s])
         if self.total == self.counts["skipped"]:

@@ -37,12 +37,12 @@ def show(console: Console, summary: Summary) -> None:
         say(console)
     for line in first_few(summary.remarks, _SHOWN_NOTES):
         say(console, line, "dim")
-    if summary.not_checked:
-        say(console, "\n  ".join(["Not checked:", *first_few(summary.not_checked, _SHOWN_NOTES)]))
     for text in filter(None, (summary.condition, summary.incompleteness)):
         say(console, text, "bold")
     say(console, summary.info.engine_note)
     say(console, summary.verdict, f"bold {_COLOURS[summary.exit_code]}")
+    if summary.gaps:
+        say(console, "\n  ".join(["Not checked:", *first_few(summary.not_checked, _SHOWN_NOTES)]))
 
 
 def _style(cell: str) -> str:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from ..cases.case import AXES, flag_name
 from ..judge.results import CaseResult, RunInfo, TensorRow
 from ..judge.wording import on_rank
+from ..redaction import redact
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _RUN_FLAGS = {
@@ -22,8 +23,8 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "'")
 
 
 def printable(text: str) -> str:
-    """Spell out what a terminal would obey and XML would reject."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Spell out what a terminal would obey and XML would reject, and hide any secret."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], redact(text))
 
 
 def spreadsheet_safe(text: str) -> str:
@@ -69,6 +70,7 @@ def rerun_command(result: CaseResult, info: RunInfo) -> str:
         return ""
     values = {flag: result.settings[name] for flag, name in _RUN_FLAGS.items()}
     given = [word for flag, value in values.items() if value for word in (flag, str(value))]
+    given += ["--in-place"] if result.file_protection == "none" else []
     words = ["sh", "-c", result.command]
     with suppress(ValueError):
         if shlex.join(shlex.split(result.command)) == result.command:  # it asks nothing of a shell

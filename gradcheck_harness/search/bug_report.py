@@ -9,6 +9,7 @@ from ..cases.case import Case
 from ..cases.megatron.command import launch_script
 from ..failure import Failure
 from ..judge.results import CaseResult, RunInfo
+from ..redaction import redact
 from ..report.text import bullets, fenced, markdown, printable, rerun_command, tensor_lines
 from ..sources.files import SWAPPED_FILE, GraphSource
 from ..sweep.pool import Pool
@@ -47,7 +48,7 @@ def job_report(
     pool: Pool, info: RunInfo, case: Case, failure: CaseResult, answer: str
 ) -> dict[str, bytes]:
     """`answer` says which flags matter."""
-    source, script = pool.sources.get(case.graph_source), launch_script(case)
+    source, script = pool.sources.get(case.graph_source), redact(launch_script(case))
     symptom = "raises" if failure.status == "error" else "gives other numbers than eager training"
     blocks = [f"# Megatron with CUDA graphs {symptom}", *_symptoms(failure), markdown(answer)]
     blocks += ["## To reproduce", fenced(script, "sh"), *_environment(info, source)]

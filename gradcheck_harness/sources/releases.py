@@ -39,6 +39,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gradcheck-harness")
 
 
+def predates(release: str, version: str) -> bool:
+    """Return whether a release is older than a version, which may be that of a local build."""
+    return _numbers(release)[:3] < _numbers(version)[:3]
+
+
 def fetch_wheel(release: str) -> Path:
     folder, pattern = cache_folder(), f"transformer_engine-{release}-*.whl"
     if cached := sorted(folder.glob(pattern)):

@@ -13,6 +13,19 @@ from .files import GRAPH_PY, git, installed_file
 from .releases import NEWEST_TESTED, fetch_wheel
 
 _PARTS = ("transformer_engine/pytorch/", "transformer_engine/common/")
+_SOURCE_FILES = (
+    ".py",
+    ".c",
+    ".cc",
+    ".cpp",
+    ".cu",
+    ".cuh",
+    ".h",
+    ".hpp",
+    ".cmake",
+    "CMakeLists.txt",
+)
+_COMPILED = "possibly its C++ and CUDA sources"
 _MISSING_NAME = re.compile(
     r"(?:(?<!'NoneType' object )has no attribute|cannot import name|unexpected keyword argument)"
     r" '(\w+)'"
@@ -28,11 +41,11 @@ class _File:
 
 
 Files = dict[str, _File]
-"""Each Python file, by its path from the root of a checkout."""
+"""Each source file, in Python, C++ or CUDA, by its path from the root of a checkout."""
 
 
 def unused_changes(name: str, folder: Path) -> list[str]:
-    """Return the Python files beside a source of the user's that differ from the installed TE's."""
+    """Return the files beside a source of the user's that differ from the installed TE's."""
     return list(_unused(name, folder))
 
 
@@ -57,8 +70,10 @@ def file_needed(name: str, folder: Path, message: str) -> str | None:
 
 
 def changes_between(base: str, head: str, folder: Path) -> list[str]:
-    """Return the Python files that differ, where both sources have a package around them."""
+    """Return the source files that differ, where both sources have a package around them."""
     before, after = _files(base, folder), _files(head, folder)
+    if _is_built(base) or _is_built(head):
+        before, after = _beside_a_build(before, after)
     paths = (before.keys() | after.keys()) - {GRAPH_PY} if before and after else ()
     return _nearest_first(path for path in paths if before.get(path) != after.get(path))
 
@@ -67,9 +82,29 @@ def _unused(name: str, folder: Path) -> Files:
     if name in ("installed", "torch") or RELEASE.fullmatch(name):
         return {}
     theirs = {path: file for path, file in _files(name, folder).items() if path != GRAPH_PY}
-    ours = _files("installed", folder) if theirs else {}
+    theirs, ours = _beside_a_build(theirs, _files("installed", folder) if theirs else {})
     paths = _nearest_first(path for path, file in theirs.items() if ours.get(path) != file)
     return {path: theirs[path] for path in paths}
+
+
+def _is_built(name: str) -> bool:
+    return name == "installed" or bool(RELEASE.fullmatch(name)) or name.endswith(".whl")
+
+
+def _beside_a_build(left: Files, right: Files) -> tuple[Files, Files]:
+    """A built package has no C++ sources, so those of the other side get one entry for them all."""
+    if all(map(_has_compiled_sources, (left, right))):  # It is an editable install.
+        return left, right
+
+    def comparable(files: Files) -> Files:
+        python = {path: file for path, file in files.items() if path.endswith(".py")}
+        return python | {_COMPILED: _file(b"")} if _has_compiled_sources(files) else python
+
+    return comparable(left), comparable(right)
+
+
+def _has_compiled_sources(files: Files) -> bool:
+    return any(path.endswith((".cpp", ".cu")) for path in files)
 
 
 def _nearest_first(paths: Iterable[str]) -> list[str]:
@@ -101,7 +136,7 @@ def _files(name: str, folder: Path) -> Files:
 
 
 def _in_folder(root: Path) -> Files:
-    paths = (path for part in _PARTS for path in (root / part).rglob("*.py"))
+    paths = (path for part in _PARTS for path in (root / part).rglob("*") if path.is_file())
     files = {path.relative_to(root).as_posix(): path for path in paths}
     return {name: _file(path.read_bytes()) for name, path in files.items() if _counts(name)}
 
@@ -114,7 +149,7 @@ def _in_wheel(wheel: Path) -> Files:
 def _counts(name: str) -> bool:
     """A checkout also holds scripts that only build the package."""
     builds = name.endswith("/setup.py") or "/build_tools/" in name
-    return name.startswith(_PARTS) and name.endswith(".py") and not builds
+    return name.startswith(_PARTS) and name.endswith(_SOURCE_FILES) and not builds
 
 
 def _file(content: bytes) -> _File:

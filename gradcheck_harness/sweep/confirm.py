@@ -1,9 +1,9 @@
 """Deciding which bad results to run again in a fresh process before they are believed."""
 
 from collections import Counter
-from dataclasses import replace
 
 from ..cases.case import Case
+from ..gaps import Gap
 from ..judge.results import CaseResult
 
 SAMPLE = 3
@@ -39,8 +39,11 @@ class Confirmer:
             if not passed_once:  # a race may pass by luck, and a false pass is the worst outcome
                 self._on_trial[case] = group, first, True
                 return [], [case]
-            note = f"It passed in two fresh processes, but not after other cases: {first.reason}"
-            result = replace(result, reason=note)
+            text = (
+                f"{result.case} passed in two fresh processes, but not after other cases, which "
+                f"points to leaked state or a race: {first.reason}"
+            )
+            result = result.with_gaps([Gap("flaky case", text)])
         final, again = self._triage(group, self._waiting.pop(group, []))
         return [(case, result), *final], again
 

@@ -1,16 +1,17 @@
 """The journal: one line of JSON per finished case, on disk at once. Every report derives from it.
 
 A line holds either `run`, a `RunInfo` of which the last one counts, or a `CaseResult`.
+Secrets are redacted on the way in, so no report can hold one.
 """
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
 from ..judge.results import FORMAT_VERSION, CaseResult, RunInfo
+from ..redaction import redacted, remember_command
 
 JOURNAL = "journal.jsonl"
 _HEADER = b'{"run":'
@@ -23,7 +24,7 @@ def run_info(data: dict[str, Any], origin: Path) -> RunInfo:
             f"{origin} has format {data['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade gradcheck-harness."
         )
-    return RunInfo(**{f.name: data[f.name] for f in fields(RunInfo) if f.name in data})
+    return RunInfo.from_json(data)
 
 
 class Journal:
@@ -38,7 +39,7 @@ class Journal:
             return file.readline().startswith(_HEADER)
 
     def start(self, info: RunInfo) -> None:
-        self.path.write_bytes(_line({"run": vars(info)}))
+        self.path.write_bytes(_header(info))
 
     def rewrite(self, info: RunInfo, results: Iterable[CaseResult]) -> None:
         """Replace it at one stroke. The results may come from the file that is replaced."""
@@ -54,14 +55,14 @@ class Journal:
     def resume(self, info: RunInfo) -> None:
         with self.path.open("r+b") as file:
             file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
-        self._write({"run": vars(info)})
+        self._write(_header(info))
 
     def append(self, result: CaseResult) -> None:
-        self._write({"position": result.position} | result.to_json())
+        self._write(_line({"position": result.position} | redacted(result).to_json()))
 
-    def _write(self, record: dict[str, Any]) -> None:
+    def _write(self, line: bytes) -> None:
         with self.path.open("ab") as file:
-            file.write(_line(record))
+            file.write(line)
 
     def info(self) -> RunInfo:
         headers = [offset for offset, line in self._lines() if line.startswith(_HEADER)]
@@ -101,6 +102,11 @@ class Journal:
         return UsageError(
             f"{self.path} is damaged ({detail}). Remove the bad line and --resume, or run again."
         )
+
+
+def _header(info: RunInfo) -> bytes:
+    remember_command(info.command)  # The report of an earlier release may still hold a secret.
+    return _line({"run": redacted(info).to_json()})
 
 
 def _line(record: dict[str, Any]) -> bytes:

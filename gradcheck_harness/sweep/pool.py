@@ -57,8 +57,10 @@ class Pool:
         timeout: float = DEFAULT_TIMEOUT,
         folder: Path | None = None,
         function: bytes | None = None,
+        in_place: bool = False,
     ) -> None:
-        """`function` is pickled, and runs in place of a case's command."""
+        """`function` is pickled, and runs in place of a case's command. With `in_place`, a
+        program may change the user's real files."""
         self._device, self._jobs, self._timeout = device.lower(), jobs, timeout
         if self._device not in DEVICES:
             raise UsageError(f"unknown device {device!r}. {suggest(self._device, DEVICES)}")
@@ -75,6 +77,7 @@ class Pool:
         self.logs: Callable[[Case], Path | None] = lambda case: None
         """Gives the folder for the output of a program."""
         self._folder, self._function = folder or Path.cwd(), function
+        self._in_place = in_place
         self._preload: tuple[str, ...] = ()
         self._variables: dict[str, str] = {}
         self._needs_te = False
@@ -201,6 +204,7 @@ class Pool:
             gpus, logs = tuple(gpu.id for gpu in self._server.gpus), self.logs(case)
             extra = Launch(
                 *(dict(os.environ), gpus, self._timeout, logs, self._function),
+                in_place=self._in_place,
                 brief=self._brief,
                 imported_with=tuple(self._variables),
                 has_room_for_both=2 * self._processes <= self.jobs,

@@ -4,9 +4,9 @@ import json
 import re
 from typing import NamedTuple
 
+from ...redaction import marks_a_secret
+
 _MARK = re.compile("\ue000([0-9a-f]+)\ue001")
-SECRET = re.compile(r"(_KEY|_TOKEN|SECRET|PASSWORD)$")
-"""Such a variable of the caller's stays unknown, since a job's flags go into reports."""
 
 
 class Unknown(NamedTuple):
@@ -25,7 +25,7 @@ class Unknown(NamedTuple):
 
     def explain(self, what: str, fix: str) -> str:
         setting = f"set {self.variable} in the environment"
-        helps = bool(self.variable) and not SECRET.search(self.variable)
+        helps = bool(self.variable) and not marks_a_secret(self.variable)
         fixes = ", or ".join(filter(None, [setting * helps, fix]))
         return (
             f"{self.place}: {what} depends on `{self.source}`, which cannot be known from the "

@@ -7,10 +7,11 @@ from pathlib import Path
 import yaml
 
 from ...errors import UsageError
+from ...redaction import marks_a_secret
 from .job import Flags, Job, parse_flags, spelling, split
 from .options import options
 from .settings import from_bridge
-from .unknown import SECRET, Unknown, unknowns
+from .unknown import Unknown, unknowns
 
 _VARIABLE = re.compile(r"\$\{(?:oc\.env:)?([\w.]+)(?:(?::?-|,)([^}]*))?\}|\$(\w+)")
 _BRIDGE_SECTIONS = ("model", "mixed_precision", "comm_overlap", "optimizer", "ddp", "train")
@@ -66,7 +67,7 @@ class _Reader:
 
         def value(match: re.Match[str]) -> str:
             name, default = match[1] or match[3], match[2]
-            if name in self.variables and not SECRET.search(name):
+            if name in self.variables and not marks_a_secret(name):
                 return self.variables[name] or default or ""
             return Unknown(place, match[0], name).mark if default is None else default
 

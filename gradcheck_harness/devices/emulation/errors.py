@@ -24,5 +24,5 @@ class FreedMemory(Refused):
         )
 
 
-class Gap(AttributeError):
+class EmulationGap(AttributeError):
     """Something that the emulation lacks. `hasattr` takes it for absent."""

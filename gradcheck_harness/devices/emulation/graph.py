@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .allocations import Allocation
-from .errors import FreedMemory, Gap, Refused
+from .errors import EmulationGap, FreedMemory, Refused
 from .hosts import Sides
 from .pool import Block, Pool
 from .recording import Operation, Recorder
@@ -34,7 +34,7 @@ class Graph:
 
     def __getattr__(self, name: str) -> Any:
         if hasattr(_REAL, name):
-            raise Gap(f"CUDAGraph.{name}")
+            raise EmulationGap(f"CUDAGraph.{name}")
         raise AttributeError(f"'CUDAGraph' object has no attribute {name!r}")
 
     def reset(self) -> None:

@@ -24,7 +24,8 @@ from .errors import HostRead, Refused
 from .trees import leaves
 
 _HARNESS = str(Path(__file__).parents[2])
-_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__, Tensor.__format__)
+_READS = ("tolist", "numpy", "__array__", "__repr__", "__format__")
+"""By their names, since a script's recorder replaces these methods."""
 _MOVES = (Tensor.to, Tensor.cpu, Tensor.type_as)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _IS_CUDA = (Tensor.is_cuda.__get__, Tensor.is_cpu.__get__)  # type: ignore[attr-defined]
@@ -58,7 +59,7 @@ class Sides(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not self.tracking:
-            if self.capturing and func in (*_READS, Tensor.cpu):
+            if self.capturing and getattr(func, "__name__", "") in (*_READS, "cpu"):
                 raise HostRead(func.__name__)
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
@@ -73,7 +74,8 @@ class Sides(TorchFunctionMode):
         if to_host:
             return self._on_host(func, args, kwargs)
         if self.capturing:
-            if func in _READS or (func in _FROM_DATA and not isinstance(args[-1], Tensor)):
+            is_read = getattr(func, "__name__", "") in _READS
+            if is_read or (func in _FROM_DATA and not isinstance(args[-1], Tensor)):
                 raise HostRead(func.__name__)
             if func is functional.one_hot:
                 return _one_hot(*args, **kwargs)

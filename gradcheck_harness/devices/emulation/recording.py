@@ -1,7 +1,7 @@
 """What capture does with each operation: refuse it, or rehearse it and put it on record."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import waits
 from .allocations import Allocation, allocation_of
-from .errors import Gap, HostRead, Refused
+from .errors import EmulationGap, HostRead, Refused
 from .hosts import Sides
 from .pool import Pool, address, in_pool
 from .trees import leaves, mapped
@@ -26,7 +26,23 @@ class Operation(NamedTuple):
     with_grad: bool
 
 
+class Witness:
+    """Is told which tensors from before a capture its operations use. This one does nothing."""
+
+    def is_watching(self) -> bool:
+        """Return False for operations that are not the code's under test."""
+        return True
+
+    def is_on_device(self, tensor: Tensor) -> bool:
+        """Return whether a tensor without dimensions is known to be the device's."""
+        return False
+
+    def borrowed(self, allocation: Allocation, tensor: Tensor) -> None: ...
+
+
 class Recorder(TorchDispatchMode):
+    witness: ClassVar[Witness] = Witness()
+
     def __init__(self, pool: Pool, sides: Sides) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.operations: list[Operation] = []
@@ -47,7 +63,7 @@ class Recorder(TorchDispatchMode):
 
     def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func.namespace == "c10d":
-            raise Gap("communication between ranks inside a graph")
+            raise EmulationGap("communication between ranks inside a graph")
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         if func is _aten.lift_fresh.default:  # a list or a number of Python's, as in x[[1, 2]]
@@ -121,10 +137,11 @@ class Recorder(TorchDispatchMode):
             return leaf.detach().clone()  # a kernel takes it by value
         if _is_sparse(leaf):
             return leaf.detach()
-        if _memory(leaf) and not in_pool(leaf):
-            if not leaf.dim() and not self._sides.tracking:
+        if _memory(leaf) and not in_pool(leaf) and self.witness.is_watching():
+            if not (leaf.dim() or self._sides.tracking or self.witness.is_on_device(leaf)):
                 return leaf.detach()  # perhaps on the host
-            self.borrowed[allocation_of(leaf.untyped_storage())] = leaf.shape
+            self.borrowed[allocation := allocation_of(leaf.untyped_storage())] = leaf.shape
+            self.witness.borrowed(allocation, leaf)
         return address(leaf)
 
 

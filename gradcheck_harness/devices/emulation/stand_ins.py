@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from . import streams
-from .errors import Gap
+from .errors import EmulationGap
 from .graph import Graph, capture
 from .hosts import Sides, synchronize
 from .pool import Pool, address
@@ -32,7 +32,7 @@ class _Partial(SimpleNamespace):
         real = vars(self).get("_real")
         if real is not None:
             getattr(real, name)  # a name that it lacks too is the file's own mistake
-        raise Gap(f"{self._title}.{name}")
+        raise EmulationGap(f"{self._title}.{name}")
 
 
 def _nothing(*_: object, **__: object) -> None: ...
@@ -162,10 +162,10 @@ class _Absent(type):
     """A class with no instances, which is all that `isinstance` and annotations need."""
 
     def __call__(cls, *_: object, **__: object) -> None:
-        raise Gap(f"TE's {cls.__name__}")
+        raise EmulationGap(f"TE's {cls.__name__}")
 
     def __getattr__(cls, name: str) -> Any:
-        raise Gap(f"TE's {cls.__name__}.{name}")
+        raise EmulationGap(f"TE's {cls.__name__}.{name}")
 
 
 class _TransformerEngine:

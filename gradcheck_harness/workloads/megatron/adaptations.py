@@ -8,14 +8,18 @@ from functools import partial, partialmethod
 from types import ModuleType
 from typing import Any
 
+from ...cases.megatron.graphs import impl_of
 from ...cases.megatron.job import Flags
 from ...cases.megatron.of_case import recipe_of
 from ...devices.cuda import swap_in
 from ...devices.emulation.loader import te_function
+from ...devices.machine import installed_version
 from ...errors import Unsupported
+from ...gaps import Gap
 from ...sources.files import GraphSource
+from ...sources.releases import NEWEST_TESTED, predates
+from ..script.imports import after_import
 from ..script.link import Link
-from ..script.startup import after_import
 from ..stack.fp8 import require_recipe
 from .builds import adapt_builds
 
@@ -30,13 +34,13 @@ def adapt(flags: Flags, source: GraphSource | None, link: Link) -> None:
             require_recipe(recipe)
         _sleep_while_waiting()
     adapt_builds(flags)
-    after_import("megatron.core.tensor_parallel.layers", partial(_do_without_apex, link))
+    after_import("megatron.core.tensor_parallel.layers", partial(_do_without_apex, flags, link))
     after_import("triton.runtime.autotuner", _tune_alike)
     after_import("torch._inductor.config", _compile_in_this_process)
     if source and source.is_swapped:
         if "--delay-wgrad-compute" in flags and "backward_dw" not in source.names():
             raise Unsupported(f"the graph.py of {source.name} has no delayed weight gradients")
-        swap = partial(_swap, partial(_make_graphs, source, link.order.emulated))
+        swap = partial(_swap, partial(_make_graphs, source, link))
         after_import("transformer_engine.pytorch.graph", swap)
 
 
@@ -47,7 +51,7 @@ def _sleep_while_waiting() -> None:
     driver.cuDevicePrimaryCtxSetFlags_v2(0, _CU_CTX_SCHED_BLOCKING_SYNC)
 
 
-def _do_without_apex(link: Link, layers: Any) -> None:
+def _do_without_apex(flags: Flags, link: Link, layers: Any) -> None:
     """Only Megatron's own linear layers need it for fused accumulation. TE's keep theirs."""
     if getattr(layers, "_grad_accum_fusion_available", True):
         return
@@ -55,7 +59,10 @@ def _do_without_apex(link: Link, layers: Any) -> None:
 
     def build_unfused(layer: Any, build: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         build(layer, *args, **kwargs)
-        link.remarks.notes += [_NO_APEX] * layer.gradient_accumulation_fusion
+        if layer.gradient_accumulation_fusion and impl_of(flags) == "full_iteration":
+            link.remarks.gaps.append(Gap("flag", _NO_APEX))  # Only this graph holds that layer.
+        elif layer.gradient_accumulation_fusion:
+            link.remarks.notes.append(_NO_APEX)
         layer.gradient_accumulation_fusion = False
 
     for linear in (layers.ColumnParallelLinear, layers.RowParallelLinear):
@@ -78,11 +85,16 @@ def _swap(function: object, graph: ModuleType) -> None:
         setattr(home, _NAME, function)
 
 
-def _make_graphs(source: GraphSource, emulated: bool, *args: Any, **given: Any) -> Any:
-    """Megatron picks its arguments by the installed TE's version, and an older file lacks some."""
-    make = te_function(source) if emulated else swap_in(source.code())[_NAME]
+def _make_graphs(source: GraphSource, link: Link, *args: Any, **given: Any) -> Any:
+    """Call the source's function without the arguments that it lacks, if it is an older release.
+
+    Megatron picks its arguments by the installed TE's version. Any other file gets them all, since
+    one that has renamed an argument would break the real job too.
+    """
+    make = te_function(source) if link.order.emulated else swap_in(source.code())[_NAME]
     offered = inspect.signature(make).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in offered.values()):
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in offered.values())
+    if takes_any or not (source.is_release and predates(source.name, _installed_release())):
         return make(*args, **given)
     if (
         len(set(given.get("_num_layers_per_chunk", ()))) > 1
@@ -94,4 +106,11 @@ def _make_graphs(source: GraphSource, emulated: bool, *args: Any, **given: Any) 
         if len(set(switches)) > 1:
             raise Unsupported(f"the graph.py of {source.name} has one FP8 switch for all layers")
         given["fp8_enabled"] = switches[0]
+    for name in sorted(given.keys() - offered.keys()):
+        text = f"The graph.py of {source.name} has no `{name}`, so it ran without that argument."
+        link.remarks.gaps.append(Gap("argument", text))
     return make(*args, **{name: value for name, value in given.items() if name in offered})
+
+
+def _installed_release() -> str:
+    return installed_version("transformer-engine") or NEWEST_TESTED

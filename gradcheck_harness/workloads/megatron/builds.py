@@ -10,7 +10,7 @@ from types import ModuleType
 
 from ...cases.megatron.graphs import recomputed
 from ...cases.megatron.job import Flags
-from ..script.startup import after_import
+from ..script.imports import after_import
 
 _DISCARD_THEIR_OUTPUT = {"layernorm", "mla_up_proj", "moe_act"}
 

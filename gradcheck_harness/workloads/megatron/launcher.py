@@ -17,6 +17,7 @@ from ...cases.megatron.of_case import job_of, ranks_for
 from ...sources.files import GraphSource
 from ..script import start
 from ..script.messages import Order
+from ..script.runs import Caches
 from ..script.startup import on_shared_gpu
 from . import rank
 
@@ -24,14 +25,21 @@ _OF_OTHER_LAUNCHERS = ("TORCHELASTIC_", "SLURM_")
 
 
 def become_launcher(
-    case: Case, source: GraphSource | None, order: Order, launch: Launch, folder: Path
+    case: Case,
+    source: GraphSource | None,
+    order: Order,
+    launch: Launch,
+    folder: Path,
+    caches: Caches,
 ) -> NoReturn:
     """End with the status of the first rank to fail. The guardian then ends the others."""
     job, ranks = job_of(case), ranks_for(case)
     flags = job.flags if order.run == "graphed" else without_graphs(job.flags)
     entry = str(Path(case.entry).absolute()) if case.entry else ""
     import_path = [str(Path(p).absolute()) for p in sys.path]
-    task = rank.Task(order, flags, entry, source, import_path, shifts_within_steps(job.flags))
+    task = rank.Task(
+        order, flags, entry, source, import_path, shifts_within_steps(job.flags), caches
+    )
     (folder / rank.TASK).write_bytes(pickle.dumps(task))
 
     # This process holds the port from the start, or a job beside this one could take it.

@@ -14,9 +14,12 @@ from ...errors import Unsupported
 from ...judge.exceptions import root_cause
 from ...sources.files import GraphSource
 from ..script.agent import linked
+from ..script.files import protect_this_process
+from ..script.imports import after_import
 from ..script.link import Link
 from ..script.messages import Order
-from ..script.startup import after_import
+from ..script.runs import Caches
+from ..script.startup import announce_secrets
 from . import adaptations
 from .steps import Steps
 
@@ -31,10 +34,14 @@ class Task(NamedTuple):
     source: GraphSource | None
     import_path: list[str]
     shifts_within_steps: bool
+    caches: Caches
 
 
 def main(folder: str) -> NoReturn:
     task: Task = pickle.loads(Path(folder, TASK).read_bytes())
+    if task.caches is not None:
+        protect_this_process(Path(folder), task.caches)
+    announce_secrets(Path(folder))
     link = linked(Path(folder), task.order)
     link.become_rank()
     try:

@@ -24,7 +24,7 @@ _FORWARD = "forward_step_func"
 
 class Steps:
     def __init__(self, link: Link, scales_loss: bool, shifts_within_steps: bool) -> None:
-        self._link, self._graphs = link, Graphs(link, [])
+        self._link, self._graphs = link, Graphs(link)
         self._role: Role = "scaled" if scales_loss else "value"
         self._random, self._shifts_within_steps = RandomStates(link), shifts_within_steps
 
@@ -49,11 +49,14 @@ class Steps:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # as Megatron's own logging is about to
         self._take(tensors.weights(tensors.parameters(chunks)), "weight")
+        state = tensors.optimizer_state(optimizer, tensors.parameters(chunks))
+        self._take(state, "state", "optimizer")
         self._take(tensors.buffers(chunks), "state", "attribute")
         self._take_losses(result[0], "")
         link.remarks.first_capture = link.remarks.first_capture or step * self._graphs.any_captured
         link.recorder.end_step()
         if step == link.order.request.last_step:
+            link.remarks.gaps += self._graphs.uses.gaps()
             link.finish(at_limit=True)
             os._exit(0)  # with a pipeline, Megatron's orderly exit can hang
         return result

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
 from ...cases.limits import MAX_LAYERS
-from ..script.steps import Named, gradient_in, local
+from ..script.optimizer_state import state_of
+from ..script.tensors import Named, gradient_in, local
 
 _GRADIENTS = ("main_grad", "decoupled_grad", "grad")
 _LAYER = re.compile(r"(?:^|\.)decoder\.layers\.(\d+)")
@@ -50,6 +52,20 @@ def weights(named: Named) -> Named:
     main = {name: getattr(parameter, "main_param", parameter) for name, parameter in named.items()}
     owned = {name: local(tensor) for name, tensor in main.items() if tensor is not None}
     return owned or {name: local(parameter) for name, parameter in named.items()}
+
+
+def optimizer_state(optimizer: Any, named: Named) -> Named:
+    """Return the state of the torch optimizers inside Megatron's, by the parameters they train."""
+    wrappers = getattr(optimizer, "chained_optimizers", [optimizer])
+    copies = {
+        name: getattr(parameter, "main_param", parameter) for name, parameter in named.items()
+    }
+    owned = {name: copy for name, copy in copies.items() if copy is not None}
+    found: Named = {}
+    for number, wrapper in enumerate(wrappers, 1):
+        for name, tensor in state_of([getattr(wrapper, "optimizer", None)], owned).items():
+            found[f"{name} of optimizer {number}" if name in found else name] = local(tensor)
+    return found
 
 
 def _named(

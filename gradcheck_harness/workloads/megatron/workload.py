@@ -2,43 +2,76 @@
 
 import hashlib
 from collections.abc import Generator
+from contextlib import closing, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from ...cases.case import Case
 from ...cases.launch import Launch
+from ...devices.engine import Engine
 from ...errors import UsageError
 from ...failure import Run
 from ...judge.recorder import Request
 from ...judge.recording import Recording
+from ...judge.results import CaseResult
 from ...judge.trial import Progress
 from ...judge.workload import Program
 from ...sources.files import GraphSource
 from ..script.messages import Order
-from ..script.runs import Running, Runs, recordings
+from ..script.methods import best_method
+from ..script.runs import Retry, Running, Runs, recordings
 from .launcher import become_launcher
 
 
 class MegatronWorkload(Program):
-    def begin(self, source: GraphSource | None) -> None:
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._runs = Runs()
+
+    def begin(self, case: Case, launch: Launch, source: GraphSource | None) -> None:
+        """Our own entry writes nothing. The user's may, and so its runs are protected."""
         self._runs, self._source = Runs(), source
+        if case.entry:
+            # A checkout compiles its dataset helper there, once for all runs.
+            helper = Path(case.entry).resolve().parent / "megatron/core/datasets"
+            built = {"megatron": str(helper)} if (helper / "Makefile").exists() else {}
+            self._runs = Runs(best_method(), built)
+
+    def with_files(self, result: CaseResult) -> CaseResult:
+        return result if self._runs.method == "none" else self._runs.with_files(result)
 
     def record(
         self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
     ) -> Recording:
-        [recording] = recordings(self._running(case, launch, run, request, progress))
+        try:
+            [recording] = recordings(self._running(case, launch, run, request, progress))
+        except Retry:
+            return self.record(case, launch, run, request, progress)
         return recording
 
     def record_both(
         self, case: Case, launch: Launch, request: Request, progress: Progress
     ) -> Generator[Recording, None, None]:
-        if not launch.has_room_for_both:
+        # Without an overlay, each run would see the other's new files.
+        if not launch.has_room_for_both or self._runs.method not in ("none", "overlay"):
             return super().record_both(case, launch, request, progress)
-        return recordings(
+        return self._side_by_side(case, launch, request, progress)
+
+    def _side_by_side(
+        self, case: Case, launch: Launch, request: Request, progress: Progress
+    ) -> Generator[Recording, None, None]:
+        left: list[Run] = ["eager", "graphed"]
+        both = recordings(
             self._running(case, launch, "eager", request, lambda *_: None),
             self._running(case, launch, "graphed", request, progress),
         )
+        with suppress(Retry), closing(both):
+            for recording in both:
+                left.pop(0)
+                yield recording
+        for run in left:
+            yield self.record(case, launch, run, request, progress)
 
     def _running(
         self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial, wraps
+from math import inf
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from .graphs import Graphs, Samples
-from .startup import after_import
+from .imports import after_import
 
 _NAME = "make_graphed_callables"
 _TE_GRAPH = "transformer_engine.pytorch.graph"
@@ -30,11 +31,11 @@ def watch_callables(graphs: Graphs, replace: bool) -> None:
                 return stand_in(given)
             for onlooker in graphs.onlookers:
                 onlooker.making_callables(_samples(given))
-            graphs.in_callables = True
             try:
-                return real(*args, **kwargs)
+                # With an order, TE captures forward and backward graphs in turns.
+                with graphs.making_callables(inf if given.get("_order") else len(_listed(given))):
+                    return real(*args, **kwargs)
             finally:
-                graphs.in_callables = False
                 for onlooker in graphs.onlookers:
                     onlooker.made_callables()
 

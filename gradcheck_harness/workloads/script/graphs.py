@@ -1,7 +1,8 @@
 """Every capture and replay of the process: whose it is, and what must be recorded with it."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
 from types import ModuleType
@@ -10,13 +11,16 @@ from typing import Any, Literal
 import torch
 
 from ...judge.digest import prepare_for_capture
+from .compiler import uncompiled
+from .imports import after_import
 from .link import Link
-from .places import Place, frames, here
-from .startup import after_import
+from .places import Place, frames, here, user_frames
+from .uses import Use, Uses
 
 Maker = Literal["hand", "callables", "compiler", "tuner"]
 Samples = list[tuple[torch.nn.Module, Any]]
 """The modules that are given to `make_graphed_callables`, with their sample arguments."""
+_NAMED_CALLERS = 4
 _MAKERS: dict[str, Maker] = {
     "/torch/_inductor/cudagraph_trees.py": "compiler",
     "/torch/_inductor/compile_fx.py": "compiler",
@@ -28,8 +32,13 @@ _MAKERS: dict[str, Maker] = {
 
 @dataclass(eq=False)
 class Capture:
+    """One graph of the script's."""
+
     maker: Maker
     place: Place
+    use: Use
+    preparations: list[Callable[[], None]] = field(default_factory=list)
+    """What the recorder does just before each replay."""
     actions: list[Callable[[], None]] = field(default_factory=list)
     """What Python would have recorded, had it run at a replay."""
 
@@ -54,6 +63,8 @@ class Onlooker:
 
     def replaying(self, capture: Capture) -> None: ...
 
+    def replayed(self, capture: Capture) -> None: ...
+
     def optimizing(self, optimizer: torch.optim.Optimizer, capture: Capture | None) -> None:
         """In Python, and so in a captured step only once."""
 
@@ -62,21 +73,50 @@ class Onlooker:
 
     def new_parameters(self, parameters: list[torch.Tensor]) -> None: ...
 
+    def finishing(self) -> None:
+        """Called before the process sends its remarks."""
+
 
 class Graphs:
-    def __init__(self, link: Link, onlookers: list[Onlooker]) -> None:
-        self._link, self.onlookers = link, onlookers
+    """It patches torch's classes of graphs, and tells its onlookers what they do."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.onlookers: list[Onlooker] = []
+        self.uses = Uses()
         self.current: Capture | None = None
-        self.in_callables = False
-        self.any_captured = False
+        self.in_callables = self.is_unseen = False
+        self.any_captured = self.any_replayed = False
         self.new_replays: Counter[str] = Counter()
         """Since the last optimizer call. Those after the last of all prove nothing."""
-        self.never_replayed: dict[str, bool] = {}
-        graph = torch.cuda.CUDAGraph
-        for name in ("capture_begin", "capture_end", "replay"):
-            setattr(graph, name, _around(getattr(graph, name), getattr(self, f"_{name}")))
+        self._forwards_to_come: float = 0
+        # The second is torch's class for any accelerator, which older releases lack.
+        kinds = torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None)
+        for kind in filter(None, kinds):
+            if kind is kinds[0] or not issubclass(kind, kinds[0]):
+                for name in ("capture_begin", "capture_end", "replay"):
+                    setattr(kind, name, _around(getattr(kind, name), getattr(self, f"_{name}")))
         if link.order.run != "graphed":
             after_import("torch._inductor.cudagraph_trees", _skip_compiled_graphs)
+            after_import("torch._dynamo.variables.optimizer", _assume_static_gradients)
+
+    @contextmanager
+    def making_callables(self, forwards: float) -> Iterator[None]:
+        """Surround `make_graphed_callables`, whose first `forwards` captures are forward graphs."""
+        self.in_callables, self._forwards_to_come = True, forwards
+        try:
+            yield
+        finally:
+            self.in_callables = False
+
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        """Surround the recorder's own work in a capture, whose reads are not the script's."""
+        self.is_unseen = True
+        try:
+            yield
+        finally:
+            self.is_unseen = False
 
     def now_or_at_replay(self, action: Callable[[], None]) -> None:
         if self.current:
@@ -91,19 +131,30 @@ class Graphs:
         return next((m for f in files for end, m in _MAKERS.items() if f.endswith(end)), "hand")
 
     def _capture_begin(self, graph: Any, begin: Callable[[], None]) -> None:
-        capture = graph.gradcheck_capture = Capture(self._maker(), here())
+        maker = self._maker()
+        capture = graph.gradcheck_capture = Capture(maker, here(), self._new_use(maker))
         if capture.maker in ("compiler", "tuner"):
             self.any_captured |= capture.maker == "compiler"
             return begin()
         self._refuse_unfit(capture)
         prepare_for_capture(_device(self._link))
         self.any_captured = True
-        self.never_replayed.setdefault(capture.label, True)
         begin()
         self.current = capture
         for onlooker in self.onlookers:
             onlooker.capturing(capture)
         return None
+
+    def _new_use(self, maker: Maker) -> Use:
+        if maker in ("compiler", "tuner"):
+            use = Use("torch.compile", must_replay=False)
+        else:
+            places = list(dict.fromkeys(str(Place.of(frame)) for frame in user_frames()))
+            callers = f" (called from {', '.join(places[1:_NAMED_CALLERS])})" if places[1:] else ""
+            use = Use("".join(places[:1]) + callers, maker == "hand" or self._forwards_to_come > 0)
+            self._forwards_to_come -= 1
+        self.uses.all.append(use)
+        return use
 
     def _refuse_unfit(self, capture: Capture) -> None:
         order = self._link.order
@@ -128,6 +179,8 @@ class Graphs:
         for onlooker in self.onlookers if capture else ():
             onlooker.closing(graph.gradcheck_capture)
         end()
+        if capture and capture.maker == "callables" and capture.use.leaves:
+            capture.use.must_replay = False
         for onlooker in self.onlookers if capture else ():
             onlooker.captured(graph.gradcheck_capture)
 
@@ -140,11 +193,19 @@ class Graphs:
                 "The script's torch.compile replays graphs in a way that cannot be turned off from "
                 'outside. Give the same training without graphs as --eager "COMMAND".'
             )
-        for onlooker in self.onlookers if capture.maker != "compiler" else ():
+        if capture.use.site == self._link.order.request.skipped_graphs:
+            return None
+        onlookers = self.onlookers if capture.maker != "compiler" else []
+        for preparation in capture.preparations:
+            preparation()
+        for onlooker in onlookers:
             onlooker.replaying(capture)
         replay()
+        for onlooker in onlookers:
+            onlooker.replayed(capture)
+        self.any_replayed = True
         self.new_replays[capture.label] += 1
-        self.never_replayed[capture.label] = False
+        self.uses.note_replay(capture.use)
         for action in capture.actions:
             action()
         return None
@@ -159,7 +220,7 @@ def _around(method: Callable[..., None], watch: Callable[..., None]) -> Callable
     def watched(graph: Any, *args: Any, **kwargs: Any) -> None:
         watch(graph, lambda: method(graph, *args, **kwargs))
 
-    return watched
+    return uncompiled(watched)
 
 
 def _skip_compiled_graphs(trees: ModuleType) -> None:
@@ -173,3 +234,11 @@ def _skip_compiled_graphs(trees: ModuleType) -> None:
         return manager.ids_to_funcs[function].model(inputs)
 
     trees.CUDAGraphTreeManager._run = run
+
+
+def _assume_static_gradients(optimizer_tracing: ModuleType) -> None:
+    """To compile an optimizer, Dynamo asks the graph that ran last whether it holds each gradient.
+
+    Without graphs there is none to ask. The answer decides only whether a hint is logged.
+    """
+    vars(optimizer_tracing)["_is_static_for_cudagraphs"] = lambda _: True

@@ -1,36 +1,40 @@
 """Running a command so that none of its processes outlives it, or the worker, or the controller.
 
 A guardian process stands between. Every orphan of the command becomes its child, and it kills them
-all when its line to the worker closes, as that does even after `kill -9`.
+all when its line to the worker closes, as that does even after `kill -9`. It also holds the shield
+that protects the user's files, and lifts it once the last process has ended.
 """
 
 import ctypes
 import os
-import shutil
 import signal
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import NoReturn
 
 import psutil
+
+from ...protection import Writes
+from ...protection.shield import Shield
 
 _PR_SET_CHILD_SUBREAPER = 36
 _ROLL_CALL_SECONDS = 0.02
 
 
 class Guardian:
-    def __init__(self, become_command: Callable[[], NoReturn], log: int, scratch: Path) -> None:
-        """The guardian removes `scratch` at its end."""
+    def __init__(self, become_command: Callable[[], NoReturn], log: int, shield: Shield) -> None:
+        self.writes: Writes = {}
+        """What the command wrote, which is known after `close`."""
         self.channel, theirs = Pipe()
         """Gives the command's exit code, or minus its signal."""
         if not (pid := os.fork()):
             self.channel.close()
-            _guard(become_command, theirs, log, scratch)
+            _guard(become_command, theirs, log, shield)
         theirs.close()
+        shield.release()
         self._pid = pid
 
     def processes(self) -> list[psutil.Process]:
@@ -48,12 +52,15 @@ class Guardian:
     def close(self) -> None:
         with suppress(OSError):  # a run that was started later holds the line open
             self.channel.send(None)
-        self.channel.close()
+        with suppress(OSError, EOFError), self.channel:
+            while not isinstance(last := self.channel.recv(), dict):  # The exit code comes first.
+                pass
+            self.writes = last
         os.waitpid(self._pid, 0)
 
 
 def _guard(
-    become: Callable[[], NoReturn], channel: Connection, log: int, scratch: Path
+    become: Callable[[], NoReturn], channel: Connection, log: int, shield: Shield
 ) -> NoReturn:
     try:
         os.setsid()  # so that it survives the killing of the worker's group
@@ -63,11 +70,21 @@ def _guard(
         if not (command := os.fork()):
             channel.close()
             os.setsid()  # a wrapper's `kill 0` then spares the guardian
+            shield.enter()
             become()
-        _watch(command, channel)
-        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+                signal.signal(number, signal.SIG_IGN)  # Its end follows the worker's, in order.
+            shield.serve()
+            _watch(command, channel)
+        finally:
+            _kill_descendants()
+            writes = shield.lift()
+        with suppress(OSError):  # The worker has been killed.
+            channel.send(writes)
     except BaseException:
         traceback.print_exc()
+        os._exit(1)
     os._exit(0)
 
 
@@ -77,6 +94,9 @@ def _watch(command: int, channel: Connection) -> None:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == command:
                     channel.send(os.waitstatus_to_exitcode(ended[1]))
+
+
+def _kill_descendants() -> None:
     while left := psutil.Process().children(recursive=True):
         for process in left:
             with suppress(psutil.Error):

@@ -6,27 +6,32 @@ import sys
 import traceback
 from contextlib import suppress
 from dataclasses import replace
-from multiprocessing.connection import Client, Connection
+from functools import cached_property
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from ...failure import Failure
+from ...gaps import Gap
 from ...judge.exceptions import as_data
 from ...judge.recorder import Key, Recorder, Remarks, Step
 from ...judge.recording import Packed
-from . import messages
-from .messages import Failed, Finished, Hello, Lacks, Names, Order, Welcome
-from .startup import number_in
+from ...judge.results import AT_END
+from . import channel
+from .inventory import Inventory
+from .messages import Failed, Finished, FirstInventory, Hello, Lacks, Order, Welcome
+from .seeds import launched_rank, number_in
 
 _NO_GPU = re.compile("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|_cuda_setDevice")
+_SPACE_HINT = "Unless --in-place is set, what a script writes goes to TMPDIR, which needs room."
 _NEVER_CALL_THE_SCRIPT = tuple(
     f"gradcheck_harness/{module}.py"
     for module in (
         "judge/snapshot",
         "judge/recorder",
-        "workloads/script/names",
+        *(f"workloads/script/{name}" for name in ("names", "samples", "state", "optimizer_state")),
         "workloads/megatron/tensors",
     )
 )
@@ -37,15 +42,28 @@ class Link:
 
     def __init__(self, folder: Path, order: Order) -> None:
         self._folder, self.order = folder, order
+        self._channel: Connection | None = None
         self.reset()
 
     def reset(self) -> None:
         """A forked child has recorded nothing."""
         self.recorder = Recorder(0, self.order.request, self._deliver)
-        self.names: Names = []
-        self.first_names: Names = []
+        self.inventory = Inventory()
         self.finished = False
-        self._channel: Connection | None = None
+        vars(self).pop("first_inventory", None)
+        if self._channel:  # or the worker would not notice the parent's death
+            self._channel.close()
+        self._channel = None
+
+    @cached_property
+    def first_inventory(self) -> Inventory | None:
+        """What the same process found in the first run, or None in that run."""
+        found: Inventory | None = self.tell(FirstInventory(self.rank))
+        return found
+
+    @property
+    def rank(self) -> int:
+        return self.recorder.rank if self.is_rank else _place_in_group()[0]
 
     @property
     def remarks(self) -> Remarks:
@@ -57,31 +75,39 @@ class Link:
 
     def become_rank(self) -> None:
         rank, world_size = _place_in_group()
-        self._channel = self._connect()
+        self._channel = channel.connect(self._folder)
         self.send(Hello(os.getpid(), rank, world_size))
-        welcome: Welcome = messages.receive(self._channel)
+        welcome: Welcome = channel.receive(self._channel)
         self.recorder.rank, self.recorder.step = rank, welcome.next_step
-        self.first_names = welcome.names
+        self.first_inventory = welcome.inventory
         if welcome.next_step > 1:
+            welcome.remarks.updates_by_hand |= self.remarks.updates_by_hand
             welcome.remarks.stray_write = welcome.remarks.stray_write or self.remarks.stray_write
             self.recorder.remarks = welcome.remarks
 
     def send(self, message: object) -> None:
         assert self._channel is not None
-        messages.send(self._channel, message)
+        channel.send(self._channel, message)
+
+    def tell(self, message: object) -> Any:
+        """Send a message without being a rank. Return the answer, or None if the run is over."""
+        with suppress(OSError, EOFError):
+            return channel.ask(self._folder, message)
+        return None
 
     def finish(self, at_limit: bool) -> None:
         self.finished = True
         if self.order.run == "graphed" and not self.remarks.replays:
-            self.remarks.notes.append(f"Rank {self.recorder.rank} replayed no graph.")
-        self.send(Finished(self.recorder.finish(), self.names, at_limit))
+            text = f"Rank {self.recorder.rank} replayed no graph."
+            self.remarks.gaps.append(Gap("idle graph", text))
+        self.send(Finished(self.recorder.finish(), self.inventory, at_limit))
         if at_limit and self._channel:
             _flush_output()
             with suppress(EOFError):
                 self._channel.recv_bytes()
 
     def report(self, error: BaseException) -> None:
-        raised = as_data(error, self.order.run, rank=self._rank())
+        raised = as_data(error, self.order.run, rank=self.rank)
         failure = raised.failure
         if _is_ours(error):
             text = (
@@ -89,6 +115,8 @@ class Link:
                 "gradcheck-harness, and not of the script."
             )
             failure = Failure("usage", rank=failure.rank, text=text)
+        elif "No space left" in failure.text:
+            failure = replace(failure, text=f"{failure.text.rstrip('.')}. {_SPACE_HINT}")
         elif self.order.emulated and _NO_GPU.search(failure.text):
             hint = (
                 "Without a GPU, the script must keep its tensors on the CPU, as with "
@@ -99,7 +127,7 @@ class Link:
 
     def refuse(self, text: str) -> NoReturn:
         """End the run. The script could catch an exception, and go on without graphs."""
-        self._fail(Failure("usage", run=self.order.run, rank=self._rank(), text=text), "")
+        self._fail(Failure("usage", run=self.order.run, rank=self.rank, text=text), "")
         os._exit(1)
 
     def lack(self, text: str) -> NoReturn:
@@ -107,23 +135,20 @@ class Link:
         os._exit(1)
 
     def keeps(self, key: Key, any_step: bool = False) -> bool:
-        """Return whether the whole tensor is wanted."""
-        request = self.order.request
-        wanted = bool(request.whole) if any_step else self.recorder.step in request.whole
-        return wanted and key.role != "start" and (request.keys is None or key[:3] in request.keys)
+        """Return whether the whole tensor is wanted, for the open step or the one after it."""
+        request, step = self.order.request, self.recorder.step
+        is_soon = step in request.whole or step + 1 in request.whole
+        if not (request.whole if any_step else is_soon):
+            return False
+        is_needed = key.role != "start" or request.has_tolerance
+        spellings = key[:3], (key.name + AT_END, key.kind, key.rank)
+        return is_needed and (request.keys is None or any(s in request.keys for s in spellings))
 
     def _fail(self, failure: Failure, trace: str) -> None:
         self.finished = True
         _flush_output()
         with suppress(OSError):  # the run is over
-            messages.send(self._channel or self._connect(), Failed(failure, trace))
-
-    def _rank(self) -> int:
-        return self.recorder.rank if self.is_rank else _place_in_group()[0]
-
-    def _connect(self) -> Connection:
-        with messages.socket_in(self._folder) as address:
-            return Client(address)
+            channel.send(self._channel or channel.connect(self._folder), Failed(failure, trace))
 
     def _deliver(self, step: Step) -> None:
         self.send((step._replace(whole=None), None if step.whole is None else Packed(step.whole)))
@@ -139,7 +164,7 @@ def _is_ours(error: BaseException) -> bool:
 def _place_in_group() -> tuple[int, int]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return number_in("RANK", 0), number_in("WORLD_SIZE", 1)
+    return launched_rank(), number_in("WORLD_SIZE") or 1
 
 
 def _flush_output() -> None:

@@ -15,14 +15,19 @@ import psutil
 
 from ...errors import Unsupported
 from ...failure import Failure
+from ...gaps import Gap
 from ...judge.recorder import Remarks, Step
 from ...judge.recording import Recording
-from . import messages
+from ...judge.script_wording import NO_PROGRAM, some_of
+from ...redaction import remember
+from .channel import NoProgram, Secrets, receive, send, socket_in
 from .guardian import Guardian
 from .hangs import culprit
-from .messages import Failed, Finished, Hello, Lacks, Names, Stepping, Welcome
+from .inventory import Inventory
+from .messages import Failed, Finished, FirstInventory, Hello, Lacks, Stepping, Welcome
 
 _GRACE_SECONDS = 5.0  # for other ranks to follow the first, and for a script to tidy up
+_SECONDS_BETWEEN_PAUSES = 1.0
 _FOLLOWS_ANOTHER = re.compile(r"ChildFailedError|Dist\w*Error|gloo|NCCL|SignalException")
 Wait = tuple[list[Any], float]
 """What to wait for, and until when. The answer is those that are ready: none once it is late."""
@@ -32,29 +37,34 @@ Wait = tuple[list[Any], float]
 class _Rank:
     pid: int = 0
     steps: int = 0
+    first_step: int = 1
+    """That of the process which now trains as this rank."""
     remarks: Remarks = field(default_factory=Remarks)
     training: bool = False
     at_limit: bool = False
 
 
 class Listener:
-    """`names` is filled by the first run, and read by later ones."""
+    """The first run fills `inventories`, by rank and first step, and later runs read them."""
 
     def __init__(
         self,
         folder: Path,
-        names: dict[int, Names],
+        inventories: dict[tuple[int, int], Inventory],
         on_step: Callable[[Step], None],
         on_stepping: Callable[[int], None],
+        on_pause: Callable[[], None],
     ) -> None:
-        self._folder, self._names = folder, names
-        self._on_step, self._on_stepping = on_step, on_stepping
+        self._folder, self._inventories = folder, inventories
+        self._on_step, self._on_stepping, self._on_pause = on_step, on_stepping, on_pause
+        self._of_other_processes: list[Remarks] = []
+        self._next_pause = 0.0
         self.recording = Recording()
         self.world_size = 1
         self.traces: dict[int, str] = {}
         """The first traceback of each rank."""
         self._server = socket.socket(socket.AF_UNIX)
-        with messages.socket_in(folder) as address:
+        with socket_in(folder) as address:
             self._server.bind(address)
         self._server.listen(socket.SOMAXCONN)
         self._channels: dict[Connection, int | None] = {}
@@ -83,8 +93,11 @@ class Listener:
                 *self._channels,
                 *[guardian.channel] * (code is None),
             ]
-            ready = yield sources, 0 if over else deadline
-            if not ready:
+            if time.monotonic() >= self._next_pause:
+                self._next_pause = time.monotonic() + _SECONDS_BETWEEN_PAUSES
+                self._on_pause()
+            ready = yield sources, 0 if over else min(deadline, self._next_pause)
+            if not ready and (over or time.monotonic() >= deadline):
                 break
             for source in ready:
                 if source is self._server:
@@ -106,7 +119,7 @@ class Listener:
     def _read(self, channel: Connection) -> None:
         number = self._channels[channel]
         try:
-            message = messages.receive(channel)
+            message = receive(channel)
         except (EOFError, OSError):
             del self._channels[channel]
             channel.close()
@@ -115,6 +128,9 @@ class Listener:
             return
         if isinstance(message, Hello):
             self._welcome(channel, message)
+        elif isinstance(message, Secrets | NoProgram | FirstInventory | Remarks):
+            with suppress(OSError):
+                send(channel, self._answer(message))
         elif isinstance(message, Failed):
             self._channels[channel] = None
             if not _FOLLOWS_ANOTHER.search(message.failure.exception):
@@ -129,13 +145,28 @@ class Listener:
         elif isinstance(message, Finished) and number is not None:
             rank, self._channels[channel] = self._ranks[number], None
             rank.training, rank.at_limit, rank.remarks = False, message.at_limit, message.remarks
-            self._names.setdefault(number, message.names)
+            self._inventories.setdefault((number, rank.first_step), message.inventory)
             self._heard = time.monotonic()
         else:
             step, packed = message
             self._ranks[step.rank].steps = step.number
             self.recording.receive(step := step._replace(whole=packed and packed.tensors))
             self._on_step(step)
+
+    def _answer(self, message: Secrets | NoProgram | FirstInventory | Remarks) -> object:
+        """Handle the message of a process that need not be a rank."""
+        if isinstance(message, FirstInventory):
+            return self._inventory_of(message.rank)
+        if isinstance(message, Secrets):
+            remember(message.values)
+        elif isinstance(message, NoProgram):
+            self._failures.append(Failure("usage", text=NO_PROGRAM))
+        else:
+            self._of_other_processes.append(message)
+        return None
+
+    def _inventory_of(self, rank: int) -> Inventory | None:
+        return self._inventories.get((rank, self._ranks.get(rank, _Rank()).steps + 1))
 
     def _welcome(self, channel: Connection, hello: Hello) -> None:
         rank = self._ranks.setdefault(hello.rank, _Rank())
@@ -148,10 +179,9 @@ class Listener:
             return
         self._channels[channel] = hello.rank
         self.world_size = max(self.world_size, hello.world_size)
-        names = [] if rank.steps else self._names.get(hello.rank, [])
-        rank.pid, rank.training = hello.pid, True
+        rank.pid, rank.training, rank.first_step = hello.pid, True, rank.steps + 1
         with suppress(OSError):  # its death shows at the next read
-            messages.send(channel, Welcome(rank.steps + 1, rank.remarks, names))
+            send(channel, Welcome(rank.first_step, rank.remarks, self._inventory_of(hello.rank)))
 
     def _fail(self, failure: Failure, rank: int | None) -> None:
         """A helper process may fail to no harm. A rank's failure ends the run."""
@@ -165,6 +195,16 @@ class Listener:
     def _gather_remarks(self) -> None:
         ranks = range(max(len(self.recording.remarks), 1 + max(self._ranks, default=0)))
         self.recording.remarks = [self._ranks.get(number, _Rank()).remarks for number in ranks]
+        first = self.recording.remarks[0]
+        for remarks in self._of_other_processes:
+            first.gaps += remarks.gaps
+            first.optimizer_unused |= remarks.optimizer_unused
+        if silent := [str(n) for n in range(self.world_size) if n not in self._ranks]:
+            text = (
+                f"Of {self.world_size} ranks, these took no step on this machine, and were not "
+                f"compared: {some_of(silent)}."
+            )
+            first.gaps.append(Gap("unrecorded process", text))
 
     def _first_failure(self, code: int | None) -> Failure:
         """The others then fail for want of it, and can be quicker to say so."""

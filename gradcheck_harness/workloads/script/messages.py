@@ -1,20 +1,15 @@
 """What the worker and the script's processes tell each other, besides `Step`s."""
 
-import os
-import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 from ...failure import Failure, Run
 from ...judge.recorder import Remarks, Request
+from .inventory import Inventory
 
 ORDER = "order.pickle"
 
-Names = list[tuple[str, tuple[int, ...]]]
-"""A rank's parameters and their shapes, in the order in which optimizers first met them."""
+ByHand = Literal["without an optimizer", "until an optimizer steps", "never"]
+"""When to look for weights that are updated by hand."""
 
 
 class Order(NamedTuple):
@@ -29,6 +24,13 @@ class Order(NamedTuple):
     """Whether an operation that has no deterministic kernel raises."""
     undone_steps: int = 0
     """The first steps, which are a warm-up that the script takes back."""
+    by_hand: ByHand = "never"
+
+
+class FirstInventory(NamedTuple):
+    """A process asks for the first run's inventory before it takes a step."""
+
+    rank: int
 
 
 class Hello(NamedTuple):
@@ -44,8 +46,8 @@ class Welcome(NamedTuple):
 
     next_step: int
     remarks: Remarks
-    names: Names
-    """As in the first run."""
+    inventory: Inventory | None
+    """That of the first run, or None in that run."""
 
 
 class Stepping(NamedTuple):
@@ -54,7 +56,7 @@ class Stepping(NamedTuple):
 
 class Finished(NamedTuple):
     remarks: Remarks
-    names: Names
+    inventory: Inventory
     at_limit: bool
     """If so, it waits for leave to exit, since the other ranks may still need it."""
 
@@ -68,21 +70,3 @@ class Lacks(NamedTuple):
     """The machine or the graph.py lacks something, so the case is skipped."""
 
     text: str
-
-
-def send(channel: Connection, message: object) -> None:
-    channel.send_bytes(pickle.dumps(message))  # `send` would put tensors in shared memory
-
-
-def receive(channel: Connection) -> Any:
-    return pickle.loads(channel.recv_bytes())
-
-
-@contextmanager
-def socket_in(folder: Path) -> Iterator[str]:
-    """Yield an address that is short enough for a socket, however long the folder's path is."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        yield f"/proc/self/fd/{descriptor}/socket"
-    finally:
-        os.close(descriptor)

@@ -24,6 +24,7 @@ from .graphs import Capture, Onlooker, Samples
 from .link import Link
 from .places import Place, here, is_users, user_frames
 from .steps import Steps
+from .tensors import has_values, local
 from .variables import Held, Label, address_of, tensors_in_scope
 
 _TRACED_STEPS = 3
@@ -48,6 +49,7 @@ class Mistakes(Onlooker):
         self._mode = ExitStack()
         self._graphed_weights: set[int] = set()
         self._sample_checks: list[tuple[torch.nn.Module, Any]] = []
+        self._buffers: list[tuple[torch.nn.Module, str, torch.Tensor]] = []
         self._used: dict[Label, Held] = {}
         """What each expression gave while that was memory which a graph reads."""
         self._versions: dict[Label, int] = {}
@@ -65,8 +67,19 @@ class Mistakes(Onlooker):
             (module, partial(self._check_sample, _need_gradients(args), here()))
             for module, args in samples
         ]
+        self._buffers = [
+            (module, name, local(buffer).clone())
+            for module, _ in samples
+            for name, buffer in module.named_buffers()
+            if has_values(buffer)
+        ]
 
     def made_callables(self) -> None:
+        while self._buffers:
+            owner, name, before = self._buffers.pop()
+            if not torch.equal(local(owner.get_buffer(name)), before):
+                self._link.remarks.advanced_buffers.add(name.rpartition(".")[2])
+                self._suspect("advanced buffer", type(owner).__name__, here())
         while self._sample_checks:  # capture refuses a module that has hooks
             module, check = self._sample_checks.pop()
             module.register_forward_pre_hook(check)

@@ -1,11 +1,15 @@
 """Making two runs of a script draw and round alike, and finding what keeps them from it."""
 
 import ast
+import ctypes
 import linecache
 import re
 import sys
 import zlib
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +17,7 @@ from torch import Tensor
 from .graphs import Capture, Graphs, Onlooker, Samples
 from .link import Link
 from .places import Place, is_users, user_frames
+from .seeds import process_seed
 
 _ENTROPY = re.compile(
     r"(\w+\.)*("
@@ -34,23 +39,46 @@ def make_repeatable(seed: int, strict_kernels: bool) -> None:
     type(torch.backends.cudnn).benchmark = property(lambda _: False, lambda *_: None)  # type: ignore[attr-defined]
 
 
+def shift_memory_statistics() -> None:
+    """Make the second eager run report other memory use than the first.
+
+    Graphs do change that use. A logged value that depends on it is then seen not to repeat, and
+    is not taken for a fault.
+    """
+    for name in ("allocated", "reserved"):
+        for function in (f"memory_{name}", f"max_memory_{name}"):
+            shifted = partial(_shifted, getattr(torch.cuda, function))
+            vars(torch.cuda)[function] = vars(torch.cuda.memory)[function] = shifted
+
+
+def _shifted(statistic: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+    return statistic(*args, **kwargs) + 2**30
+
+
 def _states() -> list[Tensor]:
     on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
     return [torch.get_rng_state(), *on_gpu]
 
 
 def random_state_digest() -> int:
-    return zlib.crc32(b"".join(bytes(state.tolist()) for state in _states()))
+    return zlib.crc32(b"".join(ctypes.string_at(s.data_ptr(), s.nbytes) for s in _states()))
 
 
 class Reseeder(Onlooker):
-    """Takes out the shift of the random stream that warm-up and capture cause."""
+    """Takes out the shift of the random stream that warm-up and capture cause.
 
-    def __init__(self, link: Link, graphs: Graphs, seed: int) -> None:
-        self._link, self._graphs, self._seed = link, graphs, seed
+    A new seed at each step would also hide a script that rewinds the generator after each replay,
+    and so repeats its draws. It notes the steps in which that happens.
+    """
+
+    def __init__(self, link: Link, graphs: Graphs) -> None:
+        self._link, self._graphs = link, graphs
         self._updates = 0
         self._before_callables: list[Tensor] = []
         self._before_forward: list[Tensor] = []
+        self._before_replay = 0
+        self._before_draws: dict[int, str] = {}
+        """The state from which each of this step's replays drew, and its graph's site."""
         torch.nn.modules.module.register_module_forward_pre_hook(self._forward)
 
     def _forward(self, *_: object) -> None:
@@ -70,10 +98,20 @@ class Reseeder(Onlooker):
         if capture.maker == "hand":
             _restore(self._before_forward)
 
+    def replaying(self, capture: Capture) -> None:
+        self._before_replay = random_state_digest()
+
+    def replayed(self, capture: Capture) -> None:
+        if random_state_digest() != self._before_replay:
+            self._before_draws[self._before_replay] = capture.use.site
+
     def optimized(self, named: dict[str, Tensor]) -> None:
+        if site := self._before_draws.get(random_state_digest()):
+            self._link.remarks.rewound_draws[self._link.recorder.step] = site
+        self._before_draws.clear()
         self._updates += 1
         self._before_forward = []
-        torch.manual_seed(zlib.crc32(repr((self._seed, self._updates)).encode()))
+        torch.manual_seed(zlib.crc32(repr((process_seed(), self._updates)).encode()))
 
 
 def _restore(states: list[Tensor]) -> None:

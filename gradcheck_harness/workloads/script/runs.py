@@ -1,69 +1,141 @@
 """The runs of a program: their processes, their logs, and what they recorded."""
 
 import pickle
+import re
+import shutil
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import IO, Any, NoReturn
+from typing import Any, NoReturn
 
 from ...cases.launch import Launch
 from ...errors import Unsupported
 from ...judge.exceptions import Raised
 from ...judge.recorder import Step
 from ...judge.recording import Recording
+from ...judge.results import CaseResult
 from ...judge.trial import Progress
+from ...protection import Method, Writes
+from ...protection.caches import shared_caches
+from ...protection.shield import Shield
 from . import messages
 from .guardian import Guardian
+from .inventory import Inventory
 from .listener import Listener, Wait
-from .messages import Names, Order
+from .messages import Order
+from .methods import works
+from .output import Output
 
-_TAIL_BYTES = 4000
 Running = Generator[Wait, Any, Recording]
+Caches = dict[str, str] | None
+"""The folders that stay writable, by their variables. It is None if files are not protected."""
+Become = Callable[[Path, Caches], NoReturn]
+"""Turns a forked child into the program, given the run's private folder."""
+_MOST_WRITES = 500
+# An overlay refuses some things that the real file system allows, such as renaming a folder or
+# writing to a file of another group. Where no overlay can be mounted, files are read-only.
+_REFUSED_BY_OVERLAY = re.compile(
+    "Invalid cross-device link|Value too large for defined data type|Read-only file system|"
+    "Permission denied|Operation not permitted|Device or resource busy|levels of symbolic links"
+)
+
+
+class Retry(Exception):
+    """A run must start over, with what it has shown."""
 
 
 @dataclass
 class Runs:
     """Those of one case."""
 
+    method: Method = "none"
+    also_shared: dict[str, str] = field(default_factory=dict)
+    """Folders that stay writable besides the usual caches."""
     count: int = 0
-    names: dict[int, Names] = field(default_factory=dict)
+    inventories: dict[tuple[int, int], Inventory] = field(default_factory=dict)
+    writes: Writes = field(default_factory=dict)
+
+    def with_files(self, result: CaseResult) -> CaseResult:
+        """Return the result with how files were protected, and what the runs tried to write."""
+        return replace(result, file_protection=self.method, attempted_writes=dict(self.writes))
 
     def running(
         self,
-        become: Callable[[Path], NoReturn],
+        become: Become,
         order: Order,
         launch: Launch,
         progress: Progress,
         on_step: Callable[[Step], None] = lambda _: None,
     ) -> Running:
-        """`become` turns a forked child into the program, given the run's private folder."""
+        """Start a run, and return its recording once it has ended."""
+        method = self.method
+        try:
+            return (yield from self._running(become, order, launch, progress, on_step))
+        except Raised as raised:
+            is_refused = _REFUSED_BY_OVERLAY.search(f"{raised.failure.text} {raised.trace}")
+            if method != "overlay" or not is_refused or not works("redirect"):
+                raise
+        self.method = "redirect"
+        raise Retry
 
+    def _running(
+        self,
+        become: Become,
+        order: Order,
+        launch: Launch,
+        progress: Progress,
+        on_step: Callable[[Step], None],
+    ) -> Running:
         def start() -> NoReturn:
             listener.close()
-            become(folder)
+            become(folder, caches)
 
         self.count += 1
         progress(order.run, 0)
+        caches = None
+        if self.method != "none":
+            caches = shared_caches(launch.environment) | self.also_shared
+        name = f"{self.count}-{order.run.replace(' ', '-')}.log"
         with ExitStack() as stack:
-            log = stack.enter_context(_open_log(launch, f"{self.count}-{order.run}"))
-            folder = Path(tempfile.mkdtemp(prefix="gradcheck-"))
+            output = stack.enter_context(closing(Output(launch.logs and launch.logs / name)))
+            folder = Path(tempfile.mkdtemp(prefix="gradcheck-")).resolve()
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)  # if no guardian gets it
             (folder / messages.ORDER).write_bytes(pickle.dumps(order))
-            listener = Listener(folder, self.names, on_step, partial(progress, order.run))
+            listener = Listener(
+                folder, self.inventories, on_step, partial(progress, order.run), output.store
+            )
             stack.enter_context(closing(listener))
-            with closing(Guardian(start, log.fileno(), folder)) as guardian:
+            shield = Shield(self.method, folder, list((caches or {}).values()))
+            guardian = Guardian(start, output.fileno(), shield)
+            stack.callback(lambda: self._add_writes(guardian.writes))
+            with closing(guardian):
                 failure = yield from listener.listen(guardian, launch.timeout)
-            listener.recording.output = _tail(log)
+            listener.recording.output = output.tail()
         if failure:
             # After a rank's traceback, its launcher prints a long report of its own.
             trace = listener.traces.get(failure.rank) if listener.world_size > 1 else None
-            output = trace or listener.recording.output
-            raise Raised(replace(failure, run=order.run), output, listener.world_size)
+            shown = trace or listener.recording.output
+            raise Raised(replace(failure, run=order.run), shown, listener.world_size)
         return listener.recording
+
+    def _add_writes(self, writes: Writes) -> None:
+        """Keep those that a user would want to know of, the ones in the working folder first."""
+        counts = Counter(self.writes.values())
+        working, temporary = Path.cwd(), (tempfile.gettempdir(), "/dev/shm")
+        for path in sorted(map(Path, writes), key=lambda p: (not p.is_relative_to(working), p)):
+            outcome, is_near = writes[str(path)], path.is_relative_to(working)
+            is_scratch = outcome == "created" and str(path.parent) in temporary and not is_near
+            shown = str(path.relative_to(working) if is_near else path)
+            if not is_scratch and "__pycache__" not in path.parts and shown not in self.writes:
+                counts[outcome] += 1
+                if counts[outcome] <= _MOST_WRITES:
+                    self.writes[shown] = outcome
 
 
 def recordings(*runs: Running) -> Generator[Recording, None, None]:
@@ -94,16 +166,3 @@ def recordings(*runs: Running) -> Generator[Recording, None, None]:
             if isinstance(end := ends[due], Exception):
                 raise end
             yield end
-
-
-def _open_log(launch: Launch, name: str) -> IO[bytes]:
-    if launch.logs is None:
-        return tempfile.TemporaryFile("a+b")
-    launch.logs.mkdir(parents=True, exist_ok=True)
-    return (launch.logs / f"{name.replace(' ', '-')}.log").open("a+b")
-
-
-def _tail(log: IO[bytes]) -> str:
-    log.seek(start_at := max(0, log.seek(0, 2) - _TAIL_BYTES))
-    text = log.read().decode(errors="replace").partition("\nExtension modules:")[0]
-    return text.partition("\n")[2] if start_at else text

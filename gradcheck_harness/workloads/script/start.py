@@ -16,6 +16,7 @@ import torch
 from ...cases.case import Case
 from ...cases.launch import Launch
 from . import startup
+from .runs import Caches
 
 _INJECT = str(Path(__file__).with_name("inject"))
 UNLESS_SET = {
@@ -24,12 +25,19 @@ UNLESS_SET = {
     "PYTHONHASHSEED": "0",
     "PYTHONUNBUFFERED": "1",
     "TORCHINDUCTOR_DETERMINISTIC": "1",
+    "WANDB_MODE": "disabled",
 }
 
 
-def become(case: Case, launch: Launch, graphs: bool, folder: Path) -> NoReturn:
+def become(case: Case, launch: Launch, graphs: bool, folder: Path, caches: Caches) -> NoReturn:
+    """Run the command or the function, with the recorder in each of its Python processes."""
     environment = UNLESS_SET | launch.environment
-    settings = {"folder": str(folder), "seed": case.seed, "gpus": len(launch.gpus)}
+    settings = {
+        "folder": str(folder),
+        "seed": case.seed,
+        "gpus": len(launch.gpus),
+        "caches": caches,
+    }
     environment[startup.SETTINGS] = json.dumps(settings)
     environment["PYTHONPATH"] = os.pathsep.join(
         filter(None, [_INJECT, environment.get("PYTHONPATH")])
@@ -58,6 +66,7 @@ def as_new_python(environment: dict[str, str]) -> None:
 
 def _call(function: bytes, graphs: bool, environment: dict[str, str]) -> NoReturn:
     as_new_python(environment)
+    sys.argv = ["verify_training"]
     startup.start()
     code = 0
     try:

@@ -3,15 +3,19 @@
 import importlib
 import json
 import os
-import random
 import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
-from typing import Any
+
+from ...redaction import remember, secrets_in
+from . import seeds
+from .files import protect_this_process
+from .imports import after_import
 
 SETTINGS = "GRADCHECK_SCRIPT"
-"""The variable that holds, as JSON, the run's `folder` and `seed`, and the number of `gpus`."""
+"""The variable that holds, as JSON, the run's `folder`, its `seed`, the number of `gpus`, and the
+shared `caches`, which are null if files are not protected."""
 _ONE_GPU_FOR_RANKS = {
     "NCCL_SOCKET_IFNAME": "lo",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -21,24 +25,52 @@ _ONE_GPU_FOR_RANKS = {
 
 
 def start() -> None:
+    """Protect the user's files, seed this process, and load the recorder along with torch."""
     if SETTINGS not in os.environ:
         return
     settings = json.loads(os.environ[SETTINGS])
+    folder = Path(settings["folder"])
+    if settings["caches"] is not None:
+        protect_this_process(folder, settings["caches"])
+    announce_secrets(folder)
+    if sys.argv[:1] in ([""], ["-"]) and os.path.samestat(os.fstat(0), Path(os.devnull).stat()):
+        from .channel import NoProgram
+
+        _tell(folder, NoProgram())
     shares_gpu = _share_gpus(settings["gpus"])
-    seed = (settings["seed"] + number_in("RANK", 0)) % 2**32  # or all ranks would draw one batch
-    random.seed(seed)
-    after_import("numpy.random", lambda module: module.seed(seed))
+    seeds.seed_this_process(settings["seed"])
 
     def install(_: ModuleType) -> None:
-        agent = importlib.import_module(f"{__package__}.agent")
-        agent.install(settings["folder"], seed, shares_gpu)
+        importlib.import_module(f"{__package__}.agent").install(folder, shares_gpu)
 
     after_import("torch", install)
 
 
-def number_in(variable: str, default: int) -> int:
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else default
+def announce_secrets(folder: Path) -> None:
+    """Tell the worker of this process's secrets, and of those that it puts into variables later."""
+    known: set[str] = set()
+
+    def announce(secrets: set[str]) -> None:
+        if new := secrets - known:
+            from .channel import Secrets
+
+            known.update(new)
+            remember(new)
+            _tell(folder, Secrets(new))
+
+    def putenv(name: str | bytes, value: str | bytes) -> None:
+        real_putenv(name, value)
+        announce(secrets_in((), {os.fsdecode(name): os.fsdecode(value)}))
+
+    announce(secrets_in(sys.orig_argv, os.environ))
+    real_putenv, vars(os)["putenv"] = os.putenv, putenv  # `os.environ` calls it.
+
+
+def _tell(folder: Path, message: object) -> None:
+    from .channel import ask
+
+    with suppress(OSError, EOFError):  # The run is over.
+        ask(folder, message)
 
 
 def on_shared_gpu(rank: int, gpu: int) -> dict[str, str]:
@@ -47,38 +79,7 @@ def on_shared_gpu(rank: int, gpu: int) -> dict[str, str]:
 
 
 def _share_gpus(gpus: int) -> bool:
-    if not 0 < gpus < number_in("LOCAL_WORLD_SIZE", 1):
+    if not 0 < gpus < seeds.number_in("LOCAL_WORLD_SIZE"):
         return False
-    os.environ.update(on_shared_gpu(number_in("RANK", 0), number_in("LOCAL_RANK", 0) % gpus))
+    os.environ.update(on_shared_gpu(seeds.launched_rank(), seeds.number_in("LOCAL_RANK") % gpus))
     return True
-
-
-def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
-    """Call it with the module as soon as that has run, before its importer goes on."""
-    if name in sys.modules:
-        action(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _Watcher(name, action))
-
-
-class _Watcher:
-    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
-        self._name, self._action = name, action
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != self._name:
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        found = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
-        spec = next(filter(None, found), None)
-        if spec and spec.loader:
-            run = spec.loader.exec_module
-
-            def run_then_act(module: ModuleType) -> None:
-                run(module)
-                if module.__name__ == name and self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    self._action(module)
-
-            spec.loader.exec_module = run_then_act  # type: ignore[method-assign]
-        return spec

@@ -1,165 +1,89 @@
-"""Recording each optimizer call, and gathering the calls into steps.
+"""Gathering a process's updates into steps, each with the state and the values that belong to it.
 
 A step ends when a parameter is about to be updated again, so optimizers that take turns share one.
+The state is sampled at that moment, since both runs reach it, whatever their graphs hold.
 """
 
-import weakref
-from collections.abc import Callable
-from functools import partial, wraps
-from typing import Any
+from collections.abc import Iterable
+from functools import partial
 
-import torch
-from torch import Tensor
-from torch._compile import _disable_dynamo as _uncompiled
-from torch.optim import Optimizer
-
-from ...cases.limits import WARM_UP_STEPS
-from ...failure import TensorKind
-from ...judge.recorder import Key, Role, dense
+from ...cases.limits import MAX_STEPS, WARM_UP_STEPS
+from ...judge.recorder import Key
+from ...judge.results import AT_END
 from ...judge.snapshot import Snapshot
 from . import repeatable
-from .graphs import Graphs, Onlooker
+from .graphs import Graphs
 from .link import Link
 from .messages import Stepping
-from .names import Namer
+from .reads import Reads
+from .samples import Sample, Sampler
+from .state import State
+from .tensors import Named
 
-Named = dict[str, Tensor]
-_GRADIENTS = ("grad", "decoupled_grad", "main_grad")  # the last two are TE's and Megatron's
+_SET_BY_UPDATES = ("parameter", "copy")
+"""Weights still stand as the last step left them. The forward that has run since sets the rest."""
+_SET_BY_FORWARDS = ("buffer", "loose")
 
 
 class Steps:
-    def __init__(self, link: Link, graphs: Graphs, onlookers: list[Onlooker]) -> None:
-        self._link, self._graphs, self._onlookers = link, graphs, onlookers
+    def __init__(
+        self, link: Link, graphs: Graphs, sampler: Sampler, state: State, reads: Reads
+    ) -> None:
+        self._link, self._graphs, self._sampler = link, graphs, sampler
+        self._state, self._reads = state, reads
         self.reset()
-        with_hooks, add_group = Optimizer.profile_hook_step, Optimizer.add_param_group
-        scaler_step = torch.amp.GradScaler.step
-
-        def recorded(step: Callable[..., Any]) -> Callable[..., Any]:
-            return wraps(step)(_unbound(partial(self._call, with_hooks(step))))
-
-        def add_param_group(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
-            if not optimizer.param_groups:
-                self._built_since_last_call.add(optimizer)
-            add_group(optimizer, param_group)
-            for onlooker in onlookers:
-                onlooker.new_parameters(optimizer.param_groups[-1]["params"])
-
-        replacements = {
-            (Optimizer, "profile_hook_step"): staticmethod(recorded),
-            (Optimizer, "add_param_group"): add_param_group,
-            (torch.amp.GradScaler, "step"): _unbound(partial(self._scaled_call, scaler_step)),
-        }
-        for (owner, name), replacement in replacements.items():
-            setattr(owner, name, replacement)
 
     def reset(self) -> None:
-        self.namer = Namer(self._link)
-        self._built_since_last_call: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._updated: set[str] = set()
+        self.updated: set[str] = set()
+        """The parameters that the open step has updated."""
         self._to_skip = self._link.order.undone_steps
-        self._calls, self._in_call, self._scaled = 0, False, False
+        self._buffers: list[Snapshot] = []
+        self._early_reads: list[Snapshot] = []
 
     @property
     def upcoming(self) -> int:
         """The step that a forward and backward now most likely belong to."""
-        return self._link.recorder.step + bool(self._updated) - self._to_skip
+        return self._link.recorder.step + bool(self.updated) - self._to_skip
 
-    def finish(self) -> None:
-        if self._updated and not self._to_skip:
-            self._link.recorder.end_step()
-        self._finish(at_limit=False)
+    @property
+    def wants_start(self) -> bool:
+        """Whether the weights are needed as they are before an update.
 
-    def _call(
-        self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
-    ) -> Any:
-        if self._in_call or self._link.finished:  # an optimizer inside another
-            return step(optimizer, *args, **kwargs)
-        call = self._begin(optimizer)
-        # The gradients of a closure, as Lightning passes one, exist only once it has run.
-        if args and callable(args[0]):
-            args = (call.after(args[0]), *args[1:])
-        elif callable(kwargs.get("closure")):
-            kwargs["closure"] = call.after(kwargs["closure"])
-        self._in_call = True
-        try:
-            result = step(optimizer, *args, **kwargs)
-        finally:
-            self._in_call = False
-        self._end(call)
-        return result
+        They show whether two runs start alike, a warm-up that is taken back, and an update's size.
+        """
+        order = self._link.order
+        last = WARM_UP_STEPS if order.two_commands else 1
+        return order.request.has_tolerance or self._link.recorder.step <= last
 
-    def _scaled_call(
-        self, step: Callable[..., Any], scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
-    ) -> Any:
-        calls, self._scaled = self._calls, scaler.is_enabled()
-        try:
-            result = step(scaler, optimizer, *args, **kwargs)
-            if self._calls == calls and self._scaled:  # skipped, which the other run must do too
-                self._call(lambda _: None, optimizer)
-            return result
-        finally:
-            self._scaled = False
+    def sample_state(self, at_once: bool = False) -> Sample:
+        """Sample the state for `open`. Outside a graph that can wait until a step needs it."""
+        last_step = self._link.order.request.last_step
+        if self._graphs.current:
+            return self._sampler.lasting(partial(self._state.read, last_step < MAX_STEPS))
 
-    @_uncompiled
-    def _begin(self, optimizer: Optimizer) -> "_Call":
-        if not self._link.is_rank:
-            self._link.become_rank()
-            if self._link.order.request.question == "shares":
-                self._link.remarks.unseeded += repeatable.unseeded_lines()
-        self._calls += 1
-        capture = self._graphs.current
-        for onlooker in self._onlookers:
-            onlooker.optimizing(optimizer, capture)
-        named = self.namer.parameters_of(optimizer)
-        self._link.remarks.optimizer_settings |= {
-            name: str(value)
-            for name, value in optimizer.defaults.items()
-            if isinstance(value, int | float | str | tuple | None)
-        }
-        if optimizer in self._built_since_last_call and self._updated:
-            self._updated |= set(named)  # a new training, whose first step is its own
-        self._built_since_last_call.clear()
-        self._graphs.now_or_at_replay(partial(self._open_step, named))
-        call = _Call(named, partial(self._take, named), "scaled" if self._scaled else "value")
-        if self._link.recorder.step <= (WARM_UP_STEPS if self._link.order.two_commands else 1):
-            call.snapshots["start"] = self._take(named, "weight", "start")
-        call.take_gradients()
-        return call
+        def take() -> Sample:
+            is_last = self._link.recorder.step >= last_step
+            return self._sampler.passing(self._state.read(with_trained=is_last))
 
-    @_uncompiled
-    def _end(self, call: "_Call") -> None:
-        call.snapshots["weights"] = self._take(call.named, "weight", "value")
-        if not self._graphs.current:
-            return self._record(call.named, list(call.snapshots.values()))
-        addresses = [local(parameter).data_ptr() for parameter in call.named.values()]
+        return take() if at_once else lambda: take()()
 
-        def after_replay() -> None:
-            taken = {name: s.after_replay(self._link.keeps) for name, s in call.snapshots.items()}
-            if addresses != [local(parameter).data_ptr() for parameter in call.named.values()]:
-                # The graph trains memory that is no longer the model's.
-                taken["weights"] = self._take(call.named, "weight", "value")
-            self._record(call.named, list(taken.values()))
-
-        return self._graphs.now_or_at_replay(after_replay)
-
-    def _open_step(self, named: Named) -> None:
-        recorder = self._link.recorder
-        if self._link.finished:
+    def open(self, named: Named, state: Sample) -> None:
+        """Announce an update of these weights. End the open step if it has updated any of them."""
+        link = self._link
+        if link.finished:
             return
-        if not self._updated.isdisjoint(named):
-            self._updated.clear()
-            if self._to_skip:
-                self._to_skip -= 1
-            else:
-                recorder.end_step()
-        if recorder.step > self._link.order.request.last_step:
-            self._finish(at_limit=True)
-            raise SystemExit(0)
-        if not self._updated:
-            self._link.send(Stepping(recorder.step))
-        self._updated |= set(named)
+        if not link.is_rank:
+            link.become_rank()
+        if not self.updated or not self.updated.isdisjoint(named):
+            self._begin_step(state())
+        self.updated |= set(named)
 
-    def _record(self, named: Named, snapshots: list[Snapshot]) -> None:
+    def resample(self, state: Sample) -> None:
+        """Replace the open step's buffers with later ones."""
+        self._buffers = _with_roles(state(), _SET_BY_FORWARDS)
+
+    def record(self, named: Named, snapshots: Iterable[Snapshot]) -> None:
+        """Add an update, with its gradients and weights, to the open step."""
         recorder, remarks, graphs = self._link.recorder, self._link.remarks, self._graphs
         if self._to_skip or self._link.finished:
             return
@@ -171,64 +95,60 @@ class Steps:
             remarks.replaying_steps.append(recorder.step)
         remarks.replays += graphs.new_replays
         graphs.new_replays.clear()
-        for onlooker in self._onlookers:
+        graphs.uses.note_trained(named.values())
+        for onlooker in graphs.onlookers:
             onlooker.optimized(named)
 
-    def _take(self, named: Named, kind: TensorKind, role: Role) -> Snapshot:
-        rank, in_graph = self._link.recorder.rank, self._graphs.current is not None
-        tensors = {
-            Key(name, kind, rank, role): local(p)
-            if kind == "weight"
-            else gradient_in(_GRADIENTS, p)
-            for name, p in named.items()
-        }
-        return Snapshot.take(tensors, partial(self._link.keeps, any_step=in_graph), in_graph)
+    def finish(self) -> None:
+        """The script has ended by itself."""
+        if self.updated and not self._to_skip:
+            state = self._sampler.passing(self._state.read(with_trained=True, at_end=True))()
+            self._end_step([*_at_end(state), *self._reads.take_rest()])
+        self._finish(at_limit=False)
+
+    def _begin_step(self, state: list[Snapshot]) -> None:
+        recorder, last_step = self._link.recorder, self._link.order.request.last_step
+        if self.updated:
+            self.updated.clear()
+            rest = [*_with_roles(state, _SET_BY_UPDATES), self._reads.take(early=False)]
+            if self._to_skip:
+                self._to_skip -= 1
+            elif recorder.step < last_step:
+                self._end_step(rest)
+            else:
+                self._end_step([*rest, *_at_end(_with_roles(state, (*_SET_BY_FORWARDS, "final")))])
+        if recorder.step > last_step:
+            self._finish(at_limit=True)
+            raise SystemExit(0)
+        self._link.send(Stepping(recorder.step))
+        self._buffers = _with_roles(state, _SET_BY_FORWARDS)
+        self._early_reads = [self._reads.take(early=True)]
+
+    def _end_step(self, rest: list[Snapshot]) -> None:
+        """The state follows the gradients and weights, so that a failure names those first."""
+        for snapshot in (*self._buffers, *self._early_reads, *rest):
+            self._link.recorder.add_snapshot(snapshot)
+        self._link.recorder.end_step()
 
     def _finish(self, at_limit: bool) -> None:
         remarks = self._link.remarks
-        idle = [label for label, never in self._graphs.never_replayed.items() if never]
-        remarks.notes += [f"The {label} were never replayed." for label in idle]
+        if self._graphs.any_captured:
+            remarks.first_capture = remarks.first_capture or self._link.recorder.step
+        remarks.random_states.append(repeatable.random_state_digest())
+        remarks.gaps += self._graphs.uses.gaps()
+        remarks.unproved_graphs += self._graphs.uses.unproved()
+        remarks.any_graph_trains |= any(use.trains and use.replays for use in self._graphs.uses.all)
+        for onlooker in self._graphs.onlookers:
+            onlooker.finishing()
         self._link.finish(at_limit)
 
 
-class _Call:
-    """One call of an optimizer's `step`."""
-
-    def __init__(
-        self, named: Named, take: Callable[[TensorKind, Role], Snapshot], role: Role
-    ) -> None:
-        self.named, self._take, self._role = named, take, role
-        self.snapshots: dict[str, Snapshot] = {}
-
-    @_uncompiled
-    def take_gradients(self) -> None:
-        self.snapshots["gradients"] = self._take("param_grad", self._role)
-
-    def after(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        def then_take_gradients() -> Any:
-            loss = closure()
-            self.take_gradients()
-            return loss
-
-        return then_take_gradients
+def _with_roles(snapshots: list[Snapshot], roles: tuple[str, ...]) -> list[Snapshot]:
+    return [snapshot.only(lambda key: key.role in roles) for snapshot in snapshots]
 
 
-def _unbound(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return it as a plain function, which a class turns into a method."""
-    return lambda *args, **kwargs: function(*args, **kwargs)
+def _at_end(snapshots: list[Snapshot]) -> list[Snapshot]:
+    def renamed(key: Key) -> Key:
+        return key._replace(name=key.name + AT_END)
 
-
-def gradient_in(attributes: tuple[str, ...], parameter: Tensor) -> Tensor | None:
-    for name in attributes:
-        if (gradient := getattr(parameter, name, None)) is not None:
-            return local(gradient)
-    return None
-
-
-def local(tensor: Any) -> Tensor:
-    """Return this rank's values as a plain tensor."""
-    tensor = getattr(tensor, "_local_tensor", tensor).detach()  # of a DTensor
-    if type(tensor) is not Tensor and "dequantize" in vars(type(tensor)):
-        tensor = tensor.dequantize()
-    plain: Tensor = tensor if tensor.layout == torch.strided else dense(tensor)
-    return plain
+    return [snapshot.renamed(renamed) for snapshot in snapshots]

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from .places import user_frames
+from .places import user_frames, variables_of
+from .reachable import own_attributes
 
 _OPAQUE = (Tensor, ModuleType, FunctionType, type, str, int, float, torch.optim.Optimizer)
 _DEPTH = 3
@@ -47,8 +48,8 @@ def tensors_in_scope(start: FrameType | None = None) -> dict[Label, Held]:
     visited: set[object] = set()
     for frame in reversed(user_frames(start)):
         scopes: dict[object, Any] = {frame.f_code.co_filename: frame.f_globals}
-        if frame.f_locals is not frame.f_globals:
-            scopes[frame.f_code] = frame.f_locals
+        if frame.f_code.co_name != "<module>":
+            scopes[frame.f_code] = variables_of(frame)
         for scope, variables in scopes.items():
             for name, value in list(variables.items()) if scope not in visited else ():
                 for text, tensor in _reach(name, value, _DEPTH, seen):
@@ -86,14 +87,6 @@ def _reach(text: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[
             own.update(vars(value).get(registry, {}).items())
         members = [(f"[{n}]" if n.isdigit() else f".{n}", item) for n, item in own.items()]
     else:
-        members = [(f".{name}", item) for name, item in _attributes(value).items()]
+        members = [(f".{name}", item) for name, item in own_attributes(value).items()]
     for suffix, member in members:
         yield from _reach(text + suffix, member, depth - 1, seen)
-
-
-def _attributes(value: object) -> dict[str, Any]:
-    """Without running any code of the object's own."""
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except (AttributeError, TypeError):
-        return {}

@@ -8,15 +8,18 @@ from ...cases.launch import Launch
 from ...cases.limits import MAX_SCRIPT_BYTES, MAX_STEPS
 from ...devices.engine import Engine
 from ...failure import Failure, Run
+from ...gaps import Gap
 from ...judge.exceptions import Raised
 from ...judge.recorder import Request, Step
 from ...judge.recording import Recording
+from ...judge.results import CaseResult
 from ...judge.trial import Progress
 from ...judge.workload import Program
 from ...sources.files import GraphSource
 from . import start
-from .messages import Order
-from .runs import Runs, recordings
+from .messages import ByHand, Order
+from .methods import best_method
+from .runs import Retry, Runs, recordings
 
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 _LENIENT = "An operation of the script has no deterministic kernel, so torch was told only to warn."
@@ -30,10 +33,7 @@ class _Learned:
     strict_kernels: bool = True
     eager_restarts: set[int] = field(default_factory=set)
     undone_steps: int = 0
-
-
-class _Again(Exception):
-    """The run must start over, with what it has shown."""
+    by_hand: ByHand = "without an optimizer"
 
 
 class ScriptWorkload(Program):
@@ -41,8 +41,12 @@ class ScriptWorkload(Program):
         super().__init__(engine)
         self._learned = _Learned()
 
-    def begin(self, source: GraphSource | None) -> None:
+    def begin(self, case: Case, launch: Launch, source: GraphSource | None) -> None:
         self._learned = _Learned()
+        self._learned.runs.method = "none" if launch.in_place else best_method()
+
+    def with_files(self, result: CaseResult) -> CaseResult:
+        return self._learned.runs.with_files(result)
 
     def record(
         self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
@@ -50,24 +54,39 @@ class ScriptWorkload(Program):
         learned = self._learned
         try:
             recording = self._record(case, launch, run, request, progress)
-        except _Again:
+        except Retry:
             return self.record(case, launch, run, request, progress)
         except Raised as raised:
             if not learned.strict_kernels or _NO_DETERMINISTIC_KERNEL not in raised.failure.text:
                 raise
             learned.strict_kernels = False
             return self.record(case, launch, run, request, progress)
-        recording.remarks[0].notes += self._notes(case, recording)
+        if run == "eager" and self._learn_who_updates(recording):
+            return self.record(case, launch, run, request, progress)
+        recording.remarks[0].notes += self._notes()
+        if not case.steps and len(recording.steps) == MAX_STEPS:
+            text = f"The script was ended at the limit of {MAX_STEPS:,} steps."
+            recording.remarks[0].gaps.append(Gap("step limit", text))
         return recording
 
-    def _notes(self, case: Case, recording: Recording) -> list[str]:
+    def _learn_who_updates(self, eager: Recording) -> bool:
+        """Settle whether runs look for updates by hand. Return whether this one must start over."""
+        learned = self._learned
+        if not eager.steps and eager.remarks[0].optimizer_unused:
+            is_new, learned.by_hand = (
+                learned.by_hand == "without an optimizer",
+                "until an optimizer steps",
+            )
+            return is_new
+        if not any(remarks.updates_by_hand for remarks in eager.remarks):
+            learned.by_hand = "never"
+        return False
+
+    def _notes(self) -> list[str]:
         undone = self._learned.undone_steps
         notes = {
             _LENIENT: not self._learned.strict_kernels,
             f"The graphed run takes back {undone} warm-up steps, so they were left out.": undone,
-            f"It was ended at the limit of {MAX_STEPS:,} steps.": (
-                not case.steps and len(recording.steps) == MAX_STEPS
-            ),
         }
         return [note for note, holds in notes.items() if holds]
 
@@ -82,6 +101,7 @@ class ScriptWorkload(Program):
             two_commands=bool(case.eager_command or launch.function),
             strict_kernels=learned.strict_kernels,
             undone_steps=learned.undone_steps * graphs,
+            by_hand=learned.by_hand,
         )
         become = partial(start.become, case, launch, graphs)
         see = _Inspector(learned, order).see
@@ -118,4 +138,4 @@ class _Inspector:
             learned.eager_restarts.add(after)
         elif after not in learned.eager_restarts and not learned.undone_steps:
             learned.undone_steps = after
-            raise _Again
+            raise Retry

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from ...devices.engine import Engine
 from ...errors import UsageError
+from ...gaps import Gap
 from ...judge.recorder import Recorder
 from .attributes import contents
 from .layers import Parameters, named_modules
@@ -88,10 +89,11 @@ class Risks(Observer):
         if names := changed_names(self._settled or {}, python_state(self._case, self._layers)):
             habits.append(f"changes {', '.join(names)} in Python")
         if habits:
-            self._recorder.remarks.notes.append(
+            text = (
                 f"The layer {' and '.join(habits)}, which a graph does only at capture. That "
                 "changed no number in this run, and may in a longer one."
             )
+            self._recorder.remarks.gaps.append(Gap("python state", text))
 
     def _host_generators(self) -> dict[str, object]:
         return {

@@ -8,6 +8,7 @@ from typing import Any
 from ...cases.case import Case
 from ...devices.engine import Engine, MemoryWatch
 from ...errors import Unsupported, UnsupportedMidway
+from ...gaps import Gap
 from ...judge.exceptions import root_cause
 from ...judge.recorder import Recorder, Request
 from ...judge.results import CaseResult
@@ -57,7 +58,7 @@ class StackWorkload(Loop):
             doubts = self._train(
                 setup, api, recorder, examples, case.steps, case.weight_cache, memory, observer
             )
-        recorder.remarks.notes += doubts
+        recorder.remarks.gaps += [Gap("emulation", doubt) for doubt in doubts]
         recorder.remarks.stray_write = memory.stray_write()
         if self._attention and (chosen := self._attention.in_use()):
             recorder.remarks.kernels["attention"] = chosen

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ....errors import UsageError
+from ....redaction import marks_a_secret
 from ..job import ASSIGNMENT, Job, parse_flags, spelling
 from ..options import options
-from ..unknown import SECRET, bare
+from ..unknown import bare
 from .commands import Command, Shell
 
 _OF_LAUNCHERS = ("--host", "--local-rank", "--profile", "--seed")  # Megatron has these too
 
 
 def read_bash(text: str, path: Path, environment: Mapping[str, str]) -> Job:
-    shell = Shell(path, {k: v for k, v in environment.items() if not SECRET.search(k)})
+    shell = Shell(path, {k: v for k, v in environment.items() if not marks_a_secret(k)})
     try:
         shell.follow(text)
     except RecursionError:

@@ -1,0 +1,45 @@
+"""Keeping a checked program from changing the user's files. Imports no torch.
+
+There are three methods, and a run gets the first that works on its machine:
+
+- `overlay` mounts a private, writable layer over the file system. It needs namespaces.
+- `redirect` works in Docker, which refuses namespaces. A `supervisor` is shown each system call
+  that would change a file, and `redirects` says where that change goes instead.
+- `python` is the same without the supervisor, so it covers only what `python_calls` patches.
+
+`shield` applies a method to one run, and `caches` lists the folders that stay writable.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+Method = Literal["overlay", "redirect", "python", "none"]
+Outcome = Literal["created", "changed", "removed"]
+Writes = dict[str, Outcome]
+"""What a run did to each path, or would have done without protection."""
+SUPERVISED_PATH = "/proc/gradcheck-supervisor"
+"""Removing this path succeeds only under a supervisor, which is how a process can tell."""
+NAMESPACE_FILE = "namespace"
+"""In a run's folder, it names the mount namespace that has the run's overlay."""
+
+
+def mount_namespace() -> str:
+    return str(Path("/proc/self/ns/mnt").readlink())
+
+
+def has_overlay(folder: Path) -> bool:
+    """Return whether this process is inside the overlay of the run with this folder."""
+    with suppress(OSError):
+        return (folder / NAMESPACE_FILE).read_text() == mount_namespace()
+    return False
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Return whether an absolute path is the folder or lies in it."""
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def is_special(path: str) -> bool:
+    """Return whether a path leads to a device or to the kernel, and so to no file of the user's."""
+    return f"{path}/".startswith(("/proc/", "/sys/", "/dev/")) and not is_within(path, "/dev/shm")

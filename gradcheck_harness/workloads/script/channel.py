@@ -1,0 +1,50 @@
+"""The socket between the worker and the script's processes. Imports no torch."""
+
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Secrets(NamedTuple):
+    """A process has secrets, which the worker must know before the process can print them."""
+
+    values: set[str]
+
+
+class NoProgram(NamedTuple):
+    """A Python is to read its program from standard input, and that is empty."""
+
+
+def send(channel: Connection, message: object) -> None:
+    channel.send_bytes(pickle.dumps(message))  # `send` would put tensors in shared memory
+
+
+def receive(channel: Connection) -> Any:
+    return pickle.loads(channel.recv_bytes())
+
+
+def connect(folder: Path) -> Connection:
+    """Return a new connection to the worker that listens in this folder."""
+    with socket_in(folder) as address:
+        return Client(address)
+
+
+def ask(folder: Path, message: object) -> Any:
+    """Send one message on a connection of its own, and return the worker's answer."""
+    with connect(folder) as channel:
+        send(channel, message)
+        return receive(channel)
+
+
+@contextmanager
+def socket_in(folder: Path) -> Iterator[str]:
+    """Yield an address that is short enough for a socket, however long the folder's path is."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/socket"
+    finally:
+        os.close(descriptor)

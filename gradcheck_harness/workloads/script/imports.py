@@ -1,0 +1,38 @@
+"""Acting on a module as soon as the script has imported it. Imports no torch."""
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
+    """Call it with the module as soon as that has run, before its importer goes on."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Watcher(name, action))
+
+
+class _Watcher:
+    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
+        self._name, self._action = name, action
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        found = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
+        spec = next(filter(None, found), None)
+        if spec and spec.loader:
+            run = spec.loader.exec_module
+
+            def run_then_act(module: ModuleType) -> None:
+                run(module)
+                if module.__name__ == name and self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    self._action(module)
+
+            spec.loader.exec_module = run_then_act  # type: ignore[method-assign]
+        return spec
