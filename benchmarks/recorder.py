@@ -18,7 +18,7 @@ import psutil
 _WARM_UP_STEPS, _TIMED_STEPS = 3, 20
 
 
-def train(size: str, steps: int, deterministic: bool, out: Path) -> None:
+def train(size: str, steps: int, deterministic: bool) -> None:
     import torch
     from torch import nn
 
@@ -48,26 +48,29 @@ def train(size: str, steps: int, deterministic: bool, out: Path) -> None:
         "step_ms": round(1000 * (time.perf_counter() - started) / (steps - _WARM_UP_STEPS), 1),
         "device_mb": torch.cuda.max_memory_reserved() >> 20,
     }
-    out.write_text(json.dumps(figures))  # the graphed run comes last
+    print(json.dumps(figures))
 
 
 def measure(size: str, steps: int, how: str) -> dict[str, float]:
     """Return the script's own figures, and the peak resident memory of all processes together."""
     with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "figures.json")
-        command = [sys.executable, __file__, "train", size, str(steps), how, str(out)]
+        out = Path(folder, "printed.log")
+        command = [sys.executable, __file__, "train", size, str(steps), how]
         if how == "recorded":
             command = [sys.executable, "-m", "gradcheck_harness", "run", "--out", folder, *command]
         cublas = {} if how == "bare" else {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-        process, peak = psutil.Popen(command, env=os.environ | cublas, stdout=sys.stderr), 0
+        with out.open("w") as printed:
+            process, peak = psutil.Popen(command, env=os.environ | cublas, stdout=printed), 0
         while process.poll() is None:
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(member.memory_info().rss for member in family))
             time.sleep(0.1)
+        print(out.read_text(), end="", file=sys.stderr)
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, command)
-        return {**json.loads(out.read_text()), "host_mb": peak >> 20}
+        log = Path(folder, "script-output/2-graphed.log") if how == "recorded" else out
+        return {**json.loads(log.read_text().splitlines()[-1]), "host_mb": peak >> 20}
 
 
 def main() -> None:
@@ -82,6 +85,6 @@ def main() -> None:
 
 
 if __name__ == "__main__" and sys.argv[1:2] == ["train"]:
-    train(sys.argv[2], int(sys.argv[3]), sys.argv[4] == "deterministic", Path(sys.argv[5]))
+    train(sys.argv[2], int(sys.argv[3]), sys.argv[4] == "deterministic")
 elif __name__ == "__main__":
     main()

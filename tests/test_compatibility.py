@@ -1,4 +1,4 @@
-"""What the release of format 1 wrote, listed and offered. It made all of tests/data/format1."""
+"""What each release wrote, listed and offered. It made all of its folder in tests/data."""
 
 import hashlib
 import inspect
@@ -10,24 +10,31 @@ import pytest
 
 import gradcheck_harness
 from gradcheck_harness import verify, verify_case
+from gradcheck_harness.cases.ids import parse_id
+from gradcheck_harness.judge.results import FORMAT_VERSION
 
 from .helpers import ROOT, read_csv
 
 STORED = ROOT / "tests/data/format1"
-RELEASED = json.loads((STORED / "interface.json").read_text())
+RELEASES = sorted((ROOT / "tests/data").glob("format*"))
+INTERFACES = {folder: json.loads((folder / "interface.json").read_text()) for folder in RELEASES}
+REPORTS = sorted(path.parent for folder in RELEASES for path in folder.rglob("run.json"))
+every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
 @pytest.mark.parametrize("dropped", ["journal.jsonl", "cases.csv"])
-@pytest.mark.parametrize("stored", [STORED, STORED / "statuses"], ids=["grid", "statuses"])
+@pytest.mark.parametrize("stored", REPORTS, ids=lambda folder: folder.name)
 def test_reports_and_journals_open_whole(cli, tmp_path, stored, dropped):
+    old = json.loads((stored / "run.json").read_text())
     (shutil.copytree(stored, tmp_path / "old") / dropped).unlink()
-    assert cli("report", "old", "--out", "new").code == 1
-    assert cli("report", "new", "--out", "newer").code == 1
+    assert cli("report", "old", "--out", "new").code == old["exit_code"]
+    assert cli("report", "new", "--out", "newer").code == old["exit_code"]
     for name in ("cases.csv", "gradients.csv"):
-        for old, new in zip(read_csv(stored / name), read_csv(f"newer/{name}"), strict=True):
-            assert old.items() <= new.items()
-    old, new = (json.loads((f / "run.json").read_text()) for f in (stored, tmp_path / "newer"))
-    assert (old | {"format_version": 2}).items() <= new.items()
+        for then, now in zip(read_csv(stored / name), read_csv(f"newer/{name}"), strict=True):
+            assert then.items() <= now.items()
+    new = json.loads((tmp_path / "newer/run.json").read_text())
+    assert {key: new[key] for key in old} == old | {"format_version": FORMAT_VERSION}
+    assert bool(new["not_checked"]) >= old.get("verdict", "").startswith("PARTLY")
 
 
 def test_a_journal_resumes(cli, tmp_path):
@@ -49,24 +56,29 @@ def test_a_journal_resumes(cli, tmp_path):
     assert sum(a["seconds"] == b["seconds"] for a, b in zip(old, new, strict=True)) >= 3
 
 
-@pytest.mark.parametrize("config", RELEASED["ids"])
-def test_configs_list_the_same_ids(cli, monkeypatch, config):
-    monkeypatch.chdir(STORED)
+@pytest.mark.parametrize(
+    ("release", "config"),
+    [(folder, config) for folder in RELEASES for config in INTERFACES[folder]["ids"]],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_configs_list_the_same_ids(cli, monkeypatch, release, config):
+    monkeypatch.chdir(release)
     listed = cli("list", f"configs/{config}").out
-    assert hashlib.sha256(listed.encode()).hexdigest()[:16] == RELEASED["ids"][config]
+    assert hashlib.sha256(listed.encode()).hexdigest()[:16] == INTERFACES[release]["ids"][config]
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
-def test_every_flag_is_still_there(cli, command):
-    offered = re.findall(r"--[\w-]+", cli(command, "--help").out)
-    assert set(RELEASED["flags"][command].split()) <= set(offered)
+@every_release
+def test_every_flag_parameter_and_default_is_still_there(cli, release):
+    for command, flags in INTERFACES[release]["flags"].items():
+        assert set(flags.split()) <= set(re.findall(r"--[\w-]+", cli(command, "--help").out))
+    for name, parameters in INTERFACES[release]["parameters"].items():
+        offered = inspect.signature(getattr(gradcheck_harness, name)).parameters
+        assert set(parameters) <= set(offered)
+    defaults = json.loads((release / "defaults.json").read_text())
+    assert defaults.items() <= parse_id("c2-m2-l2").settings().items()
 
 
 def test_the_library_takes_the_same_calls(tmp_path):
-    for name, parameters in RELEASED["parameters"].items():
-        assert set(parameters) <= set(
-            inspect.signature(getattr(gradcheck_harness, name)).parameters
-        )
     options = {"device": "cpu", "timeout": 60, "out": tmp_path, "model": "linear", "chunks": 1}
     results = verify(None, jobs=1, microbatches=2, layers=[1, 2], graph_source="1.13", **options)
     assert (bool(results), results.exit_code, results.engine) == (False, 1, "cpu")

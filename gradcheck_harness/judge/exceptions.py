@@ -59,11 +59,14 @@ class Raised(Exception):
 
 
 def as_data(error: BaseException, run: Run, tested_file: str = "", rank: int = 0) -> Raised:
-    trace, error = "".join(traceback.format_exception(error)), root_cause(error)
+    trace, outer = "".join(traceback.format_exception(error)), error.__traceback__
+    error = root_cause(error)
     if isinstance(error, UsageError):
         return Raised(Failure("usage", run=run, rank=rank, text=str(error)), trace)
     frames = traceback.extract_tb(error.__traceback__)
-    telling = [f for f in frames if f.filename == tested_file or not is_framework(f.filename)]
+    # A cause that a library has caught holds none of its callers' frames.
+    stack = [*traceback.extract_tb(outer), *frames]
+    telling = [f for f in stack if f.filename == tested_file or not is_framework(f.filename)]
     frame = (telling or frames)[-1]
     place = f"{Path(frame.filename).name}:{frame.lineno}"
     message = redact(str(error)).strip().partition("\n")[0][:400] or frame.line or ""

@@ -160,8 +160,8 @@ def no_step(failure: Failure) -> str:
     return (
         "The script took no optimizer step, so nothing was compared. A step is a call of a "
         "torch.optim optimizer, or a change of the weights after a backward pass. Steps are seen "
-        "in every Python that keeps the PYTHONPATH it is given: a wrapper must add to that variable "
-        "and not replace it, and must not pass -I, -E or -S."
+        "in every Python that keeps the PYTHONPATH it is given: a wrapper must add to that "
+        "variable and not replace it, and must not pass -I, -E or -S."
     )
 
 

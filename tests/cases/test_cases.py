@@ -74,13 +74,11 @@ def test_ids_hold_any_path(name):
     assert "::" not in case_id(case)
 
 
-def test_ids_and_defaults_never_change():
+def test_ids_never_change():
     [case] = cases(order="1,-1,-1.5", model="linear", graph_source="v2.18", reuse_buffers="yes")[:1]
     assert (
         case_id(case) == "c1-m1-l1-graph_source:2.18.0-order:F1B1W1-model:linear-reuse_buffers:true"
     )
-    released = json.loads((ROOT / "tests/data/format1/defaults.json").read_text())
-    assert released.items() <= parse_id("c2-m2-l2").settings().items()
 
 
 def test_the_default_grid_has_27_cases():

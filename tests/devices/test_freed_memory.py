@@ -39,5 +39,5 @@ def test_a_write_is_put_down_to_the_first_tensor_freed_there():
         return {"addr": address, "size": size, "frames": frames}
 
     frees = [free(0, 512, "/a/before.py"), free(512, 64, "/a/it.py"), free(512, 8, "/a/later.py")]
-    assert find_write([512], frees) == (64, "it.py:9")
+    assert find_write([512], frees)[:2] == (64, "it.py:9")
     assert find_write([576], frees) == (None, "")

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from itertools import product
 
 import pytest
 import torch
@@ -107,6 +108,42 @@ def test_only_values_shape_and_type_count(digest):
 def test_equal_changes_do_not_cancel(digest):
     zeros, ones = torch.zeros(4), torch.tensor([1.0, 1.0, 0.0, 0.0])
     assert len({found.checksum for found in digest(zeros, ones, ones.flip(0), -ones)}) == 4
+
+
+def test_changes_at_the_same_place_of_two_pieces_do_not_cancel(digest):
+    """With weights in a simple ratio, some pair of these amounts would."""
+    tensor, checksums = torch.zeros(digests._PIECE + 1, dtype=torch.int32), set()
+    amounts = list(product(range(-4, 5), repeat=2))
+    for tensor[0], tensor[-1] in amounts:
+        checksums.add(digest(tensor)[0].checksum)
+    assert len(checksums) == len(amounts)
+
+
+def test_autocast_changes_no_digest(digest):
+    halves = torch.ones(3, dtype=torch.float16), torch.zeros(3, dtype=torch.float16)
+    plain = digest(*halves)
+    with torch.autocast("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16):
+        assert digest(*halves) == plain
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="needs torch 2.8")
+def test_four_bit_floats_are_told_apart(digest):
+    packed = [torch.tensor([1, n], dtype=torch.uint8).view(torch.float4_e2m1fn_x2) for n in (2, 18)]
+    assert len(set(digest(*packed, packed[0].clone()))) == 2
+
+
+@pytest.mark.gpu
+def test_tes_grouped_tensor_has_a_digest():
+    code = """
+import transformer_engine.pytorch as te
+from gradcheck_harness.judge.digest import PendingDigests
+from gradcheck_harness.workloads.script.tensors import local
+layers = [te.GroupedLinear(2, 16, 16, bias=False, single_grouped_weight=True) for _ in "ab"]
+weights = [next(layer.parameters()) for layer in (*layers, layers[0])]
+print(type(weights[0]).__name__, len(set(PendingDigests(list(map(local, weights))).fetch())))
+"""
+    finished = run(sys.executable, "-c", code)
+    assert finished.out.split() == ["GroupedTensor", "2"], finished.err
 
 
 @pytest.mark.gpu

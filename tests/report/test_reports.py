@@ -31,7 +31,7 @@ def test_the_files_agree(failing_run):
     assert set(gradients.query("status != 'ok'").case) == set(cases.query("status == 'fail'").case)
     assert set(cases.dtype) == {"fp32"}
     run = json.loads((failing_run / "run.json").read_text())
-    assert (run["format_version"], run["engine"], run["complete"]) == (2, "cpu", True)
+    assert (run["format_version"], run["engine"], run["complete"]) == (3, "cpu", True)
     assert run["graph_sources"] == {"1.13.0": resolve("1.13.0").sha256}
     suite = ElementTree.parse(failing_run / "junit.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("failures")) == ("9", "4")
@@ -106,7 +106,7 @@ def test_report_reads_what_a_spreadsheet_saved(cli, tmp_path, failing_run, style
         ("cases.csv", lambda text: text.replace("reason", "why"), "lacks the column 'reason'"),
         ("cases.csv", lambda text: "PK\x03\x04", "Save it as CSV"),
         ("gradients.csv", lambda text: text[: text.rindex("\n", 0, -1)], "Spreadsheets drop"),
-        ("run.json", lambda text: text.replace('version": 2', 'version": 99'), "Upgrade"),
+        ("run.json", lambda text: text.replace('version": 3', 'version": 99'), "Upgrade"),
         ("run.json", lambda text: "[]", "not a gradcheck run.json"),
     ],
 )

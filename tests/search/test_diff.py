@@ -1,5 +1,6 @@
 """`gradcheck diff`, as a reviewer sees it."""
 
+import json
 import shlex
 from functools import partial
 from pathlib import Path
@@ -166,6 +167,20 @@ def test_two_commits_of_a_checkout_with_the_other_files_that_changed(cli, tmp_pa
     monkeypatch.chdir("te")
     assert cli("diff", "HEAD", "HEAD", *ONE_CASE, *SMALL_FLAGS).code == 0
     assert file.read_text() == "unsaved work"
+
+
+def test_trees_that_differ_only_in_compiled_sources_are_partly_verified(cli, tmp_path):
+    for side in ("base", "head"):
+        (file := tmp_path / side / GRAPH_PY).parent.mkdir(parents=True)
+        file.write_bytes(resolve("2.21.0").content)
+        (folder := file.parents[1] / "common").mkdir()
+        for name in ("gemm.cu", "util.cpp"):
+            (folder / name).write_text(f"// {side}")
+    finished = cli("diff", "base", "head", *ONE_CASE, *SMALL_FLAGS, "--strict")
+    assert (finished.code, "PARTLY VERIFIED" in comment()) == (3, True), finished
+    [gap] = json.loads((OUT / "run.json").read_text())["not_checked"]
+    assert gap["kind"] == "changed files"
+    assert "common/gemm.cu, common/util.cpp" in gap["text"]
 
 
 @pytest.mark.parametrize(

@@ -92,8 +92,9 @@ def test_a_case_is_not_blamed_for_what_ran_before_it(tmp_path):
         os.environ["POISONED"] = "1"
         """,
     )
-    cases = verify(graph_source=source, chunks=1, device="cpu", jobs=1, **SMALL).cases
-    assert set(cases.status) == {"pass"}
+    results = verify(graph_source=source, chunks=1, device="cpu", jobs=1, strict=True, **SMALL)
+    cases = results.cases
+    assert (set(cases.status), results.exit_code) == ({"pass"}, 3)
     assert cases.reason.str.contains("passed in two fresh processes").sum() == 8
 
 

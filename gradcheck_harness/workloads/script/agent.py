@@ -88,7 +88,7 @@ class _Agent:
         self._add_onlookers(models)
         watch_backwards(link, graphs, self._backward_starts)
         watch_callables(graphs, replace=link.order.run != "graphed")
-        parts = link, state, self._reads, steps, optimizers, self._by_hand
+        parts = link, graphs, state, self._reads, steps, optimizers, self._by_hand
         os.register_at_fork(after_in_child=lambda: _start_afresh(parts))
         _at_every_exit(self._finish)
 

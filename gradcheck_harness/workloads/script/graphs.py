@@ -86,9 +86,8 @@ class Graphs:
         self.uses = Uses()
         self.current: Capture | None = None
         self.in_callables = self.is_unseen = False
-        self.any_captured = self.any_replayed = False
-        self.new_replays: Counter[str] = Counter()
-        """Since the last optimizer call. Those after the last of all prove nothing."""
+        self.any_captured = False
+        self.reset()
         self._forwards_to_come: float = 0
         # The second is torch's class for any accelerator, which older releases lack.
         kinds = torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None)
@@ -99,6 +98,12 @@ class Graphs:
         if link.order.run != "graphed":
             after_import("torch._inductor.cudagraph_trees", _skip_compiled_graphs)
             after_import("torch._dynamo.variables.optimizer", _assume_static_gradients)
+
+    def reset(self) -> None:
+        """Forget the replays, as a forked child has made none."""
+        self.any_replayed = False
+        self.new_replays: Counter[str] = Counter()
+        """Since the last optimizer call. Those after the last of all prove nothing."""
 
     @contextmanager
     def making_callables(self, forwards: float) -> Iterator[None]:

@@ -25,7 +25,6 @@ from .messages import Failed, Finished, FirstInventory, Hello, Lacks, Order, Wel
 from .seeds import launched_rank, number_in
 
 _NO_GPU = re.compile("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|_cuda_setDevice")
-_SPACE_HINT = "Unless --in-place is set, what a script writes goes to TMPDIR, which needs room."
 _NEVER_CALL_THE_SCRIPT = tuple(
     f"gradcheck_harness/{module}.py"
     for module in (
@@ -115,8 +114,6 @@ class Link:
                 "gradcheck-harness, and not of the script."
             )
             failure = Failure("usage", rank=failure.rank, text=text)
-        elif "No space left" in failure.text:
-            failure = replace(failure, text=f"{failure.text.rstrip('.')}. {_SPACE_HINT}")
         elif self.order.emulated and _NO_GPU.search(failure.text):
             hint = (
                 "Without a GPU, the script must keep its tensors on the CPU, as with "

@@ -7,7 +7,6 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache
 from itertools import islice
 from types import FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from types import SimpleNamespace as Namespace
@@ -112,7 +111,7 @@ def _key_text(index: int, key: object) -> str:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    kind: type = type(value)
+    kind = type(value)
     if issubclass(kind, Module):
         own = own_attributes(value)
         parts = dict(own.get("_modules", {}).items())
@@ -147,7 +146,6 @@ def _is_of_a_library(kind: type) -> bool:
     return str(kind.__module__).partition(".")[0] in _LIBRARIES
 
 
-@cache
 def _slots(kind: type) -> list[tuple[str, MemberDescriptorType]]:
     owners = (owner for owner in kind.__mro__ if "__slots__" in vars(owner))
     return [(n, s) for o in owners for n, s in vars(o).items() if type(s) is MemberDescriptorType]

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ...cases.launch import Launch
-from ...errors import Unsupported
+from ...errors import Unsupported, no_space
+from ...failure import Failure
 from ...judge.exceptions import Raised
 from ...judge.recorder import Step
 from ...judge.recording import Recording
@@ -38,6 +39,8 @@ Caches = dict[str, str] | None
 Become = Callable[[Path, Caches], NoReturn]
 """Turns a forked child into the program, given the run's private folder."""
 _MOST_WRITES = 500
+_LEAST_ROOM = 1 << 16  # bytes
+_SCRATCH_FOLDER = re.compile(r"pymp-\w+|torchelastic_\w+|tmp\w{8}")
 # An overlay refuses some things that the real file system allows, such as renaming a folder or
 # writing to a file of another group. Where no overlay can be mounted, files are read-only.
 _REFUSED_BY_OVERLAY = re.compile(
@@ -116,6 +119,9 @@ class Runs:
             stack.callback(lambda: self._add_writes(guardian.writes))
             with closing(guardian):
                 failure = yield from listener.listen(guardian, launch.timeout)
+                # torch.save and others do not say so, and the room is back once the run has ended.
+                if failure and shutil.disk_usage(folder).free < _LEAST_ROOM:
+                    failure = Failure("usage", text=no_space())
             listener.recording.output = output.tail()
         if failure:
             # After a rank's traceback, its launcher prints a long report of its own.
@@ -127,15 +133,22 @@ class Runs:
     def _add_writes(self, writes: Writes) -> None:
         """Keep those that a user would want to know of, the ones in the working folder first."""
         counts = Counter(self.writes.values())
-        working, temporary = Path.cwd(), (tempfile.gettempdir(), "/dev/shm")
+        working = Path.cwd()
         for path in sorted(map(Path, writes), key=lambda p: (not p.is_relative_to(working), p)):
             outcome, is_near = writes[str(path)], path.is_relative_to(working)
-            is_scratch = outcome == "created" and str(path.parent) in temporary and not is_near
+            is_scratch = outcome == "created" and not is_near and _is_scratch(path)
             shown = str(path.relative_to(working) if is_near else path)
             if not is_scratch and "__pycache__" not in path.parts and shown not in self.writes:
                 counts[outcome] += 1
                 if counts[outcome] <= _MOST_WRITES:
                     self.writes[shown] = outcome
+
+
+def _is_scratch(path: Path) -> bool:
+    """Return whether a path is one of those that Python and torch make for their own use."""
+    temporary = Path(tempfile.gettempdir()), Path("/dev/shm")
+    folders = (folder for folder in path.parents if folder.parent in temporary)
+    return path.parent in temporary or any(_SCRATCH_FOLDER.fullmatch(f.name) for f in folders)
 
 
 def recordings(*runs: Running) -> Generator[Recording, None, None]:

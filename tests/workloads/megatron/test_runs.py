@@ -11,7 +11,7 @@ import pytest
 from gradcheck_harness.cases.rules import make_case
 from gradcheck_harness.sweep.pool import Pool
 
-from ...helpers import ROOT, read_csv, verdicts
+from ...helpers import ROOT, edited, read_csv, verdicts
 
 TOY = ("--device", "cpu", "--entry", ROOT / "tests/data/toy_megatron/pretrain_gpt.py")
 PIPELINE = ("--pipeline-model-parallel-size", "2")
@@ -119,11 +119,18 @@ def test_the_first_rank_to_fail_is_named_and_no_process_is_left(cli, fault, word
     assert not [p for p in started if p.status() != "zombie" and "gradcheck-" in _folder(p)]
 
 
+@pytest.fixture
+def shared_cache(tmp_path, monkeypatch):
+    """A compiler's cache is the only folder in which runs see each other's files."""
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "cache"))
+
+
 def beside_each_other(cli, tmp_path, first_lines, *flags):
     """Check the toy on two ranks with room for four, after some lines of the test's own."""
+    cache = str(tmp_path / "cache")
     (tmp_path / "entry.py").write_text(
         "import pathlib, runpy, sys, time\n"
-        f"shared, graphs = pathlib.Path({str(tmp_path)!r}), '--cuda-graph-impl' in sys.argv\n"
+        f"shared, graphs = pathlib.Path({cache!r}), '--cuda-graph-impl' in sys.argv\n"
         f"{dedent(first_lines)}\n"
         f"sys.path.insert(0, {str(TOY[-1].parent)!r})\n"
         f"runpy.run_path({str(TOY[-1])!r}, run_name='__main__')\n"
@@ -134,6 +141,7 @@ def beside_each_other(cli, tmp_path, first_lines, *flags):
     return row
 
 
+@pytest.mark.usefixtures("shared_cache")
 def test_with_room_the_two_runs_are_side_by_side(cli, tmp_path):
     meet = """
         (shared / f"{graphs}.here").touch()
@@ -155,6 +163,7 @@ def test_a_failure_without_graphs_is_the_answer_whatever_the_run_beside_does(
     assert not [p for p in started if p.status() != "zombie" and "gradcheck-" in _folder(p)]
 
 
+@pytest.mark.usefixtures("shared_cache")
 def test_a_rank_killed_in_a_build_leaves_no_lock_for_the_next_to_wait_on(cli, tmp_path):
     die_building = """
         import os
@@ -163,8 +172,8 @@ def test_a_rank_killed_in_a_build_leaves_no_lock_for_the_next_to_wait_on(cli, tm
         cpp_extension.load_inline("toy", "", build_directory=str(shared))
     """
     row = beside_each_other(cli, tmp_path, die_building)
-    assert ("died" in row["reason"], (tmp_path / "main.cpp").exists()) == (True, True), row
-    assert not (tmp_path / "lock").exists()
+    assert ("died" in row["reason"], (tmp_path / "cache/main.cpp").exists()) == (True, True), row
+    assert not (tmp_path / "cache/lock").exists()
 
 
 def _folder(process):
@@ -231,3 +240,19 @@ def test_an_old_graph_py_is_named_as_the_way_out_and_no_flag_as_the_cause(cli):
     assert "with --graph-source installed." in row["reason"]
     assert "Cause:" not in row["reason"]
     assert (OUT / "graph_under_test.py").exists()
+
+
+def test_only_an_older_release_goes_without_an_argument_and_that_is_listed(cli, tmp_path):
+    graphs = "--cuda-graph-impl", "transformer_engine"
+    renamed = edited(tmp_path, "allow_unused_input", "allow_idle_input")
+    _, row = check(cli, *graphs, options=("--no-search", "--graph-source", renamed))
+    assert (row["status"], "allow_unused_input" in row["reason"]) == ("error", True), row["reason"]
+    finished, _ = check(cli, *graphs, options=("--no-search", "--graph-source", "2.1.0"))
+    gaps = json.loads((OUT / "run.json").read_text())["not_checked"]
+    assert {gap["kind"] for gap in gaps} == {"argument"}, finished
+
+
+def test_an_entry_changes_none_of_the_users_files(cli, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    row = beside_each_other(cli, tmp_path, "(shared.parent / 'notes.txt').write_text('spoiled')")
+    assert (row["status"], (tmp_path / "notes.txt").read_text()) == ("pass", "mine")

@@ -11,6 +11,7 @@ from gradcheck_harness import verify_training
 from ...helpers import ROOT
 
 EXAMPLES = ROOT / "examples/scripts"
+SAMPLES = ROOT / "tests/data/scripts"
 SETUP = """\
 import os, sys, time
 import torch
@@ -48,8 +49,9 @@ def edited(folder, name, *edits):
     return path
 
 
-def written(folder, body):
-    (path := Path(folder, "train.py")).write_text(SETUP + textwrap.dedent(body))
+def written(folder, *parts):
+    text = SETUP + "".join(map(textwrap.dedent, parts))
+    (path := Path(folder, "train.py")).write_text(text)
     return path
 
 
@@ -58,13 +60,15 @@ def line_of(path, text):
     return f"train.py:{max(n for n, line in enumerate(lines, 1) if text in line)}"
 
 
-def _run(path, graphs):
-    sys.argv = [path, *["--eager"] * (not graphs)]
+def _run(path, arguments, eager_arguments, graphs):
+    sys.argv = [path, *(arguments if graphs else eager_arguments)]
+    sys.path.insert(0, str(Path(path).parent))
     runpy.run_path(path, run_name="__main__")
 
 
-def results_of(path, device="cpu", **options):
-    return verify_training(partial(_run, str(path)), device=device, **options)
+def results_of(path, device="cpu", arguments=(), eager_arguments=None, **options):
+    train = partial(_run, str(path), arguments, eager_arguments or [*arguments, "--eager"])
+    return verify_training(train, device=device, **options)
 
 
 def verdict(path, device="cpu", **options):

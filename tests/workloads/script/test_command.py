@@ -54,7 +54,7 @@ def test_a_wrapped_endless_script_is_ended_cleanly(cli, device, tmp_path, monkey
     wrapper = f'setsid {sleep} &\nGRAPHS=${{GRAPHS-1}} {PYTHON} train.py "$@" && touch published\n'
     (tmp_path / "train.sh").write_text(wrapper)
     eager = "GRAPHS=0 sh train.sh --out 'a_b c'"
-    flags = "--device", device, "--steps", 4, "--eager", eager
+    flags = "--device", device, "--steps", 4, "--eager", eager, "--in-place"
     finished = cli("run", *flags, "--", "sh", "train.sh", "--out", "a_b c")
     assert (finished.code, "VERIFIED: 1 pass" in finished.out) == (0, True), finished
     assert {row["step"] for row in read_csv("reports/run/gradients.csv")} == set("1234")
@@ -132,7 +132,7 @@ def test_commands_that_crash_hang_or_lose_the_recorder(cli, sleep):
 
 def test_nothing_outlives_a_killed_check(tmp_path, sleep):
     script = f"setsid {sleep} & touch started; {sleep}"
-    command = [*COMMAND, "run", "--device", "cpu", "--", "sh", "-c", script]
+    command = [*COMMAND, "run", "--device", "cpu", "--in-place", "--", "sh", "-c", script]
     with subprocess.Popen(command, cwd=tmp_path, env=environment(TMPDIR=str(tmp_path))) as process:
         while not (tmp_path / "started").exists():
             assert process.poll() is None

@@ -101,7 +101,7 @@ def test_optimizers_that_take_turns_share_a_step(tmp_path):
     """
     results = results_of(written(tmp_path, body), steps=4)
     assert "step 3: the gradient of critic.0.weight" in results.cases.reason[0]
-    rows = results.gradients
+    rows = results.gradients.query("kind != 'state'")
     assert (rows.step.max(), rows.tensor.nunique()) == (4, 8)
     assert set(rows[rows.tensor.str.startswith("generator.")].status) == {"ok"}
 
@@ -190,10 +190,22 @@ RESUMES = """
 
 
 @pytest.mark.parametrize(
+    ("steps", "cause", "words"),
+    [
+        ("3", "other start", "after step 3, so it resumed"),
+        ("0 if resumes else 3", "no step", "may have resumed"),
+    ],
+)
+def test_a_script_that_resumes_is_inconclusive_only_in_place(steps, cause, words, tmp_path):
+    path = written(tmp_path, RESUMES.replace("STEPS", steps))
+    results_of(path).assert_verified()
+    case = verdict(path, in_place=True)
+    assert (case.cause, words in case.reason) == (cause, True), case.reason
+
+
+@pytest.mark.parametrize(
     ("body", "cause", "words"),
     [
-        (RESUMES.replace("STEPS", "3"), "other start", "after step 3, so it resumed"),
-        (RESUMES.replace("STEPS", "0 if resumes else 3"), "no step", "may have resumed"),
         ("torch.manual_seed(int(graphs)); train(graphed(mlp()))", "other start", "start alike"),
         ("train(graphed(mlp()), 4 - graphs)", "other steps", "4 optimizer steps eagerly and 3"),
         ("train(mlp())", "no replay", "replayed no graph"),

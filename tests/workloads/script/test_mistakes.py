@@ -79,7 +79,8 @@ def test_an_example_passes_bit_for_bit(name, device):
     results.assert_verified()
     assert "bit for bit" in results.cases.reason[0]
     assert "seeded anew" not in results.cases.reason[0]
-    rows = results.gradients.query("step == 6")
+    rows = results.gradients.query("step == 6 and kind in ('param_grad', 'weight')")
+    assert "Also compared: the optimizer's state" in results.cases.reason[0]
     names = ["0.weight", "0.bias", "2.weight", "2.bias"]
     assert list(rows.tensor) == names * 2
     assert list(rows.kind) == ["param_grad"] * 4 + ["weight"] * 4

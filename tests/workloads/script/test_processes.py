@@ -1,0 +1,94 @@
+"""The recorder leaves a script's other processes and tools alone, and tells its ranks apart."""
+
+import sys
+
+import pytest
+
+from ...helpers import ROOT
+from .scripts import SAMPLES, results_of, written
+
+HEALTHY = {
+    "workers": """
+        data = torch.utils.data.TensorDataset(torch.randn(10, 8))
+        options = {"num_workers": 1, "pin_memory": device == "cuda", "shuffle": True}
+        from torch.utils.data import DataLoader
+        loaders = [DataLoader(data, 5, persistent_workers=p, **options) for p in (False, True)]
+        model = graphed(mlp())
+        optimizer = torch.optim.Adam(model.parameters())
+        for loader in loaders * 2:
+            for [x] in loader:
+                optimizer.zero_grad()
+                model(x.to(device)).square().mean().backward()
+                optimizer.step()
+    """,
+    "pool": """
+        import gc, multiprocessing
+        def each(step):
+            with multiprocessing.get_context("fork").Pool(1) as pool: pool.apply(gc.collect)
+        train(graphed(mlp()), each=each)
+    """,
+    "profiler": """
+        model = graphed(mlp())
+        schedule = torch.profiler.schedule(wait=0, warmup=1, active=2)
+        save = lambda profile: profile.export_chrome_trace(__file__ + ".json")
+        with torch.profiler.profile(schedule=schedule, on_trace_ready=save) as profile:
+            train(model, each=lambda _: profile.step())
+    """,
+    "pickled model": """
+        import copy, pickle
+        model = graphed(mlp())
+        optimizer = torch.optim.Adam(model.parameters())
+        def each(step): pickle.loads(pickle.dumps([mlp(), copy.deepcopy(optimizer)]))
+        train(model, optimizer=optimizer, each=each)
+    """,
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_script_is_not_disturbed(name, device, tmp_path):
+    results_of(written(tmp_path, HEALTHY[name]), device, strict=True).assert_verified()
+
+
+def test_spawned_ranks_draw_their_own_batches(cli):
+    script = sys.executable, SAMPLES / "spawn_no_allreduce.py"
+    finished = cli(
+        "run", "--device=cpu", "--eager", "{} {} eager".format(*script), *script, "graphs"
+    )
+    assert (finished.code, "First wrong at step 1" in finished.out) == (1, True), finished
+
+
+def test_each_launchers_ranks_get_seeds_of_their_own(cli, tmp_path):
+    variables = "SLURM_PROCID=0", "SLURM_PROCID=1", "OMPI_COMM_WORLD_RANK=2", "PMI_RANK=3"
+    draw = f"{sys.executable} -c 'import random; print(random.random())'"
+    cli("run", "--device=cpu", "sh", "-c", "; ".join(f"{v} {draw}" for v in variables * 2))
+    draws = (tmp_path / "reports/run/script-output/1-eager.log").read_text().split()
+    assert (len(set(draws)), draws[:4]) == (4, draws[4:])
+
+
+@pytest.mark.parametrize(
+    "command", [[sys.executable], [sys.executable, "-"], ["sh", "-c", f"{sys.executable} -"]]
+)
+def test_a_script_on_standard_input_is_named(cli, command):
+    finished = cli("run", "--device=cpu", "--", *command)
+    assert (finished.code in (2, 3), "standard input" in finished.out + finished.err) == (
+        True,
+        True,
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "command",
+    [
+        "{samples}/loader_workers.py callables",
+        "{samples}/loader_workers.py compile",
+        "{samples}/lightning_trainer.py",
+        "{samples}/compiled_optimizer.py",
+        "-m torch.distributed.run --standalone --nproc-per-node=2 {samples}/fsdp2.py",
+        "-m accelerate.commands.launch --num_processes=1 {examples}/hf_trainer.py",
+    ],
+)
+def test_a_healthy_program_is_verified_on_a_gpu(cli, command):
+    words = command.format(samples=SAMPLES, examples=ROOT / "examples/scripts").split()
+    finished = cli("run", "--strict", "--", sys.executable, *words)
+    assert (finished.code, "bit for bit" in finished.out) == (0, True), finished
