@@ -201,12 +201,18 @@ def test_a_script_may_write_a_file_with_the_name_of_a_report(cli):
 def test_a_full_disk_is_named(small, script, words, tmp_path):
     if not shutil.which("unshare") or run("unshare", "-Urm", "true").code:
         pytest.skip("mounting a small disk needs user namespaces")
-    for name in ("scratch", "out"):
+    for name in ("scratch", "out", "work"):
         (tmp_path / name).mkdir()
-    mount = "unshare", "-Urm", "sh", "-c", f'mount -t tmpfs -o size=256k none {small} && exec "$@"'
-    check = *COMMAND, "run", "--device=cpu", "--out=out", "sh", "-c", script
+    mount = (
+        "unshare",
+        "-Urm",
+        "sh",
+        "-c",
+        f'mount -t tmpfs -o size=256k none ../{small} && exec "$@"',
+    )
+    check = *COMMAND, "run", "--device=cpu", "--out=../out", "sh", "-c", script
     variables = environment(TMPDIR=str(tmp_path / "scratch"))
-    finished = run(*mount, "sh", *check, cwd=tmp_path, env=variables)
+    finished = run(*mount, "sh", *check, cwd=tmp_path / "work", env=variables)
     said = finished.out + finished.err
     assert (finished.code in (2, 3), words in said) == (True, True), said
     assert ("Traceback" in said, "--resume" in said) == (False, False), said
