@@ -5,18 +5,21 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from gradcheck_harness.cases.case import AXES
 from gradcheck_harness.cases.config import load_plan
 from gradcheck_harness.cases.ids import parse_id
+from gradcheck_harness.gaps import GapKind
 from gradcheck_harness.report.tables import CASE_COLUMNS, GRADIENT_COLUMNS
 from scripts import axes_page
 
 from .helpers import ROOT, run, shipped
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
+CHANGELOG = ROOT / "CHANGELOG.md"
 PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md")}
 COMMANDS = [
     line.partition("#")[0].strip()
@@ -61,6 +64,7 @@ def test_the_references_are_complete():
     reports = PAGES[ROOT / "docs/reports.md"]
     for column in {*CASE_COLUMNS, *GRADIENT_COLUMNS} - set(AXES):
         assert f"`{column}`" in reports
+    assert [kind for kind in get_args(GapKind) if f"`{kind}`" not in reports] == []
 
 
 def test_each_defect_of_megatron_has_a_known_job_and_a_command_that_plans(cli):
@@ -91,7 +95,11 @@ def test_each_finding_has_a_section_under_its_name_and_keeps_its_letter():
 
 
 def test_links_lead_somewhere():
-    for path, text in {ROOT / "README.md": README, **PAGES}.items():
+    for path, text in {
+        ROOT / "README.md": README,
+        CHANGELOG: CHANGELOG.read_text(),
+        **PAGES,
+    }.items():
         for file, section in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
             target = path.parent / file if file else path
             assert target.exists(), (path.name, file)

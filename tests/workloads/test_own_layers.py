@@ -186,3 +186,19 @@ def test_a_checkpoint_frees_the_cached_weight_of_layer_norm_linear_too():
     cases = verify(model=model, weight_cache=[False, True], device="cuda", **axes).cases
     assert list(cases.status) == ["pass", "error"]
     assert "writes to freed memory" in cases.reason[1]
+
+
+@pytest.mark.parametrize("indent", ["", "    "], ids=["global", "closure"])
+def test_a_tensor_that_the_layer_changes_outside_itself_is_a_gap(indent, tmp_path):
+    lines = ["calls = torch.zeros(1)", "def make(spec):"]
+    start = "\n".join([lines[1], indent + lines[0]] if indent else lines)
+    (path := tmp_path / "counting.py").write_text(f"""import torch
+{start}
+    class Counting(torch.nn.Linear):
+        def forward(self, x):
+            calls.add_(1)
+            return super().forward(x)
+    return Counting(spec.hidden_size, spec.hidden_size).to(spec.device, spec.dtype)
+""")
+    results = verify_case("c1-m1-l1", model=f"{path}:make", device="cpu", strict=True)
+    assert (results.exit_code, "changes calls, which" in results.cases.reason[0]) == (3, True)

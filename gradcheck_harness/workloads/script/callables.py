@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from .graphs import Graphs, Samples
 from .imports import after_import
@@ -27,6 +28,8 @@ def watch_callables(graphs: Graphs, replace: bool) -> None:
         @wraps(real)
         def make(*args: Any, **kwargs: Any) -> Any:
             given = inspect.signature(real).bind(*args, **kwargs).arguments
+            samples = tree_leaves([given.get("sample_args"), given.get("sample_kwargs")])
+            graphs.sample_inputs.update((s, None) for s in samples if isinstance(s, torch.Tensor))
             if replace:
                 return stand_in(given)
             for onlooker in graphs.onlookers:

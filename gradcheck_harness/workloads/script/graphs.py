@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any, Literal
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ...judge.digest import prepare_for_capture
 from .compiler import uncompiled
@@ -84,6 +85,8 @@ class Graphs:
         self._link = link
         self.onlookers: list[Onlooker] = []
         self.uses = Uses()
+        self.sample_inputs = WeakIdKeyDictionary()
+        """Those of `make_graphed_callables`, which turns them into the graphs' static inputs."""
         self.current: Capture | None = None
         self.in_callables = self.is_unseen = False
         self.any_captured = False

@@ -34,9 +34,12 @@ class State:
         may_collect = not self._graphs.current
         registered = self._registered.read(set(map(id, trained.values())), may_collect)
         weights = list(trained.values())
-        loose = self._loose.read(
-            weights, lambda: [*weights, *registered.values(), *self.optimizer_state()], at_end
-        )
+
+        def not_loose() -> list[Tensor]:
+            held = *registered.values(), *self.optimizer_state(), *self._graphs.sample_inputs
+            return [*weights, *held]
+
+        loose = self._loose.read(weights, not_loose, at_end)
         rank = self._link.rank
         found = {Key(e.name, e.kind, rank, e.role): tensor for e, tensor in registered.items()}
         names = {key.name for key in found}

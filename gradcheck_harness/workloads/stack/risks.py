@@ -1,10 +1,11 @@
 """What the eager run shows of an own layer, that equal numbers in a short run would not."""
 
+import inspect
 import pickle
 import random
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy
@@ -15,29 +16,53 @@ from ...devices.engine import Engine
 from ...errors import UsageError
 from ...gaps import Gap
 from ...judge.recorder import Recorder
-from .attributes import contents
-from .layers import Parameters, named_modules
+from ...judge.script_wording import some_of
+from .attributes import contents, members_of
+from .layers import Modules, Parameters, named_modules
 from .observer import Observer
 from .setup import Setup
 
 _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
+_LIBRARIES = ("torch", "transformer_engine", "functools")
 _NAMED = 3
 
 
 def python_state(case: Setup, layers: list[Any]) -> dict[str, object]:
     """Return the plain values in the layers' attributes and in the globals of their files."""
     modules = named_modules(case, layers)
-    values = dict(contents(modules))
-    for home in {type(module).__module__ for _, module in modules} | {
-        getattr(case.factory, "__module__", "")
-    }:
-        if home.partition(".")[0] not in ("torch", "transformer_engine", "functools"):
-            values |= vars(sys.modules[home]) if home in sys.modules else {}
+    values = dict(contents(modules)) | _outer_variables(case, modules)
     return {
         name: pickle.dumps(value) if isinstance(value, _GENERATORS) else value
         for name, value in values.items()
         if isinstance(value, (int, float, str, *_GENERATORS))
     }
+
+
+def outer_tensors(case: Setup, layers: list[Any]) -> dict[str, object]:
+    """Return a mark of each tensor that only a global or a closure holds. Any change moves it."""
+    modules = named_modules(case, layers)
+    held = (value for _, m in modules for value in (*m.parameters(False), *m.buffers(False)))
+    compared = {*map(id, held), *(id(value) for _, value in contents(modules))}
+    return {
+        name: (id(value), value._version)
+        for variable in _outer_variables(case, modules).items()
+        for name, value in (variable, *members_of(*variable))
+        if isinstance(value, Tensor) and id(value) not in compared and not value.is_inference()
+    }
+
+
+def _outer_variables(case: Setup, modules: Modules) -> dict[str, Any]:
+    """Return the globals of the layers' files, and what their `forward` methods close over."""
+    homes = {type(m).__module__ for _, m in modules} | {getattr(case.factory, "__module__", "")}
+    homes = {home for home in homes if home.partition(".")[0] not in _LIBRARIES}
+    found: dict[str, Any] = {}
+    for home in homes & sys.modules.keys():
+        found |= {n: v for n, v in vars(sys.modules[home]).items() if not n.startswith("__")}
+    for _, module in modules:
+        if inspect.isroutine(module.forward) and module.forward.__module__ in homes:
+            with suppress(ValueError):  # A variable of the closure has no value yet.
+                found |= inspect.getclosurevars(module.forward).nonlocals
+    return found
 
 
 def changed_names(before: dict[str, object], after: dict[str, object]) -> list[str]:
@@ -53,6 +78,7 @@ class Risks(Observer):
         self._case, self._engine, self._recorder = case, engine, recorder
         self._drawn: dict[str, None] = {}
         self._settled: dict[str, object] | None = None
+        self._outer_tensors: dict[str, object] = {}
         self._leaves: set[Tensor] = set()
 
     def attach(self, layers: list[Any], parameters: Parameters) -> None:
@@ -81,6 +107,7 @@ class Risks(Observer):
         # What a first call sets up, warm-up sets up too.
         if self._settled is None and action == "forward" and chunk + 1 == self._case.chunks:
             self._settled = python_state(self._case, self._layers)
+            self._outer_tensors = outer_tensors(self._case, self._layers)
 
     def after_step(self) -> None:
         if self._recorder.step < self._case.steps:
@@ -94,6 +121,13 @@ class Risks(Observer):
                 "changed no number in this run, and may in a longer one."
             )
             self._recorder.remarks.gaps.append(Gap("python state", text))
+        now = outer_tensors(self._case, self._layers)
+        if names := [name for name, mark in now.items() if self._outer_tensors.get(name) != mark]:
+            text = (
+                f"The layer changes {some_of(names)}, which it keeps in a global or a closure, and "
+                "which was not compared. Make it a buffer or an attribute of the layer."
+            )
+            self._recorder.remarks.gaps.append(Gap("unpaired values", text))
 
     def _host_generators(self) -> dict[str, object]:
         return {

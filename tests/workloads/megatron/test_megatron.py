@@ -37,7 +37,8 @@ def test_a_grid_says_when_the_founding_bug_strikes(cli):
 def test_under_nccl_the_first_rank_to_fail_is_named_and_no_process_is_left(
     cli, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("MEGATRON_PIDS", str(tmp_path / "pids"))
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "cache"))  # Only caches are really written.
+    monkeypatch.setenv("MEGATRON_PIDS", str(tmp_path / "cache/pids"))
     faults = {
         "raise:1:graphed": "The graphed run on rank 1 raised ValueError at faulty_pretrain.py",
         "kill:1:eager": "The eager run on rank 1 died",
@@ -57,7 +58,7 @@ def test_under_nccl_the_first_rank_to_fail_is_named_and_no_process_is_left(
     assert (finished.code, [row["status"] for row in rows]) == (3, ["error"] * 4), finished
     for row, words in zip(rows, faults.values(), strict=True):
         assert words in row["reason"]
-    ranks = list(map(int, (tmp_path / "pids").read_text().split()))
+    ranks = list(map(int, (tmp_path / "cache/pids").read_text().split()))
     assert (len(ranks), any(map(psutil.pid_exists, ranks))) == (12, False)
 
 

@@ -189,6 +189,17 @@ def test_a_logged_value_that_cannot_be_compared_is_a_gap_and_no_alarm(line, kind
     assert line_of(path, line) in case.reason
 
 
+def test_the_samples_of_a_graphed_callable_are_no_state(device, tmp_path):
+    body = """
+        samples = (torch.ones(8, 8, device=device, requires_grad=True),)
+        double = torch.cuda.make_graphed_callables(lambda x: 2 * x, samples)
+        model = mlp()
+        model.forward = lambda x: model[1](x @ double(model[0].weight)) + model[0].bias.sum()
+        train(model)
+    """
+    results_of(written(tmp_path, body), device, strict=True).assert_verified()
+
+
 def test_few_replays_are_a_gap(tmp_path):
     results_of(written(tmp_path, "train(graphed(mlp()), 2)"), out=tmp_path / "out")
     assert gap_kinds(tmp_path / "out") == ["few replays"]
