@@ -159,12 +159,12 @@ class Recorder:
         self.question = request.question
         self._request, self._deliver = request, deliver
         self._snapshots: list[Snapshot] = []
-        self._unready: list[Snapshot] = []
+        self._of_waiting_steps: dict[int, list[Snapshot]] = {}
         self._tensors: dict[Key, Tensor | None] = {}
         self._borrowed: dict[Key, Tensor] = {}
         self._waiting: list[Step] = []
         self._undigested: list[tuple[Step, Key, Tensor]] = []
-        self._pending: list[tuple[list[tuple[Step, Key | None]], PendingDigests]] = []
+        self._pending: list[tuple[list[tuple[Step, Key]], PendingDigests]] = []
 
     @property
     def asked(self) -> bool:
@@ -209,40 +209,40 @@ class Recorder:
         self._undigested += [(step, key, t) for key, t in compared.items() if t is not None]
         for snapshot in self._snapshots:
             step.digests.update(dict.fromkeys(snapshot.keys))
-            self._pending.append(([(step, key) for key in snapshot.present], snapshot.digests))
             if whole is not None:
                 whole.update(snapshot.copies)
-        self._unready, self._snapshots = self._unready + self._snapshots, []
+        self._of_waiting_steps[self.step], self._snapshots = self._snapshots, []
         if whole is None:  # tensors that stay anyway can wait, and share kernels with later ones
             self._digest()
         held = sum(step.whole is not None for step in self._waiting)
         if self.step % TIMED_STEPS == 0 or held >= STEPS_IN_MEMORY:
-            self._flush()
+            # A GPU that is still at work on this step's snapshots is not waited for.
+            self._flush(spare_last=bool(self._of_waiting_steps[self.step]))
         self.step += 1
 
     def finish(self) -> Remarks:
         """For the judge to call, after the last step."""
         if self._tensors or self._snapshots:
             raise ValueError(f"step {self.step} has tensors, and was never ended")
-        self._flush()
+        self._flush(spare_last=False)
         return self.remarks
 
     def _digest(self) -> None:
-        places: list[tuple[Step, Key | None]] = [(step, key) for step, key, _ in self._undigested]
+        places = [(step, key) for step, key, _ in self._undigested]
         self._pending.append((places, PendingDigests([t for *_, t in self._undigested])))
         self._undigested = []
 
-    def _flush(self) -> None:
+    def _flush(self, spare_last: bool) -> None:
         self._digest()
-        while self._unready:
-            self._unready.pop().wait()
         for places, pending in self._pending:
             for (step, key), digest in zip(places, pending.fetch(), strict=True):
-                if key is not None:
-                    step.digests[key] = digest
-        for step in self._waiting:
+                step.digests[key] = digest
+        self._pending = []
+        while len(self._waiting) > spare_last:
+            step = self._waiting.pop(0)
+            for snapshot in self._of_waiting_steps.pop(step.number):
+                step.digests.update(snapshot.fetch())
             self._deliver(step)
-        self._waiting, self._pending = [], []
 
 
 def _copy(tensor: Tensor) -> Tensor:

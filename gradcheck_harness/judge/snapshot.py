@@ -1,7 +1,9 @@
 """Many tensors at one moment, digested where they stand. It can be taken inside a graph."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -48,9 +50,13 @@ class Snapshot:
         return Snapshot(list(new.values()), present, self.digests, copies, self._done)
 
     def fetch(self) -> dict[Key, Digest]:
-        """Wait for the devices, and return the digests."""
-        self.wait()
-        digests = zip(self.present, self.digests.fetch(), strict=True)
+        """Wait until it is filled, but not for later work of the script, and return the digests."""
+        for event in self._done:
+            event.synchronize()
+        with ExitStack() as streams:
+            for device in self.digests.gpus:
+                streams.enter_context(torch.cuda.stream(_stream_for_fetching(device)))
+            digests = zip(self.present, self.digests.fetch(), strict=True)
         return {key: digest for key, digest in digests if key}
 
     def _marked(self) -> "Snapshot":
@@ -60,9 +66,11 @@ class Snapshot:
         ]
         return self
 
-    def wait(self) -> None:
-        for event in self._done:
-            event.synchronize()
+
+@cache
+def _stream_for_fetching(device: torch.device) -> torch.cuda.Stream:
+    """It has a high priority, so it comes from another pool than most streams of scripts."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def _to_host(tensor: Tensor) -> Tensor:
