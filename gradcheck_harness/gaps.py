@@ -25,6 +25,7 @@ GapKind = Literal[
     "unrepeatable values",
     "unreadable values",
     "nan values",
+    "replaced tensors",
 ]
 """docs/reports.md says when each kind applies."""
 

@@ -15,7 +15,7 @@ from .results import TensorRow
 Rows = dict[Key, TensorRow]
 """One step's tensors that are not exactly equal, in the order of their making."""
 _MAY_BE_INFINITE = ("state", "weight")  # on purpose, as an additive mask is
-_SAME_FORM_ONLY = ("optimizer", "copy", "loose", "logged")
+_SAME_FORM_ONLY = ("optimizer", "copy", "loose", "replaced", "logged")
 """Another shape or type makes these another thing, such as a line that is run more often."""
 OF_THE_UPDATE = "the error is that of its update"
 
@@ -27,7 +27,8 @@ def suspects(eager: Recording, other: Recording, step: int) -> dict[Key, TensorR
     for key in (key for key in ours | theirs if key.role not in ("later", "start")):
         expected, actual = ours.get(key), theirs.get(key)
         if key.role in PAIRED_ROLES:
-            if key.stem not in eager.ignored and _pair_differs(key, expected, actual):
+            is_judged = key.role != "replaced" and key.stem not in eager.ignored
+            if is_judged and pair_differs(key, expected, actual):
                 rows[key] = _unmeasured(step, key, missing=False, bad=False)
             continue
         if _agree(key, expected, actual):
@@ -46,7 +47,7 @@ def is_pair(key: Key, expected: Digest | None, actual: Digest | None) -> bool:
     return expected.form == actual.form or key.role not in _SAME_FORM_ONLY
 
 
-def _pair_differs(key: Key, expected: Digest | None, actual: Digest | None) -> bool:
+def pair_differs(key: Key, expected: Digest | None, actual: Digest | None) -> bool:
     """Such state may hold NaN as a mark. Where both runs do, `pairing.gaps` reports it."""
     is_same = expected and actual and expected[:2] == actual[:2]
     return is_pair(key, expected, actual) and not is_same

@@ -7,7 +7,7 @@ tensor of a paired role counts only where both runs have it, and use it alike.
 import math
 from collections.abc import Collection, Iterator
 
-from ..gaps import Gap, GapKind
+from ..gaps import Gap
 from . import compare
 from .recorder import PAIRED_ROLES, Key
 from .recording import Recording
@@ -15,6 +15,19 @@ from .results import LOGGED
 from .script_wording import some_of
 
 _OUTSIDE_MODULES = ("copy", "loose")
+# In these texts, `{}` stands for the names of the tensors.
+_UNREPEATABLE = Gap("unrepeatable values", "Two eager runs differ in {}, so that was left out.")
+_NAN = Gap("nan values", "Both runs have NaN in {}, which proves nothing.")
+_READ_ELSEWHERE = Gap(
+    "unpaired values",
+    "The eager run has no counterpart to {}. Read a value on the same line and in the same steps "
+    "in both runs to have it compared.",
+)
+_REPLACED = Gap(
+    "replaced tensors",
+    "The runs differ in {}, where the script puts new tensors. That is harmless if they are "
+    "scratch values. If they matter, change them in place or log them, to get a verdict.",
+)
 
 
 def used_by_one_run(eager: Recording, graphed: Recording) -> set[str]:
@@ -44,45 +57,63 @@ def unrepeatable(eager: Recording, again: Recording, tolerance: float) -> set[st
     }
 
 
-def gaps(eager: Recording, graphed: Recording, unrepeated: Collection[str]) -> list[Gap]:
-    """Return a gap for each reason why something that training produces was not compared."""
-    reasons: dict[tuple[GapKind, str], dict[str, None]] = {}
-    for name in sorted(unrepeated):
-        reasons.setdefault(("unrepeatable values", "Two eager runs differ in these"), {})[name] = (
-            None
-        )
-    for key, kind, reason in _left_out(eager, graphed):
+def gaps(
+    eager: Recording, graphed: Recording, unrepeated: Collection[str], tolerance: float
+) -> list[Gap]:
+    """Return a gap for each reason why something that training produces has no verdict."""
+    names: dict[Gap, dict[str, None]] = {_UNREPEATABLE: dict.fromkeys(sorted(unrepeated))}
+    for key, gap in (*_of_one_run(eager, graphed), *_by_step(eager, graphed, tolerance)):
         if key.stem not in unrepeated:
-            reasons.setdefault((kind, reason), {})[key.stem] = None
+            names.setdefault(gap, {})[key.stem] = None
     return [
-        Gap(kind, f"{reason}, so they were not compared: {some_of(list(map(_in_words, names)))}.")
-        for (kind, reason), names in reasons.items()
+        Gap(gap.kind, gap.text.format(some_of(list(map(_in_words, found)))))
+        for gap, found in names.items()
+        if found
     ]
 
 
-def _left_out(eager: Recording, graphed: Recording) -> Iterator[tuple[Key, GapKind, str]]:
+def _of_one_run(eager: Recording, graphed: Recording) -> Iterator[tuple[Key, Gap]]:
+    """Yield the tensors that change in one run, and that the other run lacks or leaves alone."""
     ours, theirs = ({(key.stem, key.rank) for key in run.spans()} for run in (eager, graphed))
     for name, run, of_other in ("eager", eager, theirs), ("graphed", graphed, ours):
         for key in run.spans():
-            if key.role not in PAIRED_ROLES or key.role == "logged" or key.stem not in run.changed:
+            if key.role not in PAIRED_ROLES - {"logged", "replaced"} or key.stem not in run.changed:
                 continue
             if (key.stem, key.rank) not in of_other:
                 if key.role != "loose":
-                    yield key, "unpaired values", f"Only the {name} run has these"
+                    yield key, _unpaired(f"Only the {name} run has {{}}.")
             elif key.stem in eager.ignored and (key.role == "copy" or run is eager):
-                yield key, "unpaired values", f"Only the {name} run changes these"
+                yield key, _unpaired(f"Only the {name} run changes {{}}.")
+
+
+def _by_step(eager: Recording, graphed: Recording, tolerance: float) -> Iterator[tuple[Key, Gap]]:
+    """Yield the graphed run's tensors that got no verdict in some step."""
     for step in graphed.steps:
         expected = eager.digests(step)
         for key, actual in graphed.digests(step).items():
             if key.role not in PAIRED_ROLES or key.role == "loose" or key.stem in eager.ignored:
                 continue
-            if actual and compare.is_pair(key, expected.get(key), actual):
+            if key.role == "replaced":
+                differs = compare.pair_differs(key, expected.get(key), actual)
+                if differs and not _is_close(key, step, eager, graphed, tolerance):
+                    yield key, _REPLACED
+            elif actual and compare.is_pair(key, expected.get(key), actual):
                 if math.isnan(actual.peak):
-                    yield key, "nan values", "These hold NaN in both runs"
+                    yield key, _NAN
             elif key.role == "logged" and _is_missed(key, step, graphed, key in expected):
-                yield key, "unpaired values", "The eager run does not read these at the same steps"
+                yield key, _READ_ELSEWHERE
             elif key.role != "logged" and key in expected:
-                yield key, "unpaired values", "The runs keep these in different shapes or types"
+                yield key, _unpaired("The runs keep {} in different shapes or types.")
+
+
+def _is_close(key: Key, step: int, eager: Recording, graphed: Recording, tolerance: float) -> bool:
+    tensors = eager.whole(step).get(key), graphed.whole(step).get(key)
+    row = compare.compare(step, key, *tensors, tolerance)
+    return row is not None and row.status == "ok"
+
+
+def _unpaired(text: str) -> Gap:
+    return Gap("unpaired values", f"{text} There was nothing to compare that with.")
 
 
 def _is_missed(key: Key, step: int, graphed: Recording, eager_reads_it: bool) -> bool:

@@ -82,7 +82,7 @@ class ProgramTrial(Trial):
                 failure = blame.with_freed_tensor(Failure("freed memory", rank=rank), write)
                 return failed(result, failure)
         gaps = self._unrelated_graphs(eager, graphed)
-        gaps += pairing.gaps(eager, graphed, self._unrepeatable)
+        gaps += pairing.gaps(eager, graphed, self._unrepeatable, self.case.tolerance)
         if len(replaying) < _REPLAYING_STEPS:
             gaps.append(Gap("few replays", script_wording.few_replays(len(replaying))))
         others = defaultdict[str, dict[str, None]](dict)

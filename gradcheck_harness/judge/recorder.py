@@ -18,14 +18,17 @@ from .results import AT_END
 if TYPE_CHECKING:
     from .snapshot import Snapshot
 
-PairedRole = Literal["optimizer", "buffer", "parameter", "copy", "loose", "logged", "final"]
+PairedRole = Literal[
+    "optimizer", "buffer", "parameter", "copy", "loose", "replaced", "logged", "final"
+]
 """What a program produces besides its gradients and updates. One run may have such a tensor where
 the other has none, so it is compared in the steps in which both have it.
 
 `optimizer`: an optimizer's state. `buffer`: a module's buffer. `parameter`: a module's parameter
 that the step did not update. `copy`: a tensor like a weight, outside any module. `loose`: any other
-tensor that training changes. `logged`: what one line read back. `final`: a trained weight at the
-end."""
+tensor that training changes in place. `replaced`: an attribute or an item that is given new
+tensors, and whose differences are only a gap. `logged`: what one line read back. `final`: a trained
+weight at the end."""
 PAIRED_ROLES = frozenset(get_args(PairedRole))
 
 Role = Literal[

@@ -125,7 +125,7 @@ class Recording:
 def compared_spans(eager: Recording, other: Recording) -> dict[Key, tuple[int, int]]:
     """Return the first and the last step in which each tensor was compared."""
     ours, theirs, spans = eager.spans(), other.spans(), {}
-    for key in ours | theirs:
+    for key in (key for key in ours | theirs if key.role != "replaced"):
         known = [run[key] for run in (ours, theirs) if key in run]
         firsts, lasts = zip(*known, strict=True)
         if key.role not in (*PAIRED_ROLES, "later", "start"):

@@ -30,7 +30,7 @@ _MISTAKES: dict[Mistake, str] = {
     "advanced buffer": "the warm-up of `make_graphed_callables`{at} ran {subject} on the sample "
     "input, and its buffers kept the effect. Take `saved = copy.deepcopy(model.state_dict())` "
     "before that call, and call `model.load_state_dict(saved)` after it",
-    "freed tensor": "the graph{at} uses freed memory: {subject}. Keep every tensor that a graph "
+    "freed tensor": "the captured code{at} uses {subject}. Keep every tensor that a graph "
     "uses, and change it only in place, as with `copy_`",
     "repeated draw": "the generator is set back after each replay of the graph captured{at}, so "
     "the replays repeat their random numbers. Let it advance: remove the `fork_rng` or "
@@ -73,8 +73,8 @@ def pass_sentence(
     sentences.append(result.reason or "All are equal, bit for bit.")
     if reseeded:
         sentences.append(
-            "That is with both runs seeded anew at each step. Without that, graphs shift "
-            "the random stream, which gives other numbers and is no fault."
+            "Both runs were seeded anew at each step, because capturing a graph shifts the "
+            "random stream. The shift gives other numbers, and is no fault."
         )
     return " ".join(sentences)
 
@@ -82,10 +82,10 @@ def pass_sentence(
 def _others_in_words(names: Mapping[str, Collection[str]]) -> str:
     parts = ["the optimizer's state"] if names.get("optimizer") else []
     for noun, roles in _NOUNS.items():
-        if count := len({name for role in roles for name in names.get(role, ())}):
-            parts.append(counted(count, noun))
+        if found := list(dict.fromkeys(name for role in roles for name in names.get(role, ()))):
+            parts.append(f"{counted(len(found), noun)} ({some_of(found, 2)})")
     if lines := [name.removeprefix(LOGGED) for name in names.get("logged", ())]:
-        parts.append(f"the values {LOGGED}{some_of(lines)}")
+        parts.append(f"the tensors read at {some_of(lines)}")
     return "; ".join(parts)
 
 
@@ -108,8 +108,9 @@ def freed_memory(failure: Failure) -> str:
     at = f" at {failure.place}" if failure.place else ""
     what = failure.subject or "a tensor that was made before its capture and has since been freed"
     return (
-        f"A graph{at} uses {what}. The numbers agree here, but on a GPU they depend on what gets "
-        "that memory next. Keep every tensor that a graph uses, and change it only in place."
+        f"The captured code{at} uses {what}. "
+        "What was compared is equal, but on a GPU it depends on what "
+        "gets that memory next. Keep every tensor that a graph uses, and change it only in place."
     )
 
 

@@ -2,6 +2,7 @@
 
 The first run searches the script's variables for them. Every run then follows the same routes. The
 judge compares only those that change in the eager run, which leaves out a graph's static buffers.
+One that the script replaces may be either, so a difference in it is a gap and no failure.
 """
 
 import weakref
@@ -20,6 +21,7 @@ from .tensors import address, has_values
 
 Route = tuple[str, ...]
 _FIRST_SEARCHES = 4
+_MOST_REPLACED = 16  # of one object or list
 _TENSORS_PER_WEIGHT = 4  # A longer list is a history or a data set, and no copy of the model.
 
 
@@ -73,7 +75,7 @@ class LooseTensors:
             if tensor is not None and (is_like_a_weight or _version(tensor) != version):
                 is_weight = is_like_a_weight and (len(route) > 1 or tensor.requires_grad)
                 routes[route] = "copy" if is_weight else "loose"
-            if tensor is None or route in routes:
+            if routes.get(route, "replaced") != "replaced":
                 del self._candidates[route]
 
     def _search(
@@ -89,7 +91,7 @@ class LooseTensors:
         by_holder = defaultdict[int, list[Found]](list)
         for found in reachable(variables):
             is_new = issubclass(type(found.value), Tensor) and found.route not in routes
-            if is_new and _may_be_state(found) and address(found.value) not in known:
+            if is_new and has_values(found.value) and address(found.value) not in known:
                 by_holder[id(found.holder)].append(found)
         for held in by_holder.values():
             alike = [f for f in held if f.value.shape in shapes and f.value.is_floating_point()]
@@ -100,19 +102,16 @@ class LooseTensors:
                 and len(alike) <= _TENSORS_PER_WEIGHT * len(weights)
             )
             routes.update({found.route: "copy" for found in alike if is_a_copy})
-            for route, tensor, _ in (found for found in held if found.route not in routes):
+            for place, (route, tensor, _) in enumerate(held):
+                earlier = self._candidates.get(route)
+                if route in routes or (earlier and earlier.tensor() is tensor):
+                    continue
                 is_like = tensor.shape in shapes or (tensor.requires_grad and tensor.is_leaf)
-                new = _Candidate(weakref.ref(tensor), _version(tensor), is_like)
-                self._candidates.setdefault(route, new)
-
-
-def _may_be_state(found: Found) -> bool:
-    """A variable that holds one number, or whole numbers, is a counter, a sum or a batch."""
-    tensor = found.value
-    if not has_values(tensor):
-        return False
-    is_trainable = tensor.requires_grad and tensor.is_leaf
-    return len(found.route) > 1 or is_trainable or (tensor.dim() and tensor.is_floating_point())
+                self._candidates[route] = _Candidate(weakref.ref(tensor), _version(tensor), is_like)
+                # A variable that is given new tensors is one of the loop's, such as its batch.
+                is_kept = len(route) > 1 and tensor.is_floating_point() and not tensor.requires_grad
+                if is_kept and self._looks > 1 and place < _MOST_REPLACED:
+                    routes[route] = "replaced"
 
 
 def _version(tensor: Tensor) -> int:

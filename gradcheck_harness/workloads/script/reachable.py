@@ -13,7 +13,7 @@ from types import SimpleNamespace as Namespace
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from .places import is_users, user_frames, variables_of
 
@@ -114,7 +114,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     kind = type(value)
     if issubclass(kind, Module):
         own = own_attributes(value)
-        parts = dict(own.get("_modules", {}).items())
+        parts = {**own.get("_modules", {}), **own.get("_parameters", {})}
         if kind.__module__.startswith(_WRAPPERS):  # Their caches differ under graphs, by design.
             return parts
         return parts | {name: item for name, item in own.items() if name not in _BOOKKEEPING}
@@ -125,6 +125,8 @@ def _attributes(value: Any) -> dict[str, Any]:
     if kind is ModuleType:
         file = vars(value).get("__file__")
         return vars(value).copy() if isinstance(file, str) and is_users(file) else {}
+    if kind in (Tensor, Parameter):  # A script may keep an average as `parameter.ema`.
+        return {name: item for name, item in own_attributes(value).items() if name[0] != "_"}
     if issubclass(kind, Tensor) or (kind is not Namespace and _is_of_a_library(kind)):
         return {}
     attributes = own_attributes(value)

@@ -28,7 +28,7 @@ from .tensors import has_values, local
 
 _METHODS = (
     *("item", "tolist", "numpy", "cpu"),
-    *("__float__", "__int__", "__array__", "__format__", "__repr__"),
+    *("__bool__", "__float__", "__int__", "__array__", "__format__", "__repr__"),
 )
 _MOST_ELEMENTS = 64
 _LARGE = " (large tensors)"
@@ -158,7 +158,7 @@ def _origin(file: str) -> str:
     if is_harness(file):
         return "wrapper" if Path(file).name in ("reads.py", "compiler.py") else "torch"
     if not is_framework(file):
-        return "script"
+        return "library" if "/numpy/" in file else "script"
     if file.endswith("/torch/_dynamo/eval_frame.py"):
         return "wrapper"
     if "/torch/utils/data/" in file:

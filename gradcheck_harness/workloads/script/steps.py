@@ -22,7 +22,7 @@ from .tensors import Named
 
 _SET_BY_UPDATES = ("parameter", "copy")
 """Weights still stand as the last step left them. The forward that has run since sets the rest."""
-_SET_BY_FORWARDS = ("buffer", "loose")
+_SET_BY_FORWARDS = ("buffer", "loose", "replaced")
 
 
 class Steps:

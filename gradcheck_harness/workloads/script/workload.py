@@ -86,7 +86,7 @@ class ScriptWorkload(Program):
         undone = self._learned.undone_steps
         notes = {
             _LENIENT: not self._learned.strict_kernels,
-            f"The graphed run takes back {undone} warm-up steps, so they were left out.": undone,
+            f"The graphed run undoes {undone} warm-up steps, so they were left out.": undone,
         }
         return [note for note, holds in notes.items() if holds]
 

@@ -62,7 +62,7 @@ def test_warm_up_steps_that_are_taken_back_are_left_out(device, tmp_path):
     case = verdict(written(tmp_path, WARM_UP.replace("RESTORE", "True")), device, steps=3)
     assert case.status == "pass", case.reason
     assert "over 3 steps" in case.reason
-    assert "takes back 2 warm-up steps" in case.reason
+    assert "undoes 2 warm-up steps" in case.reason
 
 
 def test_warm_up_steps_in_one_run_alone_are_not_blamed_on_graphs(tmp_path):
@@ -101,7 +101,7 @@ def test_optimizers_that_take_turns_share_a_step(tmp_path):
     """
     results = results_of(written(tmp_path, body), steps=4)
     assert "step 3: the gradient of critic.0.weight" in results.cases.reason[0]
-    rows = results.gradients.query("kind != 'state'")
+    rows = results.gradients.query("kind == 'param_grad'")
     assert (rows.step.max(), rows.tensor.nunique()) == (4, 8)
     assert set(rows[rows.tensor.str.startswith("generator.")].status) == {"ok"}
 

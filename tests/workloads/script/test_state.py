@@ -34,7 +34,7 @@ def test_a_warm_up_that_moves_batch_norms_statistics_fails_until_they_are_restor
     text = re.sub(r".*make_graphed_callables.*", rf"import copy\n{save}\n\g<0>\n{restore}", text)
     (path := tmp_path / "fixed.py").write_text(text)
     case = verdict(path)
-    assert (case.status, "3 buffers; the values logged at" in case.reason) == ("pass", True)
+    assert (case.status, "3 buffers (1.running_mean," in case.reason) == ("pass", True)
 
 
 def test_an_ema_with_a_frozen_decay_fails(device):
@@ -120,6 +120,12 @@ RUNNING_SUM = """
     total = torch.zeros(3, device=device)
     def step(x): total.add_(update(x) * RATE)
 """
+ON_THE_PARAMETER = """
+    for weight in model.parameters(): weight.ema = weight.detach().clone()
+    def step(x):
+        update(x)
+        for weight in model.parameters(): weight.ema.lerp_(weight.detach(), RATE)
+"""
 SAVED_IN_THE_OPTIMIZER = """
     def step(x):
         update(x)
@@ -134,9 +140,11 @@ SAVED_IN_THE_OPTIMIZER = """
         (PLAIN_EMA, "ema.shadow['0.weight']"),
         (TEACHER, "teacher.0.weight"),
         (RUNNING_SUM, "total"),
+        (RUNNING_SUM.replace("zeros(3", "zeros(()"), "total"),
+        (ON_THE_PARAMETER, "weight.ema"),
         (SAVED_IN_THE_OPTIMIZER, "optimizer state average of 0.bias"),
     ],
-    ids=["plain class", "teacher", "variable", "optimizer"],
+    ids=["plain class", "teacher", "variable", "number", "attribute", "optimizer"],
 )
 def test_state_that_a_frozen_number_damages_fails_and_its_twin_passes(
     setup, name, device, tmp_path
@@ -147,6 +155,22 @@ def test_state_that_a_frozen_number_damages_fails_and_its_twin_passes(
     assert EQUAL in case.reason
     path = written(tmp_path, CAPTURED, setup.replace("RATE", "0.5"), loop)
     results_of(path, device, strict=True).assert_verified()
+
+
+@pytest.mark.parametrize(
+    "keep", ["kept.append(step(draw(5, 8)){})", "kept[:] = [step(draw(5, 8)){}]"]
+)
+def test_a_kept_output_of_a_graph_is_no_clean_pass(keep, device, tmp_path):
+    body = f"""
+        step, kept = Graphed(lambda x: (model(x).sum() * 2).detach(), graphs, warmup=1), []
+        for n in range(6):
+            {keep}
+            print(step(draw(5, 8)).item())
+            update(draw(5, 8))
+    """
+    for copy, gaps in ("", ["replaced tensors"]), (".clone()", []):
+        case = verdict(written(tmp_path, CAPTURED, body.format(copy)), device, out=tmp_path / "out")
+        assert (case.status, gap_kinds(tmp_path / "out")) == ("pass", gaps), case.reason
 
 
 def test_damage_after_the_last_step_is_found(tmp_path):
@@ -161,7 +185,14 @@ def test_damage_after_the_last_step_is_found(tmp_path):
 
 @pytest.mark.parametrize(
     "read",
-    ["y.sum().item()", "f'{y.sum():.2f}'", "y.tolist()", "y.detach().cpu().numpy()", "str(y)"],
+    [
+        "y.sum().item()",
+        "f'{y.sum():.2f}'",
+        "y.tolist()",
+        "y.detach().cpu().numpy()",
+        "str(y)",
+        "bool(y[0, 0] > 1)",
+    ],
 )
 def test_each_way_of_reading_a_value_is_compared(read, tmp_path):
     body = f"""
