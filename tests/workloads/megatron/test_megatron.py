@@ -63,4 +63,6 @@ def test_under_nccl_the_first_rank_to_fail_is_named_and_no_process_is_left(
 
 
 def test_the_known_verdicts_hold():
-    verify(ROOT / "configs/megatron-known.toml", strict=True, timeout=60).assert_verified()
+    results = verify(ROOT / "configs/megatron-known.toml", timeout=60)
+    results.assert_verified()
+    assert set(results.cases.status) == {"pass", "xfail"}
