@@ -4,10 +4,10 @@ import argparse
 from collections import Counter
 from contextlib import suppress
 
-from gradcheck_harness.cases.case import Case
-from gradcheck_harness.cases.draw import random_cases
-from gradcheck_harness.cases.rules import why_gpu
-from gradcheck_harness.sweep.pool import Pool
+from gradcheck_harness.core.case import Case
+from gradcheck_harness.core.rules import why_gpu
+from gradcheck_harness.process.pool import Pool
+from gradcheck_harness.workloads.stack.hunt.draw import random_cases
 
 
 def known_finding(c: Case) -> str | None:

@@ -7,8 +7,8 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from gradcheck_harness.cases.case import Case
-from gradcheck_harness.cases.ids import parse_id
+from gradcheck_harness.core.case import Case
+from gradcheck_harness.core.ids import parse_id
 from gradcheck_harness.devices.machine import usable_cores
 from gradcheck_harness.devices.startup import load_engine
 from gradcheck_harness.sources.files import resolve
@@ -22,8 +22,8 @@ def measure(device: str, case: Case, bare: bool) -> Figures:
     import torch
 
     from gradcheck_harness.judge.checker import Checker
-    from gradcheck_harness.sweep.ranks import run_ranks
-    from gradcheck_harness.workloads.stack.workload import StackWorkload
+    from gradcheck_harness.process.ranks import run_ranks
+    from gradcheck_harness.workloads.stack.trainer import StackWorkload
 
     from . import plain_loop
 

@@ -5,9 +5,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from gradcheck_harness.cases.config import load_plan, read_flags
+from gradcheck_harness.core.config import load_plan, read_flags
+from gradcheck_harness.process.pool import Pool
 from gradcheck_harness.run import run_plan
-from gradcheck_harness.sweep.pool import Pool
 
 JOB = {"workload": "megatron", "chunks": 1, "microbatches": 4, "layers": 4, "pp_size": 1}
 

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcheck_harness.cases.case import Case
-from gradcheck_harness.cases.config import load_plan
-from gradcheck_harness.cases.schedules import passes
+from gradcheck_harness.core.case import Case
+from gradcheck_harness.core.config import load_plan
 from gradcheck_harness.devices.machine import DETERMINISM
+from gradcheck_harness.workloads.stack.schedules import passes
 
 SEEDS = 2
 
@@ -27,8 +27,8 @@ def library(device: str) -> tuple[Callable[[Case], nn.Module], Callable[..., Any
     if device == "cpu":
         from gradcheck_harness.devices.cpu import CpuEngine
         from gradcheck_harness.sources.files import resolve
-        from gradcheck_harness.workloads.stack import torch_layers
-        from gradcheck_harness.workloads.stack.setup import Setup
+        from gradcheck_harness.workloads.stack.training import torch_layers
+        from gradcheck_harness.workloads.stack.training.setup import Setup
 
         return (
             lambda case: torch_layers.build(Setup.of(case, "cpu")),

@@ -8,11 +8,11 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from gradcheck_harness.cases.case import Case
-from gradcheck_harness.cases.config import load_plan
-from gradcheck_harness.cases.estimates import cost
-from gradcheck_harness.judge.changes import is_broken
-from gradcheck_harness.sweep.pool import Pool
+from gradcheck_harness.core.case import Case
+from gradcheck_harness.core.config import load_plan
+from gradcheck_harness.core.estimates import cost
+from gradcheck_harness.process.pool import Pool
+from gradcheck_harness.report.changes import is_broken
 
 from .mutation import mutants
 

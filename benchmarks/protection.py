@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from gradcheck_harness.protection import Method
-from gradcheck_harness.protection.shield import Shield
-from gradcheck_harness.workloads.script.guardian import Guardian
-from gradcheck_harness.workloads.script.methods import works
+from gradcheck_harness.process.command.guardian import Guardian
+from gradcheck_harness.process.command.methods import works
+from gradcheck_harness.process.protection import Method
+from gradcheck_harness.process.protection.shield import Shield
 
 _CHECKPOINTS, _CHECKPOINT_BYTES, _OTHER_FILES = 100, 10**9, 20_000
 _METHODS: tuple[Method, ...] = ("overlay", "redirect")

@@ -5,9 +5,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from gradcheck_harness.cases.config import load_plan
+from gradcheck_harness.core.config import load_plan
+from gradcheck_harness.process.pool import Pool
 from gradcheck_harness.sources.statements import statements
-from gradcheck_harness.sweep.pool import Pool
 
 
 def main() -> None:

@@ -9,11 +9,11 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gradcheck_harness.cases.config import load_plan
+from gradcheck_harness.core.config import load_plan
+from gradcheck_harness.core.results import CaseResult, RunInfo
 from gradcheck_harness.devices.machine import usable_cores
-from gradcheck_harness.judge.results import CaseResult, RunInfo
+from gradcheck_harness.process.pool import Pool
 from gradcheck_harness.run import Progress, run_plan
-from gradcheck_harness.sweep.pool import Pool
 
 
 @dataclass

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .api import Results, verify, verify_case, verify_training
-    from .errors import UsageError
-    from .workloads.stack.spec import LayerSpec
+    from .core.errors import UsageError
+    from .workloads.stack.layer_spec import LayerSpec
 
 __version__ = "0.1.0"
 __all__ = ["LayerSpec", "Results", "UsageError", "verify", "verify_case", "verify_training"]
 
 _HOMES = {
-    "LayerSpec": ".workloads.stack.spec",
+    "LayerSpec": ".workloads.stack.layer_spec",
     "Results": ".api",
-    "UsageError": ".errors",
+    "UsageError": ".core.errors",
     "verify_case": ".api",
     "verify_training": ".api",
     "verify": ".api",

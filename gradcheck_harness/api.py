@@ -12,16 +12,16 @@ from pathlib import Path
 from types import CodeType
 from typing import TYPE_CHECKING
 
-from .cases.config import load_plan, read_axes
-from .cases.grid import Grid, Planned, case_grid, plan
-from .cases.limits import DEFAULT_TIMEOUT
-from .errors import UsageError
-from .judge.results import CaseResult, ExitCode
+from .core.config import load_plan, read_axes
+from .core.errors import UsageError
+from .core.grid import Grid, Planned, case_grid, plan
+from .core.limits import DEFAULT_TIMEOUT
+from .core.results import CaseResult, ExitCode
+from .process.pool import Pool
+from .report.journal import JOURNAL, Journal
 from .report.summary import Summary
 from .report.text import failure_message
 from .run import run_plan
-from .sweep.journal import JOURNAL, Journal
-from .sweep.pool import Pool
 
 if TYPE_CHECKING:
     import pandas

@@ -11,21 +11,21 @@ from typing import Any
 import pytest
 
 from .api import read_keywords
-from .cases.config import load_plan, read_axes
-from .cases.grid import Planned
-from .cases.ids import case_id
-from .cases.limits import DEFAULT_TIMEOUT
-from .errors import UsageError
-from .failure import Failure
-from .judge.results import TROUBLE, CaseResult, ExitCode, RunInfo, Status
+from .core.config import load_plan, read_axes
+from .core.errors import UsageError
+from .core.failure import Failure
+from .core.grid import Planned
+from .core.ids import case_id
+from .core.limits import DEFAULT_TIMEOUT
+from .core.redaction import redacted
+from .core.results import TROUBLE, CaseResult, ExitCode, RunInfo, Status
 from .judge.wording import failed
+from .process.pool import Pool
 from .pytest_plugin import FIXTURE
-from .redaction import redacted
 from .report.folder import OutputFolder
 from .report.summary import Summary
 from .report.text import failure_message
 from .run import describe_run, uninterrupted
-from .sweep.pool import Pool
 
 
 def parametrize(metafunc: pytest.Metafunc) -> None:

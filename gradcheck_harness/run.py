@@ -9,22 +9,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from . import provenance
-from .cases.case import Case
-from .cases.grid import Planned, ignored_values
-from .cases.ids import case_id
-from .errors import UsageError
-from .judge.results import TROUBLE, CaseResult, RunInfo
-from .redaction import redacted, remember_command
+from .core import provenance
+from .core.case import Case
+from .core.errors import UsageError
+from .core.grid import Planned, ignored_values
+from .core.ids import case_id
+from .core.redaction import redacted, remember_command
+from .core.results import TROUBLE, CaseResult, RunInfo
+from .process import balance
+from .process.confirm import Outcome
+from .process.messages import Stepped
+from .process.pool import Pool
 from .report.folder import OutputFolder
 from .report.summary import SHOWN_FAILURES, Summary
-from .search.findings.naming import known_defects
+from .search.known_defects import known_defects
 from .sources.files import installed_file
 from .sources.releases import NEWEST_TESTED
-from .sweep import balance
-from .sweep.confirm import Outcome
-from .sweep.messages import Stepped
-from .sweep.pool import Pool
 
 _NAMED_FILES = 12
 

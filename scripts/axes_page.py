@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from gradcheck_harness.cases.axis import Axis, Role
-from gradcheck_harness.cases.case import AXES
+from gradcheck_harness.core.axis import Axis, Role
+from gradcheck_harness.core.case import AXES
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/axes.md"
 
 _HEAD = """\
-<!-- `make docs` writes this page from gradcheck_harness/cases/case.py. -->
+<!-- `make docs` writes this page from gradcheck_harness/core/case.py. -->
 # Axes
 
 An axis is a config key, a flag (`reuse_buffers` is `--reuse-buffers`), a CSV column and a part of

@@ -10,7 +10,7 @@ import sys
 from importlib import metadata
 from typing import Any
 
-from gradcheck_harness.cases.megatron.options import TABLE
+from gradcheck_harness.workloads.megatron.jobs.options import TABLE
 
 _SMALLEST_JOB = (
     "--num-layers 1 --hidden-size 8 --num-attention-heads 1 --seq-length 8 "

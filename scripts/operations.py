@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from gradcheck_harness.cases.rules import make_case
+from gradcheck_harness.core.results import CaseResult
+from gradcheck_harness.core.rules import make_case
 from gradcheck_harness.devices import machine
 from gradcheck_harness.devices.startup import load_engine
-from gradcheck_harness.judge.results import CaseResult
+from gradcheck_harness.process.pool import DEVICES
 from gradcheck_harness.sources.files import resolve
-from gradcheck_harness.sweep.pool import DEVICES
 
 STORED = Path(__file__).resolve().parents[1] / "tests/data/operations.json"
 NO_VERDICT = "none"
@@ -139,8 +139,8 @@ def _serve(make_engine: Callable[[], Any], channel: Connection) -> None:
     import warnings
 
     from gradcheck_harness.judge.checker import Checker
-    from gradcheck_harness.sweep.ranks import run_ranks
-    from gradcheck_harness.workloads.stack.workload import StackWorkload
+    from gradcheck_harness.process.ranks import run_ranks
+    from gradcheck_harness.workloads.stack.trainer import StackWorkload
 
     warnings.simplefilter("ignore")
     gc.freeze()

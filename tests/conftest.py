@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from gradcheck_harness.cases.values import WORKLOADS
+from gradcheck_harness.core.values import WORKLOADS
 from gradcheck_harness.devices.machine import visible_gpus
 
 from . import helpers

@@ -8,12 +8,12 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from gradcheck_harness.cases.config import load_plan
-from gradcheck_harness.judge.recorder import Recorder, Request
-from gradcheck_harness.judge.recording import Recording
+from gradcheck_harness.core.config import load_plan
+from gradcheck_harness.process.pool import Pool
+from gradcheck_harness.process.ranks import run_ranks
+from gradcheck_harness.record.recorder import Recorder, Request
+from gradcheck_harness.record.recording import Recording
 from gradcheck_harness.sources.files import resolve
-from gradcheck_harness.sweep.pool import Pool
-from gradcheck_harness.sweep.ranks import run_ranks
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ROOT / "tests/data/layers.py"

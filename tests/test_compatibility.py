@@ -10,8 +10,8 @@ import pytest
 
 import gradcheck_harness
 from gradcheck_harness import verify, verify_case
-from gradcheck_harness.cases.ids import parse_id
-from gradcheck_harness.judge.results import FORMAT_VERSION
+from gradcheck_harness.core.ids import parse_id
+from gradcheck_harness.core.results import FORMAT_VERSION
 
 from .helpers import ROOT, read_csv
 

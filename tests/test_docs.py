@@ -9,10 +9,10 @@ from typing import get_args
 
 import pytest
 
-from gradcheck_harness.cases.case import AXES
-from gradcheck_harness.cases.config import load_plan
-from gradcheck_harness.cases.ids import parse_id
-from gradcheck_harness.gaps import GapKind
+from gradcheck_harness.core.case import AXES
+from gradcheck_harness.core.config import load_plan
+from gradcheck_harness.core.gaps import GapKind
+from gradcheck_harness.core.ids import parse_id
 from gradcheck_harness.report.tables import CASE_COLUMNS, GRADIENT_COLUMNS
 from scripts import axes_page
 

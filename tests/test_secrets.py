@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from gradcheck_harness import redaction
-from gradcheck_harness.redaction import HIDDEN, redact
+from gradcheck_harness.core import redaction
+from gradcheck_harness.core.redaction import HIDDEN, redact
 
 from .helpers import ONE_CASE, ROOT, SMALL_FLAGS
 

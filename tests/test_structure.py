@@ -43,13 +43,13 @@ def test_lint_fails_on_an_import_against_the_order(copy, module, line, broken):
 def test_a_new_axis_needs_a_declaration_and_a_use(copy):
     declaration = '    spoil: bool = axis(False, FLAG, "feature", "Spoil the graphed gradients")\n'
     edit(
-        copy / "gradcheck_harness/cases/case.py",
+        copy / "gradcheck_harness/core/case.py",
         "    workload: str",
         f"{declaration}    workload: str",
     )
     use = "        if case.spoil and graphs:\n            trained[0].grad *= 2\n"
     after = "        observer.after_step()\n"
-    edit(copy / "gradcheck_harness/workloads/stack/loop.py", after, use + after)
+    edit(copy / "gradcheck_harness/workloads/stack/training/loop.py", after, use + after)
     there = {"cwd": copy, "env": environment(PYTHONPATH=copy)}
 
     case = "c1-m1-l1-model:linear-hidden_size:32-seq_len:8-batch_size:1-bias:false-steps:1"

@@ -12,11 +12,14 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from .. import __version__
-from ..errors import DISK_FULL, UsageError, no_space
-from ..judge.results import ExitCode
-from ..provenance import COMMAND
-from ..redaction import redact, remember_command
-from . import diff, doctor, hunt, megatron, script, search, sweep
+from ..core.errors import DISK_FULL, UsageError, no_space
+from ..core.provenance import COMMAND
+from ..core.redaction import redact, remember_command
+from ..core.results import ExitCode
+from ..workloads.megatron import cli as megatron
+from ..workloads.script import cli as script
+from ..workloads.stack.hunt import cli as hunt
+from . import diff, doctor, search, sweep
 from .options import DEFAULT_FOLDERS, normalised
 
 app = typer.Typer(

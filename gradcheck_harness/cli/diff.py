@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..cases.case import Case
-from ..cases.config import load_plan, read_flags, shipped_config
-from ..cases.grid import Planned
-from ..cases.ids import case_id
-from ..cases.limits import DEFAULT_TIMEOUT
-from ..cases.rules import why_gpu
-from ..cases.values import RELEASE
-from ..errors import UsageError
-from ..judge.results import CaseResult
+from ..core.case import Case
+from ..core.config import load_plan, read_flags, shipped_config
+from ..core.errors import UsageError
+from ..core.grid import Planned
+from ..core.ids import case_id
+from ..core.limits import DEFAULT_TIMEOUT
+from ..core.results import CaseResult
+from ..core.rules import why_gpu
+from ..core.values import RELEASE
 from .options import (
     DEFAULT_FOLDERS,
     Device,
@@ -58,11 +58,11 @@ def diff(
 
     Example: gradcheck diff --checkout TransformerEngine main my-branch
     """
+    from ..process.pool import Pool
     from ..report import comment
     from ..report.folder import OutputFolder
     from ..run import describe_run, uninterrupted
     from ..search.diff import difference, examples, on_source
-    from ..sweep.pool import Pool
     from .output import ProgressBar, say
 
     base, head = _source(base, checkout), _source(head, checkout)

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import typer
 
-from ..cases.case import AXES
-from ..cases.rules import make_case
-from ..errors import UsageError
-from ..judge.results import ExitCode
+from ..core.case import AXES
+from ..core.errors import UsageError
+from ..core.results import ExitCode
+from ..core.rules import make_case
 
 _Line = tuple[bool, str, str]  # whether it works, what, and the detail or the fix
 _IMPORT_SECONDS = 300
@@ -69,7 +69,7 @@ def _te_import_error() -> str:
 
 def _trials() -> Iterator[_Line]:
     """Run a small case on the engine that `verify` would choose, then one per optional feature."""
-    from ..sweep.pool import Pool
+    from ..process.pool import Pool
 
     small = {"chunks": 1, "microbatches": 1, "layers": (1,), "steps": 2}
     features = {

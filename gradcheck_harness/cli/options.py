@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from ..cases.case import AXES, COUNTS, flag_name
-from ..cases.values import FLAG
-from ..errors import UsageError
+from ..core.case import AXES, COUNTS, flag_name
+from ..core.errors import UsageError
+from ..core.values import FLAG
 
 DEFAULT_FOLDERS = {
     "verify": Path("reports/latest"),
@@ -70,7 +70,7 @@ def _help(name: str) -> str:
 
 
 def axis_values(axes: dict[str, Any]) -> dict[str, list[Any]]:
-    from ..cases.config import read_flags
+    from ..core.config import read_flags
 
     return read_flags({name: texts for name, texts in axes.items() if texts})
 

@@ -9,15 +9,15 @@ from rich import progress
 from rich.console import Console
 from rich.markup import escape
 
-from ..cases.case import WHOLE_JOB, Case
-from ..cases.ids import case_id
-from ..judge.results import TROUBLE, CaseResult, RunInfo
+from ..core.case import WHOLE_JOB, Case
+from ..core.ids import case_id
+from ..core.results import TROUBLE, CaseResult, RunInfo
+from ..process.messages import Stepped
 from ..report import terminal
 from ..report.folder import LOGS
 from ..report.summary import Summary
 from ..report.text import printable
 from ..run import Progress
-from ..sweep.messages import Stepped
 
 _LONG_CASE_STEPS = 50
 _SECONDS_BETWEEN_LINES = 10

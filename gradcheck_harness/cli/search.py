@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ..cases.grid import Planned, case_grid, plan
-from ..cases.limits import DEFAULT_TIMEOUT
-from ..errors import UsageError
-from ..judge.results import ExitCode
+from ..core.errors import UsageError
+from ..core.grid import Planned, case_grid, plan
+from ..core.limits import DEFAULT_TIMEOUT
+from ..core.results import ExitCode
 from .options import (
     DEFAULT_FOLDERS,
     CaseId,
@@ -35,16 +35,16 @@ def shrink(
     **axes: Any,
 ) -> None:
     """Reduce a failing case, list its workarounds, and write a reproducer and issue.md."""
+    from ..process.confirm import BAD
+    from ..process.pool import Pool
     from ..report.folder import OutputFolder
     from ..report.text import failure_message
     from ..run import describe_run
     from ..search.bug_report import FILES, JOB_FILES, bug_report, job_report
-    from ..search.flags import answer, ways_out
     from ..search.neighbours import as_flag
     from ..search.shrink import shrink as shrink_all
     from ..search.shrink import workarounds
-    from ..sweep.confirm import BAD
-    from ..sweep.pool import Pool
+    from ..workloads.megatron.flag_search import answer, ways_out
     from .output import say
 
     item = _one_case(case, axes)
@@ -106,9 +106,9 @@ def bisect(
     **axes: Any,
 ) -> None:
     """Run a case over TE's releases, or those of --graph-source, and name the failing ranges."""
+    from ..process.pool import Pool
     from ..search import bisect as search
     from ..sources.releases import all_releases
-    from ..sweep.pool import Pool
     from .output import say
 
     chosen = axis_values({"graph_source": axes.pop("graph_source")}).get("graph_source", [])

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from ..cases.config import load_plan
-from ..cases.grid import Planned, case_grid, ignored_values, plan
-from ..cases.ids import case_id
-from ..cases.limits import DEFAULT_TIMEOUT
-from ..redaction import redacted
-from ..sweep import balance
+from ..core.config import load_plan
+from ..core.grid import Planned, case_grid, ignored_values, plan
+from ..core.ids import case_id
+from ..core.limits import DEFAULT_TIMEOUT
+from ..core.redaction import redacted
+from ..process import balance
 from .options import (
     DEFAULT_FOLDERS,
     Config,
@@ -49,8 +49,8 @@ def verify(
     **axes: Any,
 ) -> None:
     """Train each case eagerly and graphed, compare every gradient, and write reports."""
+    from ..process.pool import Pool
     from ..run import run_plan
-    from ..sweep.pool import Pool
     from .output import ProgressBar, conclude
 
     planned = _select(config, case, axes)

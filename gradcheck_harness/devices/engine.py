@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..cases.case import Case
+from ..core.case import Case
 from ..sources.files import GraphSource
 from .machine import DEFAULT_DTYPES
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 from unittest import mock
 
-from ..errors import UsageError
+from ..core.errors import UsageError
 from . import machine
 from .machine import TE
 

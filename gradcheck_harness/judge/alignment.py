@@ -2,11 +2,11 @@
 
 from itertools import zip_longest
 
-from ..failure import Failure, Run
-from .digest import Digest
-from .recorder import PAIRED_ROLES, Key, Role
-from .recording import Recording
-from .results import TensorRow
+from ..core.failure import Failure, Run
+from ..core.results import TensorRow
+from ..record.digest import Digest
+from ..record.recorder import PAIRED_ROLES, Key, Role
+from ..record.recording import Recording
 
 Weights = dict[tuple[str, int], Digest | None]
 

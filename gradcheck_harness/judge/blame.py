@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import get_args
 
+from ..core.failure import Failure, Mistake
+from ..core.results import AT_END, TensorRow
 from ..devices.engine import StrayWrite
-from ..failure import Failure, Mistake
+from ..record.recorder import Remarks, Suspicion
+from ..record.recording import Recording
 from .compare import wide
-from .recorder import Remarks, Suspicion
-from .recording import Recording
-from .results import AT_END, TensorRow
 
 _NEGLIGIBLE = 1e-3
 _STEPS_TO_SHOW = 2  # a stale copy of the weights is right until their next update

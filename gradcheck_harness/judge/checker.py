@@ -5,22 +5,22 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from ..cases.case import Case
-from ..cases.ids import case_id
-from ..cases.launch import Launch
-from ..cases.rules import conflict, why_gpu
-from ..errors import DISK_FULL, Unsupported, UnsupportedMidway, no_space
-from ..failure import Failure
-from ..redaction import redacted
+from ..core.case import Case
+from ..core.errors import DISK_FULL, Unsupported, UnsupportedMidway, no_space
+from ..core.failure import Failure
+from ..core.ids import case_id
+from ..core.launch import Launch
+from ..core.redaction import redacted
+from ..core.results import CaseResult
+from ..core.rules import conflict, why_gpu
+from ..record.exceptions import Raised
 from ..sources.files import GraphSource
 from ..sources.surroundings import file_needed
-from .exceptions import Raised
 from .loop_trial import EagerRuns, LoopTrial, RunRanks
 from .program_trial import ProgramTrial
-from .results import CaseResult
+from .trainer import Loop, Program, Workload
 from .trial import Progress, Trial
 from .wording import failed
-from .workload import Loop, Program, Workload
 
 
 class Checker:

@@ -6,11 +6,11 @@ from collections.abc import Container, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ..failure import Failure
-from .digest import Digest, unpacked
-from .recorder import PAIRED_ROLES, Key
-from .recording import Recording
-from .results import TensorRow
+from ..core.failure import Failure
+from ..core.results import TensorRow
+from ..record.digest import Digest, unpacked
+from ..record.recorder import PAIRED_ROLES, Key
+from ..record.recording import Recording
 
 Rows = dict[Key, TensorRow]
 """One step's tensors that are not exactly equal, in the order of their making."""

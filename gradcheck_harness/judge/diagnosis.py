@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..failure import Failure, Symptom
+from ..core.failure import Failure, Symptom
+from ..core.results import TensorRow
+from ..record.recorder import PAIRED_ROLES, Key
+from ..record.recording import Recording
 from .compare import compare, same_form, wide
 from .fit import constant_factor, whole_mix
-from .recorder import PAIRED_ROLES, Key
-from .recording import Recording
-from .results import TensorRow
 from .wording import OVERWRITTEN, tensor_name
 
 _LONG_SUM_ERROR = 1e-6  # in fp32, the order of a sum matters more than the last bit

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from ..cases.limits import MAX_LISTED_STEPS, MEASURED_BYTES
-from ..failure import TensorKind
+from ..core.failure import TensorKind
+from ..core.limits import MAX_LISTED_STEPS, MEASURED_BYTES
+from ..core.results import TensorRow, severity
+from ..record.recording import Recording
 from .compare import suspects
-from .recording import Recording
-from .results import TensorRow, severity
 
 _STEPS_AFTER = 8  # the first wrong one, to which a long program is run again
 

@@ -6,20 +6,20 @@ from typing import Protocol
 
 import torch
 
-from ..cases.case import Case, flag_name
-from ..cases.limits import STEPS_IN_MEMORY, TIMED_STEPS
-from ..errors import Unsupported
-from ..failure import Failure, Run
+from ..core.case import Case, flag_name
+from ..core.errors import Unsupported
+from ..core.failure import Failure, Run
+from ..core.limits import STEPS_IN_MEMORY, TIMED_STEPS
+from ..core.results import CaseResult
+from ..record.exceptions import Raised, as_data, root_cause
+from ..record.recorder import Recorder, Remarks, Request, Step
+from ..record.recording import Recording
 from ..sources.files import GraphSource
 from . import compare
 from .diagnosis import Evidence, diagnose
-from .exceptions import Raised, as_data, root_cause
-from .recorder import Recorder, Remarks, Request, Step
-from .recording import Recording
-from .results import CaseResult
+from .trainer import Loop
 from .trial import Progress, Trial, unstable, why_unproved, with_notes, writes_astray
 from .wording import failed
-from .workload import Loop
 
 Deliver = Callable[[Step], None]
 TrainRank = Callable[[int, Deliver], Remarks]

@@ -7,12 +7,12 @@ tensor of a paired role counts only where both runs have it, and use it alike.
 import math
 from collections.abc import Collection, Iterator
 
-from ..gaps import Gap
+from ..core.gaps import Gap
+from ..core.results import LOGGED
+from ..record.recorder import PAIRED_ROLES, Key
+from ..record.recording import Recording
+from ..workloads.script.wording import some_of
 from . import compare
-from .recorder import PAIRED_ROLES, Key
-from .recording import Recording
-from .results import LOGGED
-from .script_wording import some_of
 
 _OUTSIDE_MODULES = ("copy", "loose")
 # In these texts, `{}` stands for the names of the tensors.

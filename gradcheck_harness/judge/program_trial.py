@@ -5,22 +5,24 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..cases.case import Case
-from ..cases.launch import Launch
-from ..cases.limits import MAX_STEPS
-from ..failure import Failure, Run
-from ..gaps import Gap
+from ..core.case import Case
+from ..core.failure import Failure, Run
+from ..core.gaps import Gap
+from ..core.launch import Launch
+from ..core.limits import MAX_STEPS
+from ..core.results import CaseResult, TensorRow
+from ..record.exceptions import Raised
+from ..record.recorder import PAIRED_ROLES, Key, Request
+from ..record.recording import Recording, compared_spans
 from ..sources.files import GraphSource
-from . import alignment, blame, compare, job_wording, pairing, script_wording
+from ..workloads.megatron import wording as job_wording
+from ..workloads.script import wording as script_wording
+from . import alignment, blame, compare, pairing
 from .diagnosis import Evidence, diagnose
-from .exceptions import Raised
 from .listing import measured_part
-from .recorder import PAIRED_ROLES, Key, Request
-from .recording import Recording, compared_spans
-from .results import CaseResult, TensorRow
+from .trainer import Program
 from .trial import Progress, Trial, unstable, why_unproved, with_notes
 from .wording import failed
-from .workload import Program
 
 _REPLAYING_STEPS = 3  # A stale copy of the weights shows only in the third.
 _MOST_SITES = 4  # Testing whether anything depends on the graphs of a site takes a run.

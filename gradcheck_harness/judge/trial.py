@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from ..cases.case import Case
-from ..failure import Failure, Run
+from ..core.case import Case
+from ..core.failure import Failure, Run
+from ..core.results import CaseResult, TensorRow
+from ..record.recorder import Key
+from ..record.recording import Recording, compared_tensors
 from . import compare
 from .listing import listed_steps
-from .recorder import Key
-from .recording import Recording, compared_tensors
-from .results import CaseResult, TensorRow
 from .wording import on_rank
 
 Progress = Callable[[Run, int], None]

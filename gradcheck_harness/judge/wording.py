@@ -3,9 +3,10 @@
 import signal
 from dataclasses import replace
 
-from ..failure import Failure
-from . import job_wording, script_wording
-from .results import AT_END, LOGGED, CaseResult, Status, TensorRow
+from ..core.failure import Failure
+from ..core.results import AT_END, LOGGED, CaseResult, Status, TensorRow
+from ..workloads.megatron import wording as job_wording
+from ..workloads.script import wording as script_wording
 
 OVERWRITTEN = "overwritten after it was returned"
 _STATUSES: dict[str, Status] = {"wrong numbers": "fail", "unstable": "unstable"}

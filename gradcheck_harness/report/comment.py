@@ -8,11 +8,11 @@ from dataclasses import asdict, replace
 from io import StringIO
 from typing import NamedTuple
 
-from ..cases.ids import case_id
-from ..judge.changes import CHANGES, Difference, Example, SourceLine
-from ..judge.results import ExitCode
-from ..judge.script_wording import counted
-from ..redaction import redacted
+from ..core.ids import case_id
+from ..core.redaction import redacted
+from ..core.results import ExitCode
+from ..workloads.script.wording import counted
+from .changes import CHANGES, Difference, Example, SourceLine
 from .text import bullets, fenced, markdown
 
 COMMENT, TABLE, UNREACHED, VERDICT = "comment.md", "diff.csv", "unreached.txt", "run.json"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..cases.case import AXES
+from ..core.case import AXES
 
 _MOST_TERMS = 3  # a longer condition tells less than the table does
 _MOST_ATOMS = 4

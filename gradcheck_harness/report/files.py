@@ -8,8 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
-from ..judge.results import CaseResult, RunInfo
-from ..redaction import redacted
+from ..core.redaction import redacted
+from ..core.results import CaseResult, RunInfo
 from . import junit, markdown
 from .summary import Summary
 

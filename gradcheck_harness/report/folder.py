@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
-from ..judge.results import CaseResult, RunInfo
-from ..sweep.journal import JOURNAL, Journal
+from ..core.errors import UsageError
+from ..core.results import CaseResult, RunInfo
 from .files import REPORT_FILES, write_reports, write_run_json
+from .journal import JOURNAL, Journal
 from .summary import Summary
 
 EARLIER = "earlier-run"

@@ -8,10 +8,10 @@ from typing import IO, Any
 
 import jinja2
 
-from ..cases.case import AXES
-from ..cases.ids import parse_id
-from ..errors import UsageError
-from ..judge.results import TROUBLE, WORST_FIRST, CaseResult, RunInfo, TensorRow
+from ..core.case import AXES
+from ..core.errors import UsageError
+from ..core.ids import parse_id
+from ..core.results import TROUBLE, WORST_FIRST, CaseResult, RunInfo, TensorRow
 from .summary import Summary
 from .text import label, printable, rerun_command, verify_command
 

@@ -4,7 +4,7 @@ import shutil
 from typing import IO
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from ..judge.results import TROUBLE, CaseResult, ExitCode, RunInfo
+from ..core.results import TROUBLE, CaseResult, ExitCode, RunInfo
 from .summary import Summary
 from .text import failure_message, printable
 

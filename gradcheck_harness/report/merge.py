@@ -8,11 +8,11 @@ from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 
-from ..cases.limits import MAX_CASES
-from ..errors import UsageError
-from ..judge.results import FORMAT_VERSION, WORST_FIRST, CaseResult, RunInfo
-from ..sweep.journal import JOURNAL, Journal, run_info
+from ..core.errors import UsageError
+from ..core.limits import MAX_CASES
+from ..core.results import FORMAT_VERSION, WORST_FIRST, CaseResult, RunInfo
 from .folder import OutputFolder
+from .journal import JOURNAL, Journal, run_info
 from .reading import read_tables
 from .summary import Summary
 

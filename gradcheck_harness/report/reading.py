@@ -10,11 +10,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, get_args
 
-from ..cases.ids import parse_id
-from ..errors import UsageError
-from ..failure import Failure, TensorKind
-from ..judge.results import CaseResult, Compared, Status, TensorRow, TensorStatus
-from ..text import decode
+from ..core.errors import UsageError
+from ..core.failure import Failure, TensorKind
+from ..core.ids import parse_id
+from ..core.results import CaseResult, Compared, Status, TensorRow, TensorStatus
+from ..core.text import decode
 from .text import FORMULA_STARTS
 
 _HEADER_SEARCH_LINES = 20

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ..cases.case import AXES, COUNTS
-from ..gaps import Gap, distinct
-from ..judge.results import TROUBLE, WORST_FIRST, CaseResult, ExitCode, RunInfo, Status, exit_code
+from ..core.case import AXES, COUNTS
+from ..core.gaps import Gap, distinct
+from ..core.results import TROUBLE, WORST_FIRST, CaseResult, ExitCode, RunInfo, Status, exit_code
 from .condition import failure_condition
 from .writes import file_notes
 

@@ -5,8 +5,8 @@ from typing import IO, Any
 
 import pandas
 
-from ..cases.case import AXES
-from ..judge.results import CaseResult, TensorRow, severity
+from ..core.case import AXES
+from ..core.results import CaseResult, TensorRow, severity
 from .text import spreadsheet_safe
 
 CASE_COLUMNS = (

@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..judge.results import TROUBLE, ExitCode
+from ..core.results import TROUBLE, ExitCode
 from .summary import Summary
 from .text import failure_message, first_few, printable
 

@@ -6,10 +6,10 @@ import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from ..cases.case import AXES, flag_name
-from ..judge.results import CaseResult, RunInfo, TensorRow
+from ..core.case import AXES, flag_name
+from ..core.redaction import redact
+from ..core.results import CaseResult, RunInfo, TensorRow
 from ..judge.wording import on_rank
-from ..redaction import redact
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _RUN_FLAGS = {

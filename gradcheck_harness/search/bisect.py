@@ -6,14 +6,14 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ..cases.case import Case
-from ..cases.values import GRAPH_SOURCE, RELEASE
-from ..errors import UsageError, suggest
-from ..judge.changes import is_broken
-from ..judge.results import CaseResult
+from ..core.case import Case
+from ..core.errors import UsageError, suggest
+from ..core.results import CaseResult
+from ..core.values import GRAPH_SOURCE, RELEASE
+from ..process.pool import Pool
+from ..report.changes import is_broken
 from ..sources.files import GRAPH_PY, git
 from ..sources.releases import prefetch
-from ..sweep.pool import Pool
 
 Verdict = Literal["fails", "passes", "cannot run"]
 MOST_COMMITS_IN_FULL = 16

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..cases.case import Case
-from ..cases.megatron.command import launch_script
-from ..failure import Failure
-from ..judge.results import CaseResult, RunInfo
-from ..redaction import redact
+from ..core.case import Case
+from ..core.failure import Failure
+from ..core.redaction import redact
+from ..core.results import CaseResult, RunInfo
+from ..process.pool import Pool
 from ..report.text import bullets, fenced, markdown, printable, rerun_command, tensor_lines
 from ..sources.files import SWAPPED_FILE, GraphSource
-from ..sweep.pool import Pool
+from ..workloads.megatron.jobs.command import launch_script
 from .neighbours import Setting, apply, as_flag
 
 FILES = ("repro.py", "control.py", "issue.md", SWAPPED_FILE)

@@ -5,16 +5,16 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..cases.case import Case
-from ..cases.estimates import cost
-from ..cases.ids import case_id
-from ..judge.changes import Difference, Example, Pair, SourceLine, is_broken
-from ..judge.results import CaseResult, RunInfo
+from ..core.case import Case
+from ..core.estimates import cost
+from ..core.ids import case_id
+from ..core.results import CaseResult, RunInfo
+from ..process.balance import batches
+from ..process.pool import Pool
+from ..report.changes import Difference, Example, Pair, SourceLine, is_broken
 from ..sources.statements import changed, changes_fp8, statements
 from ..sources.surroundings import changes_between
-from ..sweep.balance import batches
-from ..sweep.pool import Pool
-from .findings.naming import known_defects
+from .known_defects import known_defects
 from .shrink import shrink
 
 _SHRUNK = 3

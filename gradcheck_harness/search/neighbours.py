@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..cases import schedules
-from ..cases.case import AXES, Case, flag_name
-from ..cases.rules import changed
+from ..core.case import AXES, Case, flag_name
+from ..core.rules import changed
+from ..workloads.stack import schedules
 
 Change = dict[str, Any]
 Setting = tuple[str, Any]

@@ -3,12 +3,12 @@
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 
-from ..cases.case import Case
-from ..errors import UsageError
-from ..judge.results import CaseResult
-from ..sweep.confirm import Outcome
-from ..sweep.pool import Pool
-from .flags import fewest_flags
+from ..core.case import Case
+from ..core.errors import UsageError
+from ..core.results import CaseResult
+from ..process.confirm import Outcome
+from ..process.pool import Pool
+from ..workloads.megatron.flag_search import fewest_flags
 from .neighbours import Change, Setting, alternatives, apply, leaps, reductions
 
 _Search = Generator[list[Case], None, None]

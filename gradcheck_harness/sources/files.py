@@ -11,8 +11,8 @@ from functools import lru_cache
 from pathlib import Path
 from types import CodeType
 
-from ..cases.values import RELEASE
-from ..errors import UsageError, suggest
+from ..core.errors import UsageError, suggest
+from ..core.values import RELEASE
 from .releases import NEWEST_TESTED, fetch_wheel
 
 GRAPH_PY = "transformer_engine/pytorch/graph.py"

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..cases.values import RELEASE
-from ..errors import UsageError, suggest
+from ..core.errors import UsageError, suggest
+from ..core.values import RELEASE
 
 _PARALLEL_FETCHES = 4
 # Rules for what may be installed, such as the pin of TE in NGC's containers, do not concern a wheel

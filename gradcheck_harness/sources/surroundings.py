@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from ..cases.values import RELEASE
+from ..core.values import RELEASE
 from .files import GRAPH_PY, git, installed_file
 from .releases import NEWEST_TESTED, fetch_wheel
 

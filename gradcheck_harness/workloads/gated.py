@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .stack.spec import LayerSpec
+from .stack.layer_spec import LayerSpec
 
 
 class Gated(nn.Module):

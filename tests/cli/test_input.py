@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from gradcheck_harness.cases.config import load_plan
+from gradcheck_harness.core.config import load_plan
 
 from ..helpers import COMMAND, LAYERS, ONE_CASE, SMALL_FLAGS, environment, run
 

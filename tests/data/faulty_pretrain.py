@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megatron.training import training
 
-from gradcheck_harness.workloads.megatron import pretrain
+from gradcheck_harness.workloads.megatron.running import pretrain
 
 what, rank, run = os.environ["MEGATRON_FAULT"].split(":")
 is_faulty = rank == os.environ["RANK"] and (run == "graphed") == ("--cuda-graph-impl" in sys.argv)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 from torch import distributed
 
-from gradcheck_harness.judge.workload import Loop
+from gradcheck_harness.judge.trainer import Loop
 
 
 class Pair(Loop):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from gradcheck_harness import verify_case
+from gradcheck_harness.core.results import TensorRow
 from gradcheck_harness.judge import compare
 from gradcheck_harness.judge.listing import listed_steps
-from gradcheck_harness.judge.results import TensorRow
 
 from ..helpers import LAYERS, SMALL, SMALL_FLAGS, planted, read_csv, recording, wrapped
 

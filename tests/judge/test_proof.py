@@ -3,7 +3,7 @@
 import pytest
 
 from gradcheck_harness import verify_case
-from gradcheck_harness.sweep.journal import Journal
+from gradcheck_harness.report.journal import Journal
 
 from ..helpers import LAYERS, SMALL, edited, planted, wrapped
 

@@ -8,8 +8,8 @@ import zipfile
 import pytest
 
 from gradcheck_harness import verify
-from gradcheck_harness.cases.config import load_plan
-from gradcheck_harness.judge.results import CaseResult
+from gradcheck_harness.core.config import load_plan
+from gradcheck_harness.core.results import CaseResult
 from gradcheck_harness.sources.files import GRAPH_PY
 from gradcheck_harness.sources.releases import NEWEST_TESTED, fetch_wheel
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 from gradcheck_harness import verify, verify_case
-from gradcheck_harness.cases.config import load_plan
-from gradcheck_harness.cases.ids import case_id
+from gradcheck_harness.core.config import load_plan
+from gradcheck_harness.core.ids import case_id
 from gradcheck_harness.report.files import write_reports
-from gradcheck_harness.sweep.journal import Journal
+from gradcheck_harness.report.journal import Journal
 
 from ..helpers import SMALL, planted
 from .test_reports import HOSTILE

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from gradcheck_harness.cases.ids import parse_id
-from gradcheck_harness.cases.megatron.of_case import job_of
-from gradcheck_harness.cases.rules import why_gpu
-from gradcheck_harness.failure import Failure
-from gradcheck_harness.judge.job_wording import TRACKER
-from gradcheck_harness.search.findings.naming import known_defects
-from gradcheck_harness.search.findings.of_graph_py import OF_STACKS
-from gradcheck_harness.search.findings.of_megatron import OF_JOBS
+from gradcheck_harness.core.failure import Failure
+from gradcheck_harness.core.ids import parse_id
+from gradcheck_harness.core.rules import why_gpu
+from gradcheck_harness.process.pool import Pool
+from gradcheck_harness.search.known_defects import known_defects
 from gradcheck_harness.search.neighbours import apply
-from gradcheck_harness.sweep.pool import Pool
+from gradcheck_harness.workloads.megatron.findings import OF_JOBS
+from gradcheck_harness.workloads.megatron.of_case import job_of
+from gradcheck_harness.workloads.megatron.wording import TRACKER
+from gradcheck_harness.workloads.stack.findings import OF_STACKS
 
 from ..helpers import LAYERS, ONE_CASE, ROOT, SMALL_FLAGS, edited, read_csv, shipped
 

@@ -9,15 +9,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from gradcheck_harness.cases.draw import random_cases
-from gradcheck_harness.cases.ids import parse_id
-from gradcheck_harness.failure import Failure
-from gradcheck_harness.judge.results import CaseResult
-from gradcheck_harness.search import hunt, neighbours
-from gradcheck_harness.search.groups import Group
+from gradcheck_harness.core.failure import Failure
+from gradcheck_harness.core.ids import parse_id
+from gradcheck_harness.core.results import CaseResult
+from gradcheck_harness.process.pool import Pool
+from gradcheck_harness.search import neighbours
 from gradcheck_harness.sources.files import GRAPH_PY, resolve
 from gradcheck_harness.sources.releases import KNOWN_RELEASES
-from gradcheck_harness.sweep.pool import Pool
+from gradcheck_harness.workloads.stack.hunt import search as hunt
+from gradcheck_harness.workloads.stack.hunt.draw import random_cases
+from gradcheck_harness.workloads.stack.hunt.groups import Group
 
 from .. import helpers
 from ..helpers import COMMAND, SMALL_FLAGS, edited, environment, read_csv, shipped, verdicts

@@ -7,7 +7,7 @@ import zlib
 from types import ModuleType
 from typing import Any
 
-from .imports import after_import
+from ...record.live.imports import after_import
 
 # Those of torchrun, Open MPI, other MPIs, Lightning and Slurm.
 _RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "LOCAL_RANK", "SLURM_PROCID")

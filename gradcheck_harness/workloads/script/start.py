@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...cases.case import Case
-from ...cases.launch import Launch
+from ...core.case import Case
+from ...core.launch import Launch
+from ...process.command.runs import Caches
 from . import startup
-from .runs import Caches
 
 _INJECT = str(Path(__file__).with_name("inject"))
 UNLESS_SET = {

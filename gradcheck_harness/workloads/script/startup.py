@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
-from ...redaction import remember, secrets_in
+from ...core.redaction import remember, secrets_in
+from ...process.command.files import protect_this_process
+from ...record.live.imports import after_import
 from . import seeds
-from .files import protect_this_process
-from .imports import after_import
 
 SETTINGS = "GRADCHECK_SCRIPT"
 """The variable that holds, as JSON, the run's `folder`, its `seed`, the number of `gpus`, and the
@@ -34,14 +34,14 @@ def start() -> None:
         protect_this_process(folder, settings["caches"])
     announce_secrets(folder)
     if sys.argv[:1] in ([""], ["-"]) and os.path.samestat(os.fstat(0), Path(os.devnull).stat()):
-        from .channel import NoProgram
+        from ...record.live.channel import NoProgram
 
         _tell(folder, NoProgram())
     shares_gpu = _share_gpus(settings["gpus"])
     seeds.seed_this_process(settings["seed"])
 
     def install(_: ModuleType) -> None:
-        importlib.import_module(f"{__package__}.agent").install(folder, shares_gpu)
+        importlib.import_module(f"{__package__}.recording.agent").install(folder, shares_gpu)
 
     after_import("torch", install)
 
@@ -52,7 +52,7 @@ def announce_secrets(folder: Path) -> None:
 
     def announce(secrets: set[str]) -> None:
         if new := secrets - known:
-            from .channel import Secrets
+            from ...record.live.channel import Secrets
 
             known.update(new)
             remember(new)
@@ -67,7 +67,7 @@ def announce_secrets(folder: Path) -> None:
 
 
 def _tell(folder: Path, message: object) -> None:
-    from .channel import ask
+    from ...record.live.channel import ask
 
     with suppress(OSError, EOFError):  # The run is over.
         ask(folder, message)

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from gradcheck_harness.workloads.megatron.tensors import parameters
+from gradcheck_harness.workloads.megatron.running.tensors import parameters
 
 
 def test_parameters_come_in_the_order_of_a_backward_with_the_prediction_layers_first():

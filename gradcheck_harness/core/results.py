@@ -1,0 +1,362 @@
+"""Plain results: what workers send, journals store and reports show."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple
+
+from .case import COUNTS, WHOLE_JOB, Case
+from .failure import Failure, TensorKind
+from .gaps import Gap, distinct, gaps_from_json
+from .grid import Expectation, Planned
+
+FORMAT_VERSION = 3
+AT_END = "@end"
+"""It follows the name of a tensor as it stands when a program ends."""
+LOGGED = "logged at "
+"""It precedes the file and line, in the name of what a line of a script reads back."""
+
+Status = Literal["pass", "fail", "unstable", "error", "skipped", "xfail", "xpass"]
+TensorStatus = Literal["ok", "mismatch", "nan", "missing"]
+
+WORST_FIRST: tuple[Status, ...] = ("fail", "xpass", "error", "unstable", "xfail", "pass", "skipped")
+TROUBLE: tuple[Status, ...] = ("fail", "xpass", "error", "unstable")
+_DEFAULT_SETTINGS = Case().settings()  # an axis that a stored result lacks came later
+
+
+class ExitCode(IntEnum):
+    VERIFIED = 0
+    FAILED = 1
+    """A case is `fail` or `xpass`."""
+    USAGE = 2
+    """Bad flags or config, or a machine that cannot do what was asked."""
+    INCONCLUSIVE = 3
+    """No failure, but an `error`, an `unstable`, an incomplete run, or nothing compared."""
+
+
+def exit_code(statuses: Iterable[Status], complete: bool) -> ExitCode:
+    seen = set(statuses)
+    if seen & {"fail", "xpass"}:
+        return ExitCode.FAILED
+    if not complete or seen & {"error", "unstable"} or not seen & {"pass", "xfail"}:
+        return ExitCode.INCONCLUSIVE
+    return ExitCode.VERIFIED
+
+
+class TensorRow(NamedTuple):
+    """One tensor at one step. The errors are None where no finite number describes them."""
+
+    step: int
+    tensor: str
+    kind: TensorKind
+    status: TensorStatus = "ok"
+    max_abs_error: float | None = 0.0
+    rel_error: float | None = 0.0
+    diagnosis: str = ""
+    eager_nan: int = 0
+    eager_inf: int = 0
+    graphed_nan: int = 0
+    graphed_inf: int = 0
+    rank: int = 0
+
+
+class Compared(NamedTuple):
+    """One tensor of a case."""
+
+    name: str
+    kind: TensorKind
+    last_step: int
+    rank: int = 0
+    first_step: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class CaseResult:
+    case: str
+    status: Status
+    reason: str = ""
+    """The failure in words, or why the case was skipped, or a remark on a pass."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    failure: Failure | None = None
+    tensors: list[Compared] = field(default_factory=list)
+    """In the order in which they arose."""
+    differences: list[TensorRow] = field(default_factory=list)
+    """The rows that are not exactly equal. All other rows follow from `tensors`."""
+    listed_steps: list[int] = field(default_factory=list)
+    """The steps that have rows, if not all do. Every step was compared."""
+    ranks: int = 1
+    replays: dict[str, int] | None = None
+    """By layer and direction. None if the graphed run did not end, and in format 1."""
+    capability: int | None = None
+    """The GPU's major compute capability."""
+    traceback: str = ""
+    seconds: float = 0.0
+    position: int = 0
+    expected: str = ""
+    """The config's reason, if it expects this case to fail."""
+    gaps: list[Gap] = field(default_factory=list)
+    """What the verdict does not cover. The reason of a pass ends with their texts."""
+    file_protection: str = ""
+    """For a program: how the user's files were protected, as `protection.Method` names it."""
+    attempted_writes: dict[str, str] = field(default_factory=dict)
+    """For each path that a program wrote: `created`, `changed` or `removed`."""
+
+    def with_gaps(self, gaps: Iterable[Gap]) -> "CaseResult":
+        """Return the result with these gaps too, whose texts are added to its reason."""
+        new = [gap for gap in distinct(gaps) if gap not in self.gaps]
+        reason = " ".join([self.reason, *(gap.text for gap in new)]).strip()
+        return replace(self, reason=reason, gaps=[*self.gaps, *new])
+
+    @property
+    def cause(self) -> str:
+        return self.failure.cause if self.failure else ""
+
+    @property
+    def command(self) -> str:
+        """The user's, if the case is a program of theirs."""
+        return str(self.settings.get("command") or "")
+
+    @property
+    def is_job(self) -> bool:
+        return self.settings.get("workload") == "megatron"
+
+    @property
+    def is_program(self) -> bool:
+        return bool(self.command) or self.is_job
+
+    @property
+    def has_counts(self) -> bool:
+        return not self.command and not self.settings.get("megatron_job")
+
+    @property
+    def title(self) -> str:
+        return self.case if self.has_counts else self.command or WHOLE_JOB
+
+    def fails_like(self, other: "CaseResult") -> bool:
+        """A search runs programs only briefly, which tells no symptom."""
+        mine, theirs = self.failure, other.failure
+        if not (self.is_program and mine and theirs):
+            return mine == theirs
+        if mine.kind == "wrong numbers":
+            return mine.kind == theirs.kind
+        return mine == theirs and mine.place == theirs.place
+
+    def spoils_like(self, other: "CaseResult") -> bool:
+        """Return whether the same tensors go wrong at the first step with any."""
+
+        def first(wrong: list[TensorRow]) -> set[tuple[int, str, str, int]]:
+            return {(*row[:3], row.rank) for row in wrong if row.step == wrong[0].step}
+
+        return first(self.wrong) == first(other.wrong)
+
+    @property
+    def steps(self) -> Sequence[int]:
+        """The steps that have rows."""
+        last = max((tensor.last_step for tensor in self.tensors), default=0)
+        return self.listed_steps or range(1, last + 1)
+
+    @property
+    def row_count(self) -> int:
+        steps = self.steps
+        return sum(
+            bisect_right(steps, tensor.last_step) - bisect_left(steps, tensor.first_step)
+            for tensor in self.tensors
+        )
+
+    def rows(self) -> Iterator[TensorRow]:
+        different = {(row.step, row.tensor, row.kind, row.rank): row for row in self.differences}
+        for step in self.steps:
+            for name, kind, last_step, rank, first_step in self.tensors:
+                if first_step <= step <= last_step:
+                    row = different.get((step, name, kind, rank))
+                    yield row or TensorRow(step, name, kind, rank=rank)
+
+    @property
+    def wrong(self) -> list[TensorRow]:
+        return [row for row in self.differences if row.status != "ok"]
+
+    def worst_parameters(self, most: int) -> list[TensorRow]:
+        """Return the worst gradients of the first step with any: later steps only follow."""
+        rows = [row for row in self.wrong if row.kind in ("param_grad", "weight")] or self.wrong
+        first = [row for row in rows if (row.step, row.kind) == (rows[0].step, rows[0].kind)]
+        return sorted(first, key=self._prominence, reverse=True)[:most]
+
+    def _prominence(self, row: TensorRow) -> tuple[bool, bool, float]:
+        measured = row.status != "mismatch" or row.max_abs_error is not None
+        return self.failure is None or row.rank == self.failure.rank, measured, severity(row)
+
+    def placed(self, planned: Planned) -> "CaseResult":
+        """Return the result at its place in the run, judged against what the config expects."""
+        result, expected = replace(self, position=planned.position), planned.expected
+        if expected is None:
+            return result
+        if expected.capabilities and self.capability not in (None, *expected.capabilities):
+            return result
+        result = replace(result, expected=expected.reason)
+        if self.status == "pass":
+            reason = f"It passed, but the config expects: {expected.reason}"
+            return replace(result, status="xpass", reason=reason)
+        if self._fails_as(expected):
+            return replace(result, status="xfail")
+        if (
+            self.failure
+            and expected.causes
+            and not any(map(self.failure.has_cause, expected.causes))
+        ):
+            other = f"The config expects {' or '.join(expected.causes)}, and this is {self.cause}."
+            return replace(result, reason=f"{self.reason} {other}")
+        return result
+
+    def _fails_as(self, expected: Expectation) -> bool:
+        failure = self.failure
+        if failure is None or not failure.concerns_graphs or expected.raises not in self.reason:
+            return False
+        if expected.causes:
+            return any(map(failure.has_cause, expected.causes))
+        return self.status == ("error" if expected.raises else "fail")
+
+    def to_json(self) -> dict[str, Any]:
+        data = {field.name: getattr(self, field.name) for field in fields(self)}
+        failure = self.failure and asdict(self.failure)
+        return data | {"failure": failure, "gaps": list(map(asdict, self.gaps))}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "CaseResult":
+        if data["status"] not in WORST_FIRST or not data["settings"].keys() >= set(COUNTS):
+            raise ValueError(f"the status or settings of {data['case']} are not valid")
+        if "failure" in data:
+            failure = data["failure"] and Failure(**data["failure"])
+        else:  # format 1, which has only the label
+            failure = Failure.from_cause(data["cause"])
+        typed = {
+            "failure": failure,
+            "settings": _DEFAULT_SETTINGS | data["settings"],
+            "tensors": [Compared(*tensor) for tensor in data["tensors"]],
+            "differences": [TensorRow(*row) for row in data["differences"]],
+            "gaps": gaps_from_json(data.get("gaps", ())),
+        }
+        return cls(**{name: value for name, value in data.items() if name != "cause"} | typed)
+
+
+def severity(row: TensorRow) -> float:
+    return float("inf") if row.rel_error is None else row.rel_error
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What ran, and where. It is `run.json` and the head of the journal."""
+
+    engine: str
+    device: str
+    versions: dict[str, str]
+    graph_sources: dict[str, str]
+    """The SHA-256 of each `graph.py`."""
+    model_files: dict[str, str]
+    environment: dict[str, str]
+    """The variables that change what TE computes."""
+    planned: int = 0
+    grid: str = ""
+    """A digest of the whole grid, by which shards are known to belong together."""
+    shards: list[str] = field(default_factory=list)
+    """The shards that these results cover, such as `1/3`; none for a whole grid."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    started: str = ""
+    missing_shards: list[str] = field(default_factory=list)
+    cases: list[str] = field(default_factory=list)
+    """The id of each planned case. The run is complete when each has a result."""
+    command: str = ""
+    unchecked: list[str] = field(default_factory=list)
+    """For each source of a graph.py, a sentence on the changed files beside it."""
+    unchecked_flags: dict[str, str] = field(default_factory=dict)
+    """Those of a user's job that the fitted one goes without, and why."""
+    not_checked: list[Gap] = field(default_factory=list)
+    """The gaps that follow neither from the two fields above nor from a result."""
+    file_protection: str = ""
+    attempted_writes: dict[str, str] = field(default_factory=dict)
+    """As in a result. The two are set here when reports are read back without their journal."""
+    remarks: list[str] = field(default_factory=list)
+    strict: bool = False
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """The gaps of the run as a whole."""
+        return distinct(
+            (Gap("changed files", text) for text in self.unchecked),
+            (Gap("flag", f"{flag}: {why}") for flag, why in self.unchecked_flags.items()),
+            self.not_checked,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"not_checked": list(map(asdict, self.not_checked))}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "RunInfo":
+        """Read the head of a journal or a run.json, of this format or an earlier one."""
+        known = {field.name: data[field.name] for field in fields(cls) if field.name in data}
+        gaps = gaps_from_json(data.get("not_checked", ()))
+        # Skipped cases are counted anew from the results, which a merge may add to.
+        known["not_checked"] = [gap for gap in gaps if gap.kind != "skipped cases"]
+        return cls(**known)
+
+    def differences(self, other: "RunInfo") -> list[str]:
+        """Name whatever makes results of the two runs unfit to stand side by side."""
+        found = [
+            f"{name} ({getattr(self, name)} and {getattr(other, name)})"
+            for name in ("engine", "device")
+            if getattr(self, name) != getattr(other, name)
+        ]
+        shared = {name: other.versions.get(name, own) for name, own in self.versions.items()}
+        for mine, theirs in (self.versions, shared), (self.environment, other.environment):
+            found += [
+                f"{key} ({mine.get(key, 'unset')} and {theirs.get(key, 'unset')})"
+                for key in sorted({*mine, *theirs})
+                if mine.get(key) != theirs.get(key)
+            ]
+        for label, mine, theirs in (
+            ("graph.py", self.graph_sources, other.graph_sources),
+            ("model file", self.model_files, other.model_files),
+        ):
+            found += [f"the {label} of {k}" for k in mine if theirs.get(k, mine[k]) != mine[k]]
+        return found
+
+    def joined(self, other: "RunInfo") -> "RunInfo":
+        """Return this run, also naming the devices and files of another part of it."""
+        devices = {*self.device.split(" and "), *other.device.split(" and ")}
+        return replace(
+            self,
+            device=" and ".join(sorted(devices)),
+            versions=other.versions | self.versions,
+            unchecked_flags=self.unchecked_flags | other.unchecked_flags,
+            graph_sources=self.graph_sources | other.graph_sources,
+            model_files=self.model_files | other.model_files,
+            unchecked=list(dict.fromkeys(self.unchecked + other.unchecked)),
+            not_checked=distinct(self.not_checked, other.not_checked),
+            file_protection=self.file_protection or other.file_protection,
+            attempted_writes=self.attempted_writes | other.attempted_writes,
+            remarks=list(dict.fromkeys(self.remarks + other.remarks)),
+        )
+
+    def planning(self, cases: Iterable[str]) -> "RunInfo":
+        ids = list(dict.fromkeys(cases))
+        return replace(self, cases=ids, planned=len(ids))
+
+    @property
+    def provenance(self) -> str:
+        return f"Started {self.started}" + (f" by: {self.command}" if self.command else "")
+
+    @property
+    def engine_note(self) -> str:
+        if not self.graph_sources:  # only scripts
+            if self.engine == "cuda":
+                return f"CUDA engine: real graphs on {self.device}."
+            return (
+                "CPU engine: emulated graphs. It checks the loop, not a GPU's kernels or streams."
+            )
+        if self.engine == "cuda":
+            te = self.versions.get("transformer_engine", "")
+            return f"CUDA engine: real graphs on {self.device}, Transformer Engine {te} kernels."
+        return (
+            "CPU engine: real graph.py on emulated graphs. It checks that file, not TE's kernels."
+        )

@@ -1,0 +1,234 @@
+"""The kinds of value that axes take, read as people type them."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .errors import UsageError, suggest
+from .limits import MAX_CASES, MAX_GRAPHS
+
+BUILT_IN_MODELS = ("transformer", "mlp", "linear", "ops", "grouped")
+WORKLOADS = {
+    "stack": "gradcheck_harness.workloads.stack.trainer:StackWorkload",
+    "script": "gradcheck_harness.workloads.script.trainer:ScriptWorkload",
+    "megatron": "gradcheck_harness.workloads.megatron.trainer:MegatronWorkload",
+}
+"""Where a worker finds each. No other package names one."""
+RELEASE = re.compile(r"\d+\.\d+\.\d+(\.post\d+|rc\d+)?")
+
+
+@dataclass(frozen=True)
+class Kind:
+    """How one value is read from text and written back. Paths are read against a folder."""
+
+    read: Callable[[str, Path], Any]
+    write: Callable[[Any], str] = str
+    choices: tuple[Any, ...] = ()
+    has_ranges: bool = False
+    separator: str | None = "[,;]"
+    parts: Callable[[str], tuple[str, ...]] | None = None
+    """For a value that is a list of settings, which `NAME.part` keys of a grid may add up to."""
+
+    def read_all(self, raw: object, folder: Path) -> list[Any]:
+        """Read one value, a list, or text such as `1, 2, 4` or `1-4`, without repeats."""
+        values: dict[Any, None] = {}
+        for text in self._texts(raw, folder):
+            span = re.fullmatch(r"(\d+)\s*(?:-|\u2013|\.\.)\s*(\d+)", text)
+            if span and self.has_ranges:
+                values.update(dict.fromkeys(self._range(span[1], span[2], folder)))
+            else:
+                values[self.read(text, folder)] = None
+            if len(values) > MAX_CASES:
+                raise UsageError(f"more than {MAX_CASES:,} values. Split the grid over runs.")
+        if not values:
+            raise UsageError("no values, so the grid is empty. Give at least one.")
+        return list(values)
+
+    def _range(self, first: str, last: str, folder: Path) -> list[Any]:
+        low, high = _whole(first), _whole(last)
+        if high < low:
+            raise UsageError(f"the range {low}-{high} runs backwards. Write {high}-{low}.")
+        if high - low >= MAX_CASES:
+            raise UsageError(
+                f"the range {low}-{high} is over the limit of {MAX_CASES:,} cases. Shorten it."
+            )
+        return [self.read(str(number), folder) for number in range(low, high + 1)]
+
+    def _texts(self, raw: object, folder: Path) -> Iterable[str]:
+        if isinstance(raw, range) and raw[MAX_CASES:]:
+            raise UsageError(f"{raw} is over the limit of {MAX_CASES:,} cases. Shorten it.")
+        if isinstance(raw, list | tuple | range):
+            if self is ORDER and raw and all(map(_is_order_entry, raw)):
+                return [",".join(map(str, raw))]
+            return [text for item in raw for text in self._texts(item, folder)]
+        if not isinstance(raw, str | int | float | os.PathLike):
+            raise UsageError(f"{raw!r} is neither a value nor a list of values.")
+        text = str(raw).strip()
+        if self.separator is None:
+            return [text]
+        if os.path.exists(folder / text.rsplit(":", 1)[0]) and text:  # noqa: PTH110 - never raises
+            return [text]  # a file name may hold a comma
+        parts = re.split(self.separator, text)
+        return [bare for part in parts if (bare := part.strip().strip("[]").strip(" '\""))]
+
+
+def _whole(text: str) -> int:
+    if not re.fullmatch(r"[+-]?\d[\d_]{0,17}(\.0*)?", text):
+        raise UsageError(f"{text!r} is not a whole number of up to 18 digits.")
+    return int(text.partition(".")[0].replace("_", ""))
+
+
+def whole(low: int, high: int) -> Kind:
+    def read(text: str, _: Path) -> int:
+        number = _whole(text)
+        if not low <= number <= high:
+            raise UsageError(f"{number} is out of range. Use {low} to {high:,}.")
+        return number
+
+    return Kind(read, has_ranges=True)
+
+
+def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Kind:
+    def read(text: str, _: Path) -> str:
+        word = re.sub(r"[- ]", "_", text.lower().removeprefix("torch."))
+        word = (aliases or {}).get(word, word)
+        if word in ("false", "off", "no") and "none" in names:
+            return "none"
+        if word not in names:
+            raise UsageError(f"unknown value {text!r}. {suggest(word, names)}")
+        return word
+
+    return Kind(read, choices=names)
+
+
+def _flag(text: str, _: Path) -> bool:
+    if text.lower() in ("true", "yes", "on", "1"):
+        return True
+    if text.lower() in ("false", "no", "off", "0"):
+        return False
+    raise UsageError(f"unknown value {text!r}. {suggest(text.lower(), ['true', 'false'])}")
+
+
+def _fraction(text: str, _: Path) -> float:
+    try:
+        number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        raise UsageError(f"{text!r} is not a number. Write one such as 0.1.") from None
+    if not 0 <= number < 1:
+        raise UsageError(f"{text} is out of range. Use 0 or more, and less than 1.")
+    return number
+
+
+def _layers(text: str, folder: Path) -> tuple[int, ...]:
+    parts = text.split("+")
+    count = whole(0, MAX_GRAPHS) if parts[1:] else COUNT
+    counts = tuple(count.read(part.strip(), folder) for part in parts)
+    if not any(counts):
+        raise UsageError(f"{text} has no layer. Give one chunk a layer or more.")
+    return counts
+
+
+def _rank(text: str, folder: Path) -> int | str:
+    return "all" if text.lower() == "all" else int(whole(0, 1023).read(text, folder))
+
+
+def _is_order_entry(item: object) -> bool:
+    return bool(re.fullmatch(r"[+-]?\d{1,6}(\.[05]0*)?", str(item).strip()))
+
+
+def _order(text: str, _: Path) -> tuple[float, ...]:
+    if re.fullmatch(r"([FBW]\d{1,6}[\s,]*)+", text.upper()):
+        return tuple(
+            {"F": int(chunk), "B": -int(chunk), "W": -int(chunk) - 0.5}[letter]
+            for letter, chunk in re.findall(r"([FBW])(\d+)", text.upper())
+        )
+    entries = text.replace(",", " ").split()
+    if not entries or not all(map(_is_order_entry, entries)):
+        raise UsageError(f"{text!r} is not an order. Write one such as 1,2,-2,-1 or F1F2B2B1.")
+    return tuple(int(number) if number.is_integer() else number for number in map(float, entries))
+
+
+def _write_order(order: tuple[float, ...]) -> str:
+    return "".join(
+        f"{'F' if entry > 0 else 'B' if entry == int(entry) else 'W'}{abs(int(entry))}"
+        for entry in order
+    )
+
+
+def _path(text: str, folder: Path) -> str:
+    """Return the path from the working directory if it lies there: ids then suit any checkout."""
+    if "\0" in text:
+        raise UsageError(f"{text!r} is not a path.")
+    path = Path(os.path.abspath(folder / os.path.expanduser(text)))  # noqa: PTH100, PTH111
+    if not path.is_relative_to(Path.cwd()):
+        return str(path)
+    relative = str(path.relative_to(Path.cwd()))
+    return f"./{relative}" if _named_source(relative) else relative
+
+
+def _named_source(text: str) -> str | None:
+    if text.lower() in ("installed", "torch"):
+        return text.lower()
+    if short := re.fullmatch(r"[vV]?(\d+\.\d+)(\.\d+(?:\.post\d+|rc\d+)?)?", text):
+        return short[1] + (short[2] or ".0")
+    return None
+
+
+def _graph_source(text: str, folder: Path) -> str:
+    return _named_source(text) or _path(text, folder)
+
+
+def _model(text: str, folder: Path) -> str:
+    if text.lower() in BUILT_IN_MODELS:
+        return text.lower()
+    home, _, name = text.rpartition(":")
+    if home.endswith(".py") and name.isidentifier():
+        return f"{_path(home, folder)}:{name}"
+    if all(part.isidentifier() for part in (*home.split("."), name)):
+        return text
+    raise UsageError(
+        f"unknown model {text!r}. {suggest(text.lower(), BUILT_IN_MODELS)} "
+        "For your own layer write FILE.py:NAME or module:NAME."
+    )
+
+
+def _command(text: str, _: Path) -> str:
+    if not text or "\0" in text:
+        raise UsageError(f"{text!r} is not a command. Write one such as `python train.py`.")
+    return text
+
+
+def _entry(text: str, folder: Path) -> str:
+    if not text.endswith(".py"):
+        raise UsageError(f"{text!r} is no Python file. Give a path such as fork/pretrain_gpt.py.")
+    return _path(text, folder)
+
+
+def _workload(text: str, folder: Path) -> str:
+    return str(choice(*WORKLOADS).read(text, folder))
+
+
+_DTYPE_ALIASES = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    "float": "fp32",
+    "float64": "fp64",
+    "double": "fp64",
+}
+DTYPE = choice("auto", "bf16", "fp16", "fp32", "fp64", aliases=_DTYPE_ALIASES)
+WORKLOAD = Kind(_workload, choices=tuple(WORKLOADS))
+COUNT = whole(1, MAX_GRAPHS)
+FLAG = Kind(_flag, lambda value: str(value).lower(), choices=(False, True))
+FRACTION = Kind(_fraction, lambda value: repr(value) if value else "0")
+LAYERS = Kind(_layers, lambda counts: "+".join(map(str, counts)), has_ranges=True)
+RANK = Kind(_rank, has_ranges=True)
+ORDER = Kind(_order, _write_order, separator=";")
+COMMAND = Kind(_command, separator=None)
+ENTRY = Kind(_entry)
+GRAPH_SOURCE = Kind(_graph_source)
+MODEL = Kind(_model, choices=BUILT_IN_MODELS)

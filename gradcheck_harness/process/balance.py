@@ -1,0 +1,36 @@
+"""Spreading cases evenly: over workers, and over shards."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..core.case import Case
+from ..core.errors import UsageError
+from ..core.estimates import cost
+from ..core.grid import Planned
+
+
+def batches(cases: Iterable[Case]) -> Iterator[list[Case]]:
+    """Yield the longest first, with cases that share an eager run together."""
+    groups: dict[int, list[Case]] = {}
+    for case in cases:
+        # The hash alone keeps this small; a collision would only put two batches together.
+        groups.setdefault(hash(case.eager_twin()), []).append(case)
+    yield from sorted(groups.values(), key=lambda group: cost(group[0]), reverse=True)
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise UsageError(f"--shard {text} is not I/N with I from 1 to N. Write one such as 2/4.")
+    return int(match[1]), int(match[2])
+
+
+def shard(planned: Sequence[Planned], index: int, count: int) -> list[Planned]:
+    """Return one shard. Shards differ by one case at most, and little in time."""
+    if count > len(planned):
+        raise UsageError(f"{count} shards of {len(planned)} cases leave some empty. Use fewer.")
+    ranked = sorted(planned, key=lambda item: cost(item.case), reverse=True)
+    # Dealt back and forth, so that no shard always gets the longest of a round.
+    seats = index - 1, 2 * count - index
+    mine = [item for rank, item in enumerate(ranked) if rank % (2 * count) in seats]
+    return sorted(mine, key=lambda item: item.position)

@@ -1,0 +1,1 @@
+"""Running a command under the recorder, with the user's files protected."""

@@ -1,0 +1,344 @@
+"""A pool of worker processes that checks cases and survives whatever they do."""
+
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from ..core.case import Case
+from ..core.errors import UsageError, suggest
+from ..core.estimates import processes
+from ..core.ids import case_id
+from ..core.launch import Launch
+from ..core.limits import DEFAULT_TIMEOUT, MAX_JOBS
+from ..core.results import CaseResult, RunInfo
+from ..core.values import WORKLOADS
+from ..devices import machine
+from ..judge.wording import failed
+from ..sources import files as sources
+from ..sources.statements import Statement
+from ..sources.surroundings import unused_changes
+from ..workloads.megatron.of_case import variables_to_import_with
+from .balance import batches
+from .confirm import Confirmer, Outcome
+from .messages import Job, Reply, Stepped
+from .placement import place_workers
+from .processes import ForkServer, ServerDied, Worker, fork_server
+from .spares import Spares
+
+DEVICES = ("auto", "cuda", "cpu")
+_CUDA_START_SECONDS = 30  # on top of the time-out, for a worker's first case
+_ROLL_CALL_SECONDS = 1.0
+_CASES_PER_WORKER = 500  # then it is replaced, so that no leak in the code under test adds up
+
+
+@dataclass
+class _Slot:
+    gpu: machine.Gpu | None
+    worker: Worker | None = None
+    queue: deque[Case] = field(default_factory=deque)
+    running: Case | None = None
+    deadline: float = 0.0
+
+
+class Pool:
+    """Use as a context manager. `prepare` checks the input, and `run` checks the cases."""
+
+    def __init__(
+        self,
+        device: str = "auto",
+        jobs: int | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        folder: Path | None = None,
+        function: bytes | None = None,
+        in_place: bool = False,
+    ) -> None:
+        """`function` is pickled, and runs in place of a case's command. With `in_place`, a
+        program may change the user's real files."""
+        self._device, self._jobs, self._timeout = device.lower(), jobs, timeout
+        if self._device not in DEVICES:
+            raise UsageError(f"unknown device {device!r}. {suggest(self._device, DEVICES)}")
+        if jobs is not None and not 1 <= jobs <= MAX_JOBS:
+            raise UsageError(f"jobs is {jobs}. Use 1 to {MAX_JOBS}, or leave it out.")
+        if not timeout > 0:
+            raise UsageError(f"timeout is {timeout}. Give the seconds that one case may take.")
+        self.sources: dict[str, sources.GraphSource] = {}
+        self.unreached: dict[str, list[Statement]] = {}
+        """For a source, statements to look out for. Each goes once a compared run reaches it."""
+        self.first_gpu = 0
+        self.on_step: Callable[[Case, Stepped], None] = lambda case, stepped: None
+        self.on_load: Callable[[str], None] = lambda file: None
+        self.logs: Callable[[Case], Path | None] = lambda case: None
+        """Gives the folder for the output of a program."""
+        self._folder, self._function = folder or Path.cwd(), function
+        self._in_place = in_place
+        self._preload: tuple[str, ...] = ()
+        self._variables: dict[str, str] = {}
+        self._needs_te = False
+        self._models: dict[str, str] = {}
+        self._unused: dict[str, list[str]] = {}
+        self._orphaned: set[Case] = set()
+        self._next_roll_call, self._brief = 0.0, False
+        self._processes = 0  # of all the cases in hand
+        self._slots: list[_Slot] = []
+        self._stopped: list[int] = []
+        self._server: ForkServer  # from the first `prepare`
+        self._spares: Spares
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for slot in self._slots:
+            self._retire(slot)
+        for spare in self._spares.drain() if self._slots else ():
+            self._stop(spare)
+        self._reap()
+
+    @property
+    def jobs(self) -> int:
+        return len(self._slots)
+
+    def prepare(self, cases: Sequence[Case]) -> RunInfo:
+        """Fetch and load all that the cases name, so that bad input stops a run at its start."""
+        for name in dict.fromkeys(case.graph_source for case in cases if case.uses_graph_source):
+            self.source(name)
+        # A command imports what it likes. A function is spared the compiler, as optimizers need it.
+        self._needs_te |= bool(self.sources) or any(not case.command for case in cases)
+        preload = (machine.TE,) if self._needs_te else ("torch._dynamo",) if self._function else ()
+        variables = variables_to_import_with(cases)
+        if not self._slots or (preload, variables) != (self._preload, self._variables):
+            self.close()
+            self._preload, self._variables = preload, variables
+            self._server = fork_server(self._device, preload, variables)
+            # Commands may share ports and files, and each takes the whole machine.
+            jobs = self._jobs or (1 if any(case.command for case in cases) else None)
+            places, room = place_workers(self._server.gpus, cases, jobs, self.first_gpu)
+            self._slots = [_Slot(gpu) for gpu in places]
+            self._spares = Spares(room, self._fork)
+        self._processes = sum(map(processes, cases))
+        by_file: dict[str, dict[str, Case]] = {}
+        for case in (c for c in cases if c.loaded_code and c.loaded_code not in self._models):
+            by_file.setdefault(case.loaded_code.rsplit(":", 1)[0], {})[case.loaded_code] = case
+        for file, models in by_file.items():
+            self.on_load(file)
+            job = self._job("fingerprint", next(iter(models.values())), list(models.values()))
+            self._models |= zip(models, self._ask(job, f"load the model {file}"), strict=True)
+        gpus = self._server.gpus
+        return RunInfo(
+            engine="cuda" if gpus else "cpu",
+            device=" and ".join(sorted({gpu.name for gpu in gpus})) or "cpu",
+            versions=machine.versions(),
+            graph_sources={name: source.sha256 for name, source in self.sources.items()},
+            model_files={name: sha for name, sha in self._models.items() if sha},
+            environment=machine.numeric_environment(),
+        )
+
+    def source(self, name: str) -> sources.GraphSource:
+        if name not in self.sources:
+            self.sources[name] = sources.resolve(name, self._folder)
+        return self.sources[name]
+
+    def unused_changes(self, source: str) -> list[str]:
+        if source not in self._unused:
+            self._unused[source] = unused_changes(source, self._folder)
+        return self._unused[source]
+
+    def results(self, cases: Iterable[Case], confirm: bool = True) -> dict[Case, CaseResult]:
+        distinct = dict.fromkeys(cases)
+        self._processes = sum(map(processes, distinct))
+        return dict(self.run(batches(distinct), confirm))
+
+    def run(
+        self, work: Iterable[Sequence[Case]], confirm: bool = True
+    ) -> Generator[Outcome, None, None]:
+        """Yield each case's result as it becomes final. A batch stays with one worker."""
+        pending, confirmer, self._brief = iter(work), Confirmer(), not confirm
+        need_fresh: deque[Case] = deque()
+        final: list[Outcome] = []
+        try:
+            while True:
+                for slot in self._slots:
+                    if slot.running is None:
+                        self._feed(slot, pending, need_fresh)
+                yield from final  # only now, so that no worker waits for the consumer
+                if all(slot.running is None for slot in self._slots):
+                    return
+                final = []
+                for case, result, fresh in self._collect():
+                    trusted = fresh or not confirm or case.is_program  # whose processes are new
+                    done, again = confirmer.review(case, result, trusted)
+                    final += done
+                    need_fresh += again
+        finally:
+            for slot in self._slots:
+                slot.queue.clear()
+                if slot.running is not None:
+                    self._retire(slot)
+
+    def reproducer(self, case: Case, result: CaseResult) -> str | None:
+        """Return a script that shows the result without the harness, if the workload has one."""
+        script: str | None = self._ask(self._job("reproducer", case, result), "write a script")
+        return script
+
+    def run_script(self, case: Case, path: Path) -> tuple[int, str]:
+        """Run a reproducer in a fresh worker. Return its exit code and its last line."""
+        try:
+            code, line = self._ask(self._job("run script", case, str(path)), "finish")
+        except UsageError as crash:
+            return 1, str(crash)
+        return code, line
+
+    def _job(self, task: Any, case: Case, extra: object = None) -> Job:
+        source = self.source(case.graph_source) if case.uses_graph_source else None
+        if case.is_program and task == "check":
+            gpus, logs = tuple(gpu.id for gpu in self._server.gpus), self.logs(case)
+            extra = Launch(
+                *(dict(os.environ), gpus, self._timeout, logs, self._function),
+                in_place=self._in_place,
+                brief=self._brief,
+                imported_with=tuple(self._variables),
+                has_room_for_both=2 * self._processes <= self.jobs,
+            )
+        watched = () if case.is_program else self.unreached.get(case.graph_source, ())
+        lines = frozenset(line for statement in watched for line in statement.lines)
+        return Job(task, WORKLOADS[case.workload], case, source, extra, lines)
+
+    def _fork(self, gpu: machine.Gpu | None) -> Worker:
+        with suppress(ServerDied):
+            return Worker(self._server, gpu, self._folder)
+        self._server, self._stopped = fork_server(self._device, self._preload, self._variables), []
+        return Worker(self._server, gpu, self._folder)
+
+    def _ask(self, job: Job, purpose: str) -> Any:
+        """Have a job done in a process of its own."""
+        worker = self._fork(self._slots[0].gpu)
+        worker.send(job)
+        deadline = time.monotonic() + max(self._timeout, DEFAULT_TIMEOUT)
+        while not worker.channel.poll(_ROLL_CALL_SECONDS) and not worker.server.ended(worker.pid):
+            if time.monotonic() > deadline:
+                break
+        reply = self._receive(worker, timed_out=time.monotonic() > deadline)
+        if isinstance(reply, CaseResult):
+            raise UsageError(f"cannot {purpose}. {reply.reason}")
+        self._stop(worker)
+        assert isinstance(reply, Reply)
+        if isinstance(reply.value, UsageError):
+            raise reply.value
+        return reply.value
+
+    def _feed(
+        self, slot: _Slot, pending: Iterator[Sequence[Case]], need_fresh: deque[Case]
+    ) -> None:
+        if need_fresh:
+            self._retire(slot)
+            slot.queue.appendleft(need_fresh.popleft())
+        if not slot.queue:
+            slot.queue.extend(next(pending, ()))
+        if not slot.queue:
+            # Sharing an eager run saves less than an idle core loses.
+            donor = max((other.queue for other in self._slots), key=len)
+            slot.queue.extend(donor.pop() for _ in range((len(donor) + 1) // 2))
+        if not slot.queue or not self._has_room_for(slot.queue[0]):
+            return
+        case = slot.queue.popleft()
+        warm_up = self._job("warm up", case)
+        worker = slot.worker or self._spares.take(slot.gpu, warm_up)
+        self._start(slot, worker, case)
+        # Not while any worker starts, since the driver makes contexts one after another.
+        if not any(s.running and s.worker and s.worker.jobs_sent == 1 for s in self._slots):
+            self._spares.refill(slot.gpu, warm_up)
+
+    def _has_room_for(self, case: Case) -> bool:
+        """Each rank takes the core and the memory of a worker."""
+        busy = sum(processes(slot.running) for slot in self._slots if slot.running)
+        return not busy or busy + processes(case) <= self.jobs
+
+    def _start(self, slot: _Slot, worker: Worker | None, case: Case) -> None:
+        slot.worker = worker or self._fork(slot.gpu)
+        start = _CUDA_START_SECONDS if slot.gpu and not slot.worker.jobs_sent else 0
+        # A program's worker times each of its runs.
+        seconds = math.inf if case.is_program else self._timeout + start
+        slot.running, slot.deadline = case, time.monotonic() + seconds
+        slot.worker.send(self._job("check", case))
+
+    def _collect(self) -> Iterator[tuple[Case, CaseResult, bool]]:
+        """Wait for answers or time-outs. Yield each with whether its process was fresh."""
+        busy = [(s, s.worker, s.running) for s in self._slots if s.worker and s.running]
+        wake_up = min(self._next_roll_call, *(slot.deadline for slot, _, _ in busy))
+        ready = wait([worker.channel for _, worker, _ in busy], max(wake_up - time.monotonic(), 0))
+        now, ended = time.monotonic(), set()
+        if now >= self._next_roll_call:  # a dead worker's channel stays open while its child lives
+            self._next_roll_call = now + _ROLL_CALL_SECONDS
+            ended = {worker for _, worker, _ in busy if worker.server.ended(worker.pid)}
+        for slot, worker, case in busy:
+            silent = worker.channel not in ready and worker not in ended
+            if silent and now < slot.deadline:
+                continue
+            reply = self._receive(worker, timed_out=silent)
+            if isinstance(reply, Stepped):
+                worker.run = reply.run
+                if reply.step:
+                    slot.deadline = max(slot.deadline, now + self._timeout)
+                    self.on_step(case, reply)
+            elif isinstance(reply, CaseResult):
+                slot.worker = slot.running = None
+                # A case that loses its server twice is taken to be what kills it.
+                if not worker.server.alive and case not in self._orphaned:
+                    self._orphaned.add(case)
+                    self._start(slot, None, case)
+                    continue
+                yield case, self._of_case(reply, case), worker.jobs_sent == 1
+            elif reply.value is None:
+                self._retire(slot)
+                self._start(slot, None, case)
+            else:
+                slot.running = None
+                if reply.lines and reply.value.status in ("pass", "fail"):
+                    left = self.unreached[case.graph_source]
+                    left[:] = (each for each in left if reply.lines.isdisjoint(each.lines))
+                if reply.poisoned or worker.jobs_sent >= _CASES_PER_WORKER:
+                    self._retire(slot)
+                yield case, reply.value, worker.jobs_sent == 1
+
+    def _receive(self, worker: Worker, timed_out: bool) -> Reply | Stepped | CaseResult:
+        """Return the worker's message, or a result that says how it was lost."""
+        with suppress(EOFError, OSError):
+            if not timed_out and worker.channel.poll():
+                message: Reply | Stepped = worker.channel.recv()
+                return message
+        failure, output = worker.autopsy(self._timeout if timed_out else None)
+        return failed(CaseResult("", "error", traceback=output), failure)
+
+    def _of_case(self, lost: CaseResult, case: Case) -> CaseResult:
+        settings = case.settings()
+        if settings["dtype"] == "auto":
+            settings["dtype"] = machine.DEFAULT_DTYPES["cuda" if self._server.gpus else "cpu"]
+        return replace(lost, case=case_id(case), settings=settings)
+
+    def _retire(self, slot: _Slot) -> None:
+        worker, slot.worker, slot.running = slot.worker, None, None
+        if worker:
+            self._stop(worker)
+
+    def _stop(self, worker: Worker) -> None:
+        worker.stop()
+        if worker.server is self._server:
+            self._stopped.append(worker.pid)
+        if len(self._stopped) > 4 * self.jobs:
+            self._reap(keep=2 * self.jobs)  # the older ones have ended, so this does not wait
+
+    def _reap(self, keep: int = 0) -> None:
+        count = len(self._stopped) - keep
+        ended, self._stopped = self._stopped[:count], self._stopped[count:]
+        if ended:
+            self._server.kill(*ended, wait=True)

@@ -1,0 +1,171 @@
+"""The controller's handles on the fork server and on one worker."""
+
+import atexit
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import Pipe
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from typing import IO
+
+from ..core.errors import UsageError
+from ..core.failure import Failure, Run
+from ..devices.machine import Gpu, numeric_environment
+from .messages import IN_WORKER, Ended, Fork, Job, Kill
+
+_LOG_TAIL_BYTES = 4000
+# glibc would otherwise map and unmap every large tensor, and a third of the time goes to faults.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+
+
+class ServerDied(UsageError):
+    pass
+
+
+class ForkServer:
+    def __init__(self, device: str, preload: tuple[str, ...], variables: dict[str, str]) -> None:
+        self._lock = threading.Lock()
+        self._control, theirs = Pipe()
+        home = str(Path(__file__).parents[2])
+        start = (
+            f"import sys; sys.path.append({home!r}); from {__package__}.server import main; main()"
+        )
+        with tempfile.TemporaryFile() as log, theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", start, str(theirs.fileno()), device, *preload],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                env=_MALLOC | dict(os.environ) | variables,
+                start_new_session=True,  # Ctrl-C reaches the controller alone, which then tidies up
+            )
+            theirs.close()
+            with self._exchange(lambda: f"importing torch and TE crashed:\n{_tail(log)}"):
+                answer = self._control.recv()
+                if isinstance(answer, UsageError):
+                    raise answer
+        self.gpus: list[Gpu] = answer
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def fork(self, request: Fork, channel: int, log: int) -> int:
+        with self._exchange():
+            self._control.send(request)
+            for descriptor in (channel, log):
+                send_handle(self._control, descriptor, self._process.pid)
+            return int(self._control.recv())
+
+    def kill(self, *pids: int, wait: bool) -> list[int]:
+        return self._ask(Kill(pids, wait), [-signal.SIGKILL] * len(pids))
+
+    def ended(self, *pids: int) -> list[int]:
+        return self._ask(Ended(pids), list(pids))
+
+    def _ask(self, request: Kill | Ended, if_dead: list[int]) -> list[int]:
+        with suppress(ServerDied), self._exchange():
+            self._control.send(request)
+            return list(self._control.recv())
+        return if_dead  # its workers died with it
+
+    def close(self) -> None:
+        self._control.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.1)
+        self._process.kill()  # unloading torch takes a second, and nothing depends on it
+        self._process.wait()
+
+    @contextmanager
+    def _exchange(
+        self, explain: Callable[[], str] = lambda: "the fork server died"
+    ) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except BaseException as error:
+                self.close()  # half an exchange leaves the two sides out of step
+                if isinstance(error, EOFError | OSError):
+                    raise ServerDied(f"{explain()}\nRun `gradcheck doctor`.") from None
+                raise
+
+
+_SERVERS: dict[str, ForkServer] = {}
+
+
+def fork_server(device: str, preload: tuple[str, ...], variables: dict[str, str]) -> ForkServer:
+    """Return a server that lasts as long as this process, so that TE is imported only once."""
+    if os.environ.get(IN_WORKER):
+        raise UsageError(
+            "the model file starts a check as it is imported. Put that call under "
+            '`if __name__ == "__main__":`.'
+        )
+    choosers = [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "PATH", "PYTHONPATH")]
+    key = repr((device, preload, variables, numeric_environment(), choosers))
+    if key not in _SERVERS or not _SERVERS[key].alive:
+        _SERVERS[key] = ForkServer(device, preload, variables)
+        atexit.register(_SERVERS[key].close)
+    return _SERVERS[key]
+
+
+class Worker:
+    def __init__(self, server: ForkServer, gpu: Gpu | None, folder: Path) -> None:
+        self.server = server
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `stop`
+        self.channel, theirs = Pipe()
+        self.jobs_sent = 0
+        self.run: Run | None = None
+        """The run that its case has reached."""
+        environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": gpu.id} if gpu else {})
+        with theirs, ExitStack() as unless_forked:
+            unless_forked.callback(self._close)
+            request = Fork(str(folder), sys.path, environment)
+            self.pid = server.fork(request, theirs.fileno(), self._log.fileno())
+            unless_forked.pop_all()
+
+    def send(self, job: Job) -> None:
+        self.jobs_sent += job.task != "warm up"
+        self.run = None
+        self._log.truncate(0)
+        with suppress(OSError):  # a dead worker shows when its answer is read
+            self.channel.send(job)
+
+    def stop(self) -> None:
+        """Kill it without waiting: a GPU takes a second to let a process go."""
+        self.server.kill(self.pid, wait=False)
+        self._close()
+
+    def _close(self) -> None:
+        self.channel.close()
+        self._log.close()
+
+    def autopsy(self, timed_out_after: float | None) -> tuple[Failure, str]:
+        """End a worker that died or hangs. Return what happened, and its last output."""
+        if timed_out_after is not None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGUSR1)
+            time.sleep(0.1)
+        [code] = self.server.kill(self.pid, wait=True)
+        output = _tail(self._log)
+        self._close()
+        frame = re.search(r'most recent call first\):\n\s+File "(.+)", line (\d+)', output)
+        place = f"{Path(frame[1]).name}:{frame[2]}" if frame else ""
+        if timed_out_after is not None:
+            return Failure("time-out", run=self.run, place=place, amount=timed_out_after), output
+        return Failure("crash", run=self.run, place=place, amount=code), output
+
+
+def _tail(log: IO[bytes]) -> str:
+    log.seek(max(0, log.seek(0, os.SEEK_END) - 16 * _LOG_TAIL_BYTES))
+    text = log.read().decode(errors="replace").partition("\nExtension modules:")[0]
+    dump = re.search(r"Fatal Python error|Current thread", text)
+    return text[dump.start() :][:_LOG_TAIL_BYTES] if dump else text[-_LOG_TAIL_BYTES:]

@@ -1,0 +1,98 @@
+"""The fork server and its workers.
+
+Importing TE takes 10 s or more, so this process does it once, leaves CUDA untouched, and forks a
+worker whenever the controller asks. It ends, with all its workers, when the controller's end of
+the socket closes, even by `kill -9`.
+"""
+
+import faulthandler
+import gc
+import os
+import pkgutil
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import NoReturn
+
+from ..core.errors import UsageError
+from ..core.values import WORKLOADS
+from ..devices.startup import load_engine
+from .messages import IN_WORKER, Ended, Fork, Kill
+
+
+def main() -> None:
+    control = Connection(int(sys.argv[1]))
+    faulthandler.enable()
+    gc.disable()
+    try:
+        make_engine, gpus = load_engine(sys.argv[2], sys.argv[3:])
+    except UsageError as error:
+        control.send(error)
+        return
+    from . import worker
+
+    for path in WORKLOADS.values():
+        pkgutil.resolve_name(path)  # so that no worker has to import it
+
+    serve = partial(worker.serve, make_engine)
+    gc.freeze()  # collections in workers then skip the millions of objects made by the imports
+    children: set[int] = set()
+    with suppress(EOFError, OSError):
+        control.send(gpus)
+        while True:
+            request = control.recv()
+            if isinstance(request, Fork):
+                channel, log = recv_handle(control), recv_handle(control)
+                if not (pid := os.fork()):
+                    control.close()
+                    _become_worker(request, Connection(channel), log, serve)
+                os.close(channel)
+                os.close(log)
+                children.add(pid)
+                control.send(pid)
+            elif isinstance(request, Ended):
+                flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+                control.send([pid for pid in request.pids if os.waitid(os.P_PID, pid, flags)])
+            else:
+                control.send(_kill(request, children))
+    _kill(Kill(tuple(children), wait=True), children)
+
+
+def _kill(request: Kill, children: set[int]) -> list[int]:
+    for pid in children.intersection(request.pids):
+        for kill in (os.killpg, os.kill):  # its group, unless it has not yet made one
+            with suppress(ProcessLookupError, PermissionError):
+                kill(pid, signal.SIGKILL)
+    codes = []
+    for pid in request.pids if request.wait else ():
+        codes.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        children.discard(pid)
+    return codes
+
+
+def _become_worker(
+    request: Fork, channel: Connection, log: int, serve: Callable[[Connection], None]
+) -> NoReturn:
+    from .ranks import die_with_parent
+
+    try:
+        os.setpgid(0, 0)
+        die_with_parent()
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        faulthandler.register(signal.SIGUSR1)  # lets the controller ask where a case hangs
+        os.chdir(request.folder)
+        sys.path[:0] = [request.folder, *request.import_path]
+        os.environ.update(request.environment, **{IN_WORKER: "1"})
+        serve(channel)
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

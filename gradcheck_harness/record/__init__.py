@@ -1,0 +1,1 @@
+"""Recording a training run: digests, snapshots, and the steps that a run delivers."""

@@ -1,0 +1,84 @@
+"""Turning what a run raised into a failure."""
+
+import os
+import re
+import sysconfig
+import traceback
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from ..core.errors import UsageError
+from ..core.failure import Failure, Run
+from ..core.redaction import redact
+from ..devices.emulation.errors import EmulationGap, Refused
+
+_HOST_READ = ("not permitted when stream is capturing", "Cannot copy between CPU and CUDA")
+_PACKAGE = str(Path(__file__).parents[1])
+_EMULATION = str(Path(_PACKAGE, "devices/emulation"))
+_TORCH = Path(torch.__file__).parent
+_IN_TE = re.compile(r"\btransformer_engine/(pytorch|common|debug)/")
+_USERS_WITHOUT_A_FILE = ("<string>", "<stdin>", "<ipython-", "<python-input-")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def is_harness(filename: str) -> bool:
+    """Return whether a file is one of this package's."""
+    return filename.startswith(_PACKAGE + os.sep)
+
+
+@cache
+def is_framework(filename: str) -> bool:
+    """Return whether a file belongs to Python, torch, TE or the harness, and not to the user."""
+    path = Path(filename)
+    if filename.startswith("<"):
+        return not filename.startswith(_USERS_WITHOUT_A_FILE)
+    return (
+        is_harness(filename)
+        or (filename.startswith(_STANDARD_LIBRARY) and "site-packages" not in path.parts)
+        or _IN_TE.search(filename) is not None
+        or path.is_relative_to(_TORCH)
+    )
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """Return the first exception: a failed capture raises again when it is closed."""
+    while error.__context__ and not error.__suppress_context__:
+        error = error.__context__
+    return error
+
+
+class Raised(Exception):
+    """A run's exception as data, which can come from another process."""
+
+    def __init__(self, failure: Failure, trace: str, ranks: int = 1) -> None:
+        super().__init__(failure, trace, ranks)
+        self.failure, self.trace, self.ranks = failure, trace, ranks
+
+
+def as_data(error: BaseException, run: Run, tested_file: str = "", rank: int = 0) -> Raised:
+    trace, outer = "".join(traceback.format_exception(error)), error.__traceback__
+    error = root_cause(error)
+    if isinstance(error, UsageError):
+        return Raised(Failure("usage", run=run, rank=rank, text=str(error)), trace)
+    frames = traceback.extract_tb(error.__traceback__)
+    # A cause that a library has caught holds none of its callers' frames.
+    stack = [*traceback.extract_tb(outer), *frames]
+    telling = [f for f in stack if f.filename == tested_file or not is_framework(f.filename)]
+    frame = (telling or frames)[-1]
+    place = f"{Path(frame.filename).name}:{frame.lineno}"
+    message = redact(str(error)).strip().partition("\n")[0][:400] or frame.line or ""
+    if isinstance(error, EmulationGap):
+        failure = Failure("emulation gap", text=message)
+    elif frames[-1].filename.startswith(_EMULATION) and not isinstance(
+        error, Refused | AttributeError
+    ):
+        failure = Failure("emulation gap", text=f"what raised {type(error).__name__} ({message})")
+    # CUDA's errors are all of one class, so only their words tell them apart.
+    elif any(text in message for text in _HOST_READ):
+        failure = Failure("host read", run=run, text=frame.line or "")
+    else:
+        failure = Failure("raised", run=run, exception=type(error).__name__, text=message)
+    return Raised(replace(failure, rank=rank, place=place), trace)

@@ -1,0 +1,252 @@
+"""Every capture and replay of the process: whose it is, and what must be recorded with it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import wraps
+from types import ModuleType
+from typing import Any, Literal
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..digest import prepare_for_capture
+from .compiler import uncompiled
+from .imports import after_import
+from .link import Link
+from .places import Place, frames, here, user_frames
+from .uses import Use, Uses
+
+Maker = Literal["hand", "callables", "compiler", "tuner"]
+Samples = list[tuple[torch.nn.Module, Any]]
+"""The modules that are given to `make_graphed_callables`, with their sample arguments."""
+_NAMED_CALLERS = 4
+_MAKERS: dict[str, Maker] = {
+    "/torch/_inductor/cudagraph_trees.py": "compiler",
+    "/torch/_inductor/compile_fx.py": "compiler",
+    "/torch/_dynamo/backends/cudagraphs.py": "compiler",
+    "/torch/_inductor/runtime/benchmarking.py": "tuner",
+    "/triton/testing.py": "tuner",
+}
+
+
+@dataclass(eq=False)
+class Capture:
+    """One graph of the script's."""
+
+    maker: Maker
+    place: Place
+    use: Use
+    preparations: list[Callable[[], None]] = field(default_factory=list)
+    """What the recorder does just before each replay."""
+    actions: list[Callable[[], None]] = field(default_factory=list)
+    """What Python would have recorded, had it run at a replay."""
+
+    @property
+    def label(self) -> str:
+        return "torch.compile" if self.maker == "compiler" else f"graphs of {self.place}"
+
+
+class Onlooker:
+    """Told of graphs, but for the compiler's, and of optimizer calls. This one does nothing."""
+
+    def making_callables(self, samples: Samples) -> None: ...
+
+    def made_callables(self) -> None: ...
+
+    def capturing(self, capture: Capture) -> None:
+        """Inside the capture, as is the next."""
+
+    def closing(self, capture: Capture) -> None: ...
+
+    def captured(self, capture: Capture) -> None: ...
+
+    def replaying(self, capture: Capture) -> None: ...
+
+    def replayed(self, capture: Capture) -> None: ...
+
+    def optimizing(self, optimizer: torch.optim.Optimizer, capture: Capture | None) -> None:
+        """In Python, and so in a captured step only once."""
+
+    def optimized(self, named: dict[str, torch.Tensor]) -> None:
+        """After each real update, by a graph too."""
+
+    def new_parameters(self, parameters: list[torch.Tensor]) -> None: ...
+
+    def finishing(self) -> None:
+        """Called before the process sends its remarks."""
+
+
+class Graphs:
+    """It patches torch's classes of graphs, and tells its onlookers what they do."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.onlookers: list[Onlooker] = []
+        self.uses = Uses()
+        self.sample_inputs = WeakIdKeyDictionary()
+        """Those of `make_graphed_callables`, which turns them into the graphs' static inputs."""
+        self.current: Capture | None = None
+        self.in_callables = self.is_unseen = False
+        self.any_captured = False
+        self.reset()
+        self._forwards_to_come: float = 0
+        # The second is torch's class for any accelerator, which older releases lack.
+        kinds = torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None)
+        for kind in filter(None, kinds):
+            if kind is kinds[0] or not issubclass(kind, kinds[0]):
+                for name in ("capture_begin", "capture_end", "replay"):
+                    setattr(kind, name, _around(getattr(kind, name), getattr(self, f"_{name}")))
+        if link.order.run != "graphed":
+            after_import("torch._inductor.cudagraph_trees", _skip_compiled_graphs)
+            after_import("torch._dynamo.variables.optimizer", _assume_static_gradients)
+
+    def reset(self) -> None:
+        """Forget the replays, as a forked child has made none."""
+        self.any_replayed = False
+        self.new_replays: Counter[str] = Counter()
+        """Since the last optimizer call. Those after the last of all prove nothing."""
+
+    @contextmanager
+    def making_callables(self, forwards: float) -> Iterator[None]:
+        """Surround `make_graphed_callables`, whose first `forwards` captures are forward graphs."""
+        self.in_callables, self._forwards_to_come = True, forwards
+        try:
+            yield
+        finally:
+            self.in_callables = False
+
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        """Surround the recorder's own work in a capture, whose reads are not the script's."""
+        self.is_unseen = True
+        try:
+            yield
+        finally:
+            self.is_unseen = False
+
+    def now_or_at_replay(self, action: Callable[[], None]) -> None:
+        if self.current:
+            self.current.actions.append(action)
+        else:
+            action()
+
+    def _maker(self) -> Maker:
+        if self.in_callables:
+            return "callables"
+        files = (frame.f_code.co_filename for frame in frames())
+        return next((m for f in files for end, m in _MAKERS.items() if f.endswith(end)), "hand")
+
+    def _capture_begin(self, graph: Any, begin: Callable[[], None]) -> None:
+        maker = self._maker()
+        capture = graph.gradcheck_capture = Capture(maker, here(), self._new_use(maker))
+        if capture.maker in ("compiler", "tuner"):
+            self.any_captured |= capture.maker == "compiler"
+            return begin()
+        self._refuse_unfit(capture)
+        prepare_for_capture(_device(self._link))
+        self.any_captured = True
+        begin()
+        self.current = capture
+        for onlooker in self.onlookers:
+            onlooker.capturing(capture)
+        return None
+
+    def _new_use(self, maker: Maker) -> Use:
+        if maker in ("compiler", "tuner"):
+            use = Use("torch.compile", must_replay=False)
+        else:
+            places = list(dict.fromkeys(str(Place.of(frame)) for frame in user_frames()))
+            callers = f" (called from {', '.join(places[1:_NAMED_CALLERS])})" if places[1:] else ""
+            use = Use("".join(places[:1]) + callers, maker == "hand" or self._forwards_to_come > 0)
+            self._forwards_to_come -= 1
+        self.uses.all.append(use)
+        return use
+
+    def _refuse_unfit(self, capture: Capture) -> None:
+        order = self._link.order
+        if order.run != "graphed" and order.two_commands:
+            self._link.refuse(
+                f"The eager run captures a graph at {capture.place}. It must train without one."
+            )
+        if order.run != "graphed":
+            self._link.refuse(
+                f"The script captures a graph by hand at {capture.place}, which cannot be turned "
+                "off from outside. Give the same training without graphs as "
+                '--eager "COMMAND".'
+            )
+        if not order.emulated and not torch.cuda.memory_allocated():
+            self._link.refuse(
+                f"The script captures a graph at {capture.place} with no tensor on the GPU. Move "
+                "its model there, or pass --device cpu to emulate its graphs."
+            )
+
+    def _capture_end(self, graph: Any, end: Callable[[], None]) -> None:
+        capture, self.current = self.current, None
+        for onlooker in self.onlookers if capture else ():
+            onlooker.closing(graph.gradcheck_capture)
+        end()
+        if capture and capture.maker == "callables" and capture.use.leaves:
+            capture.use.must_replay = False
+        for onlooker in self.onlookers if capture else ():
+            onlooker.captured(graph.gradcheck_capture)
+
+    def _replay(self, graph: Any, replay: Callable[[], None]) -> None:
+        capture: Capture | None = vars(graph).get("gradcheck_capture")
+        if capture is None or capture.maker == "tuner":
+            return replay()
+        if self._link.order.run != "graphed":
+            self._link.refuse(
+                "The script's torch.compile replays graphs in a way that cannot be turned off from "
+                'outside. Give the same training without graphs as --eager "COMMAND".'
+            )
+        if capture.use.site == self._link.order.request.skipped_graphs:
+            return None
+        onlookers = self.onlookers if capture.maker != "compiler" else []
+        for preparation in capture.preparations:
+            preparation()
+        for onlooker in onlookers:
+            onlooker.replaying(capture)
+        replay()
+        for onlooker in onlookers:
+            onlooker.replayed(capture)
+        self.any_replayed = True
+        self.new_replays[capture.label] += 1
+        self.uses.note_replay(capture.use)
+        for action in capture.actions:
+            action()
+        return None
+
+
+def _device(link: Link) -> torch.device:
+    return torch.device("cpu" if link.order.emulated else torch.cuda.current_device())
+
+
+def _around(method: Callable[..., None], watch: Callable[..., None]) -> Callable[..., None]:
+    @wraps(method)
+    def watched(graph: Any, *args: Any, **kwargs: Any) -> None:
+        watch(graph, lambda: method(graph, *args, **kwargs))
+
+    return uncompiled(watched)
+
+
+def _skip_compiled_graphs(trees: ModuleType) -> None:
+    """Take the path that Inductor itself takes for a function that it cannot graph.
+
+    A setting would do, but settings are part of its cache's key. This way the two runs share one
+    compilation, and so their kernels.
+    """
+
+    def run(manager: Any, inputs: Any, function: Any) -> Any:
+        return manager.ids_to_funcs[function].model(inputs)
+
+    trees.CUDAGraphTreeManager._run = run
+
+
+def _assume_static_gradients(optimizer_tracing: ModuleType) -> None:
+    """To compile an optimizer, Dynamo asks the graph that ran last whether it holds each gradient.
+
+    Without graphs there is none to ask. The answer decides only whether a hint is logged.
+    """
+    vars(optimizer_tracing)["_is_static_for_cudagraphs"] = lambda _: True

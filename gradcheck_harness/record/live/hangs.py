@@ -1,0 +1,67 @@
+"""Which process a hung run waits for, and where that one stands."""
+
+import faulthandler
+import os
+import re
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from ..exceptions import is_framework
+from .places import Place, is_users
+
+_STACK_SIGNAL = signal.SIGRTMIN + 7  # the two that are meant for users, scripts use
+_SECONDS_TO_ANSWER = 0.2
+# NCCL's calls return at once, so a rank waits for another wherever it next waits for its GPU.
+_WAITS = re.compile(r"/torch/(distributed|cuda|autograd)/|\.(item|cpu|tolist|wait|synchronize)\(")
+
+
+class Suspect(NamedTuple):
+    """The least is the likeliest."""
+
+    runs: bool
+    waits: bool
+    depth: int
+    """Of its own code, below torch's."""
+    rank: int
+    place: Place
+
+
+def answer_when_asked(folder: Path) -> None:
+    stacks = os.open(_stack_file(folder, os.getpid()), os.O_WRONLY | os.O_CREAT)
+    faulthandler.register(_STACK_SIGNAL, stacks, all_threads=False)
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2, all_threads=False)
+
+
+def culprit(folder: Path, processes: Sequence[psutil.Process], ranks: Mapping[int, int]) -> Suspect:
+    """`ranks` gives the rank for a process id."""
+    files = {p: file for p in processes if (file := _stack_file(folder, p.pid)).exists()}
+    stopped = set()
+    for process in files:
+        with suppress(psutil.Error):
+            stopped |= {process} if process.status() == psutil.STATUS_STOPPED else set()
+            process.send_signal(_STACK_SIGNAL)
+    time.sleep(_SECONDS_TO_ANSWER)
+    suspects = [Suspect(False, False, 0, ranks[p.pid], Place()) for p in stopped if p.pid in ranks]
+    for process, file in files.items():
+        found = re.findall(r'File "(.+\.py)", line (\d+)', file.read_text())
+        stack = [Place(name, int(line)) for name, line in found]
+        own = [place for place in stack if is_users(place.file)]
+        if not own and process.pid in ranks:  # its program is an installed package
+            own = [place for place in stack if not is_framework(place.file)]
+        if own:
+            waits = bool(_WAITS.search(f"{stack[0].file} {stack[0].source}"))
+            suspects.append(
+                Suspect(True, waits, stack.index(own[0]), ranks.get(process.pid, 0), own[0])
+            )
+    return min(suspects, default=Suspect(True, True, 0, 0, Place()))
+
+
+def _stack_file(folder: Path, pid: int) -> Path:
+    return folder / f"{pid}.stack"

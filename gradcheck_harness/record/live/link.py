@@ -1,0 +1,168 @@
+"""One process's recorder, and its line to the worker."""
+
+import os
+import re
+import sys
+import traceback
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from ...core.failure import Failure
+from ...core.gaps import Gap
+from ...core.results import AT_END
+from ...workloads.script.seeds import launched_rank, number_in
+from ..exceptions import as_data
+from ..recorder import Key, Recorder, Remarks, Step
+from ..recording import Packed
+from . import channel
+from .inventory import Inventory
+from .messages import Failed, Finished, FirstInventory, Hello, Lacks, Order, Welcome
+
+_NO_GPU = re.compile("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|_cuda_setDevice")
+_NEVER_CALL_THE_SCRIPT = tuple(
+    f"/{module}.py"
+    for module in (
+        *("record/snapshot", "record/recorder", "live/optimizer_state", "running/tensors"),
+        *("recording/names", "recording/samples", "recording/state"),
+    )
+)
+
+
+class Link:
+    """A process becomes a rank at its first optimizer step. Launchers and loaders never do."""
+
+    def __init__(self, folder: Path, order: Order) -> None:
+        self._folder, self.order = folder, order
+        self._channel: Connection | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """A forked child has recorded nothing."""
+        self.recorder = Recorder(0, self.order.request, self._deliver)
+        self.inventory = Inventory()
+        self.finished = False
+        vars(self).pop("first_inventory", None)
+        if self._channel:  # or the worker would not notice the parent's death
+            self._channel.close()
+        self._channel = None
+
+    @cached_property
+    def first_inventory(self) -> Inventory | None:
+        """What the same process found in the first run, or None in that run."""
+        found: Inventory | None = self.tell(FirstInventory(self.rank))
+        return found
+
+    @property
+    def rank(self) -> int:
+        return self.recorder.rank if self.is_rank else _place_in_group()[0]
+
+    @property
+    def remarks(self) -> Remarks:
+        return self.recorder.remarks
+
+    @property
+    def is_rank(self) -> bool:
+        return self._channel is not None
+
+    def become_rank(self) -> None:
+        rank, world_size = _place_in_group()
+        self._channel = channel.connect(self._folder)
+        self.send(Hello(os.getpid(), rank, world_size))
+        welcome: Welcome = channel.receive(self._channel)
+        self.recorder.rank, self.recorder.step = rank, welcome.next_step
+        self.first_inventory = welcome.inventory
+        if welcome.next_step > 1:
+            welcome.remarks.updates_by_hand |= self.remarks.updates_by_hand
+            welcome.remarks.stray_write = welcome.remarks.stray_write or self.remarks.stray_write
+            self.recorder.remarks = welcome.remarks
+
+    def send(self, message: object) -> None:
+        assert self._channel is not None
+        channel.send(self._channel, message)
+
+    def tell(self, message: object) -> Any:
+        """Send a message without being a rank. Return the answer, or None if the run is over."""
+        with suppress(OSError, EOFError):
+            return channel.ask(self._folder, message)
+        return None
+
+    def finish(self, at_limit: bool) -> None:
+        self.finished = True
+        if self.order.run == "graphed" and not self.remarks.replays:
+            text = f"Rank {self.recorder.rank} replayed no graph."
+            self.remarks.gaps.append(Gap("idle graph", text))
+        self.send(Finished(self.recorder.finish(), self.inventory, at_limit))
+        if at_limit and self._channel:
+            _flush_output()
+            with suppress(EOFError):
+                self._channel.recv_bytes()
+
+    def report(self, error: BaseException) -> None:
+        raised = as_data(error, self.order.run, rank=self.rank)
+        failure = raised.failure
+        if _is_ours(error):
+            text = (
+                f"The recorder raised {failure.exception}: {failure.text}. That is a fault of "
+                "gradcheck-harness, and not of the script."
+            )
+            failure = Failure("usage", rank=failure.rank, text=text)
+        elif self.order.emulated and _NO_GPU.search(failure.text):
+            hint = (
+                "Without a GPU, the script must keep its tensors on the CPU, as with "
+                '`"cuda" if torch.cuda.is_available() else "cpu"`.'
+            )
+            failure = replace(failure, text=f"{failure.text.rstrip('.')}. {hint}")
+        self._fail(failure, raised.trace)
+
+    def refuse(self, text: str) -> NoReturn:
+        """End the run. The script could catch an exception, and go on without graphs."""
+        self._fail(Failure("usage", run=self.order.run, rank=self.rank, text=text), "")
+        os._exit(1)
+
+    def lack(self, text: str) -> NoReturn:
+        self.send(Lacks(text))
+        os._exit(1)
+
+    def keeps(self, key: Key, any_step: bool = False) -> bool:
+        """Return whether the whole tensor is wanted, for the open step or the one after it."""
+        request, step = self.order.request, self.recorder.step
+        is_soon = step in request.whole or step + 1 in request.whole
+        if not (request.whole if any_step else is_soon):
+            return False
+        is_needed = key.role != "start" or request.has_tolerance
+        spellings = key[:3], (key.name + AT_END, key.kind, key.rank)
+        return is_needed and (request.keys is None or any(s in request.keys for s in spellings))
+
+    def _fail(self, failure: Failure, trace: str) -> None:
+        self.finished = True
+        _flush_output()
+        with suppress(OSError):  # the run is over
+            channel.send(self._channel or channel.connect(self._folder), Failed(failure, trace))
+
+    def _deliver(self, step: Step) -> None:
+        self.send((step._replace(whole=None), None if step.whole is None else Packed(step.whole)))
+
+
+def _is_ours(error: BaseException) -> bool:
+    """A GPU's errors are runtime errors, and surface wherever the next wait is."""
+    frames = traceback.extract_tb(error.__traceback__)
+    recording = any(frame.filename.endswith(_NEVER_CALL_THE_SCRIPT) for frame in frames)
+    return recording and isinstance(error, Exception) and not isinstance(error, RuntimeError)
+
+
+def _place_in_group() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return launched_rank(), number_in("WORLD_SIZE") or 1
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):  # the script may have closed or replaced it
+            stream.flush()

@@ -1,0 +1,258 @@
+"""What a workload hands its tensors to. It keeps digests, and whole tensors only on request."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Container
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from ..core.failure import Mistake, TensorKind
+from ..core.gaps import Gap
+from ..core.limits import STEPS_IN_MEMORY, TIMED_STEPS
+from ..core.results import AT_END
+from ..devices.engine import DTYPES, StrayWrite
+from .digest import Digest, PendingDigests
+
+if TYPE_CHECKING:
+    from .snapshot import Snapshot
+
+PairedRole = Literal[
+    "optimizer", "buffer", "parameter", "copy", "loose", "replaced", "logged", "final"
+]
+"""What a program produces besides its gradients and updates. One run may have such a tensor where
+the other has none, so it is compared in the steps in which both have it.
+
+`optimizer`: an optimizer's state. `buffer`: a module's buffer. `parameter`: a module's parameter
+that the step did not update. `copy`: a tensor like a weight, outside any module. `loose`: any other
+tensor that training changes in place. `replaced`: an attribute or an item that is given new
+tensors, and whose differences are only a gap. `logged`: what one line read back. `final`: a trained
+weight at the end."""
+PAIRED_ROLES = frozenset(get_args(PairedRole))
+
+Role = Literal[
+    "value", "initial", "attribute", "hook_calls", "later", "shares", "scaled", "start", PairedRole
+]
+"""`initial`: state before the first step, which counts only if it has an effect. `attribute`: state
+that may hold NaN as a mark. `hook_calls`: counts of a gradient hook's calls.
+`later`: a value again, at the last moment when it must be valid. `shares`: evidence, which is not
+compared: a row per microbatch that sum to a gradient. `scaled`: a gradient that a loss scaler
+discards if it is not finite. `start`: evidence, a weight before its update."""
+
+Question = Literal["shares", "overwrites", "frees", "mistakes"]
+"""What a failing case is run again for. A workload that cannot answer ignores it.
+`shares` also asks for `Remarks.varying_python` and `Remarks.unseeded`."""
+
+
+class Key(NamedTuple):
+    name: str
+    kind: TensorKind
+    rank: int = 0
+    role: Role = "value"
+
+    @property
+    def stem(self) -> str:
+        """The name that the tensor has at each step and at the end."""
+        return self.name.removesuffix(AT_END)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the judge wants of one run, beyond digests."""
+
+    whole: Collection[int] = ()
+    """The steps whose tensors are kept."""
+    question: Question | None = None
+    about: Container[int] = ()
+    """The steps that the question is about."""
+    keys: Container[tuple[str, TensorKind, int]] | None = None
+    """For a program: the names, kinds and ranks of the tensors to keep, if not all."""
+    last_step: int = 0
+    """For a program: the step after which it is ended, if any."""
+    reseed: bool = False
+    """For a program: seed torch anew at each step, and take back what capture draws."""
+    has_tolerance: bool = False
+    """For a program: whether sizes of errors decide, so that no checksum may stand for values."""
+    skipped_graphs: str = ""
+    """For a program: a site whose graphs do nothing when replayed, to see what depends on them."""
+
+
+class Suspicion(NamedTuple):
+    """The sign of a usual mistake, which need not have changed any number."""
+
+    mistake: Mistake
+    step: int
+    """Where it first showed."""
+    subject: str
+    place: str
+    line: str
+
+
+@dataclass
+class Remarks:
+    """What a workload knows of one rank's run, besides its tensors."""
+
+    kernels: dict[str, str] = field(default_factory=dict)
+    """For an axis that was left to the library, the value that it chose."""
+    stray_write: StrayWrite | None = None
+    varying_python: dict[str, str] = field(default_factory=dict)
+    """For a layer whose operations change from call to call, which a graph's cannot: where."""
+    replays: Counter[str] = field(default_factory=Counter)
+    """By part and direction, such as `chunk1.layer2 backward`. A graphed run must have some."""
+    unreplayed: Counter[str] = field(default_factory=Counter)
+    """The calls of each that replayed nothing."""
+    notes: list[str] = field(default_factory=list)
+    """What a reader of a pass should know, although it leaves nothing unchecked."""
+    gaps: list[Gap] = field(default_factory=list)
+    overwritten: set[tuple[int, str]] = field(default_factory=set)
+    """The steps and names of gradients that changed between one accumulation and the next."""
+
+    # Only programs have the rest.
+    random_states: list[int] = field(default_factory=list)
+    """A digest of torch's generators at each step."""
+    graph_safe_tracker: bool = False
+    """Whether Megatron's RNG tracker is of the kind that graphs need."""
+    first_capture: int = 0
+    """The step in which a graph was first captured."""
+    replaying_steps: list[int] = field(default_factory=list)
+    optimizer_settings: dict[str, str] = field(default_factory=dict)
+    depths: dict[str, int] = field(default_factory=dict)
+    """How late in the whole model each parameter comes, where ranks hold different layers."""
+    suspicions: list[Suspicion] = field(default_factory=list)
+    unseeded: list[str] = field(default_factory=list)
+    """The lines of the script that draw on the clock or the system's entropy."""
+    asks_for_gpu: list[str] = field(default_factory=list)
+    """The lines that call `torch.cuda.is_available()`, if graphs are emulated."""
+    read_after_replay: dict[str, int] = field(default_factory=dict)
+    """For each logged value, the first step in which a graph could have affected it."""
+    any_graph_trains: bool = False
+    """Whether a graph was seen to hold an update, or to pass gradients to a trained weight."""
+    unproved_graphs: list[str] = field(default_factory=list)
+    """The sites of the replayed graphs of which that was not seen."""
+    updates_by_hand: bool = False
+    optimizer_unused: bool = False
+    """Whether the script built an optimizer and ran a backward pass, but never stepped."""
+    rewound_draws: dict[int, str] = field(default_factory=dict)
+    """The steps in which the generator was set back after a replay, with that graph's site."""
+    advanced_buffers: set[str] = field(default_factory=set)
+    """The attribute names of the buffers that the warm-up of a capture changed."""
+
+    def count_replays(self, part: str, count: int) -> None:
+        """Note one call that should have replayed a graph."""
+        self.replays[part] += count
+        if not count:
+            self.unreplayed[part] += 1
+
+
+class Step(NamedTuple):
+    """One rank's step, in the order of its tensors' making."""
+
+    rank: int
+    number: int
+    digests: dict[Key, Digest | None]
+    whole: dict[Key, Tensor | None] | None
+
+
+class Recorder:
+    """One per rank and run. It delivers the steps in order, a few at a time."""
+
+    def __init__(self, rank: int, request: Request, deliver: Callable[[Step], None]) -> None:
+        self.rank, self.step, self.remarks = rank, 1, Remarks()
+        self.question = request.question
+        self._request, self._deliver = request, deliver
+        self._snapshots: list[Snapshot] = []
+        self._of_waiting_steps: dict[int, list[Snapshot]] = {}
+        self._tensors: dict[Key, Tensor | None] = {}
+        self._borrowed: dict[Key, Tensor] = {}
+        self._waiting: list[Step] = []
+        self._undigested: list[tuple[Step, Key, Tensor]] = []
+        self._pending: list[tuple[list[tuple[Step, Key]], PendingDigests]] = []
+
+    @property
+    def asked(self) -> bool:
+        """Whether the question is about the step that is under way."""
+        return self.step in self._request.about
+
+    def add(
+        self,
+        name: str,
+        kind: TensorKind,
+        value: Tensor | None,
+        role: Role = "value",
+        settled: bool = False,
+    ) -> None:
+        """Record the tensor as it is now. A name stands once in a step and role.
+
+        A `settled` tensor stays as it is until `end_step`, which spares it a copy of its own.
+        """
+        key = Key(name, kind, self.rank, role)
+        if key in self._tensors:
+            raise ValueError(f"{name} was recorded twice in step {self.step}")
+        if value is None:
+            self._tensors[key] = None
+        elif settled and value.layout == torch.strided and value.dtype in DTYPES.values():
+            self._tensors[key] = self._borrowed[key] = value.detach()
+        else:
+            self._tensors[key] = _copy(value)
+
+    def add_snapshot(self, snapshot: "Snapshot") -> None:
+        """Record tensors that were digested where they stood, since a copy would not fit."""
+        self._snapshots.append(snapshot)
+
+    def end_step(self) -> None:
+        tensors, borrowed, self._tensors, self._borrowed = self._tensors, self._borrowed, {}, {}
+        if borrowed and self.step in self._request.whole:
+            copies = torch._foreach_mul(list(borrowed.values()), 1)  # one launch for them all
+            tensors.update(zip(borrowed, copies, strict=True))
+        compared = {key: tensor for key, tensor in tensors.items() if key.role != "shares"}
+        whole = tensors if self.step in self._request.whole else None
+        step = Step(self.rank, self.step, dict.fromkeys(compared), whole)
+        self._waiting.append(step)
+        self._undigested += [(step, key, t) for key, t in compared.items() if t is not None]
+        for snapshot in self._snapshots:
+            step.digests.update(dict.fromkeys(snapshot.keys))
+            if whole is not None:
+                whole.update(snapshot.copies)
+        self._of_waiting_steps[self.step], self._snapshots = self._snapshots, []
+        if whole is None:  # tensors that stay anyway can wait, and share kernels with later ones
+            self._digest()
+        held = sum(step.whole is not None for step in self._waiting)
+        if self.step % TIMED_STEPS == 0 or held >= STEPS_IN_MEMORY:
+            # A GPU that is still at work on this step's snapshots is not waited for.
+            self._flush(spare_last=bool(self._of_waiting_steps[self.step]))
+        self.step += 1
+
+    def finish(self) -> Remarks:
+        """For the judge to call, after the last step."""
+        if self._tensors or self._snapshots:
+            raise ValueError(f"step {self.step} has tensors, and was never ended")
+        self._flush(spare_last=False)
+        return self.remarks
+
+    def _digest(self) -> None:
+        places = [(step, key) for step, key, _ in self._undigested]
+        self._pending.append((places, PendingDigests([t for *_, t in self._undigested])))
+        self._undigested = []
+
+    def _flush(self, spare_last: bool) -> None:
+        self._digest()
+        for places, pending in self._pending:
+            for (step, key), digest in zip(places, pending.fetch(), strict=True):
+                step.digests[key] = digest
+        self._pending = []
+        while len(self._waiting) > spare_last:
+            step = self._waiting.pop(0)
+            for snapshot in self._of_waiting_steps.pop(step.number):
+                step.digests.update(snapshot.fetch())
+            self._deliver(step)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor.clone() if tensor.layout == torch.strided else dense(tensor)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Repeated entries are summed first, since `to_dense` on a GPU adds them in any order."""
+    return (tensor.coalesce() if tensor.is_sparse else tensor).to_dense()

@@ -1,0 +1,113 @@
+"""The journal: one line of JSON per finished case, on disk at once. Every report derives from it.
+
+A line holds either `run`, a `RunInfo` of which the last one counts, or a `CaseResult`.
+Secrets are redacted on the way in, so no report can hold one.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import UsageError
+from ..core.redaction import redacted, remember_command
+from ..core.results import FORMAT_VERSION, CaseResult, RunInfo
+
+JOURNAL = "journal.jsonl"
+_HEADER = b'{"run":'
+_RESULT = b'{"position":'
+
+
+def run_info(data: dict[str, Any], origin: Path) -> RunInfo:
+    if data["format_version"] > FORMAT_VERSION:
+        raise UsageError(
+            f"{origin} has format {data['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade gradcheck-harness."
+        )
+    return RunInfo.from_json(data)
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def exists(self) -> bool:
+        """Return whether the file is there and is a journal of ours."""
+        if not self.path.is_file():
+            return False
+        with self.path.open("rb") as file:
+            return file.readline().startswith(_HEADER)
+
+    def start(self, info: RunInfo) -> None:
+        self.path.write_bytes(_header(info))
+
+    def rewrite(self, info: RunInfo, results: Iterable[CaseResult]) -> None:
+        """Replace it at one stroke. The results may come from the file that is replaced."""
+        staged = Journal(self.path.with_name(f".{self.path.name}.gradcheck-partial"))
+        try:
+            staged.start(info)
+            for result in results:
+                staged.append(result)
+            staged.path.replace(self.path)
+        finally:
+            staged.path.unlink(missing_ok=True)
+
+    def resume(self, info: RunInfo) -> None:
+        with self.path.open("r+b") as file:
+            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+        self._write(_header(info))
+
+    def append(self, result: CaseResult) -> None:
+        self._write(_line({"position": result.position} | redacted(result).to_json()))
+
+    def _write(self, line: bytes) -> None:
+        with self.path.open("ab") as file:
+            file.write(line)
+
+    def info(self) -> RunInfo:
+        headers = [offset for offset, line in self._lines() if line.startswith(_HEADER)]
+        if not headers:
+            raise self._damaged("its first line is cut short")
+        with self.path.open("rb") as file:
+            file.seek(headers[-1])
+            try:
+                return run_info(json.loads(file.readline())["run"], self.path)
+            except (ValueError, KeyError, TypeError) as error:
+                raise self._damaged(repr(error)) from None
+
+    def results(self) -> Iterator[CaseResult]:
+        """Yield the results in the order of the grid, holding one at a time."""
+        try:
+            index = sorted(
+                (int(line[len(_RESULT) : line.index(b",")]), offset)
+                for offset, line in self._lines()
+                if not line.startswith(_HEADER)
+            )
+            with self.path.open("rb") as file:
+                for _, offset in index:
+                    file.seek(offset)
+                    yield CaseResult.from_json(json.loads(file.readline()))
+        except (ValueError, KeyError, TypeError) as error:
+            raise self._damaged(repr(error)) from None
+
+    def _lines(self) -> Iterator[tuple[int, bytes]]:
+        offset = 0
+        with self.path.open("rb") as file:
+            for line in file:
+                if line.endswith(b"\n"):  # a kill may cut the last line short
+                    yield offset, line
+                offset += len(line)
+
+    def _damaged(self, detail: str) -> UsageError:
+        return UsageError(
+            f"{self.path} is damaged ({detail}). Remove the bad line and --resume, or run again."
+        )
+
+
+def _header(info: RunInfo) -> bytes:
+    remember_command(info.command)  # The report of an earlier release may still hold a secret.
+    return _line({"run": redacted(info).to_json()})
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"

@@ -1,1 +1,0 @@
-"""The known defects, and the evidence by which a failure is given the name of one."""

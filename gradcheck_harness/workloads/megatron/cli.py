@@ -1,0 +1,167 @@
+"""`gradcheck megatron`."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ...cli.options import DEFAULT_FOLDERS, Device, Out, StepTimeout, Strict
+from ...core.config import read_flags
+from ...core.errors import UsageError
+from ...core.grid import Grid, Planned, plan
+from ...core.limits import DEFAULT_TIMEOUT, MAX_RANKS, USUAL_RANKS
+from ...core.redaction import redacted, remember, secrets_in
+from ...core.results import ExitCode, RunInfo
+from ...core.rules import conflict
+from ...devices.machine import visible_gpus
+from .jobs.fit import USUAL_STEPS, Plan, fit
+from .jobs.read import read_arguments
+
+if TYPE_CHECKING:
+    from ...process.pool import Pool
+    from ...report.summary import Summary
+
+
+def megatron(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[FILE] [-- FLAGS...]",
+            help="A launch script, a YAML config or a log; then flags, which override the file's.",
+        ),
+    ] = None,
+    entry: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py", help="A checkout's or a fork's pretrain_gpt.py."),
+    ] = None,
+    graph_source: Annotated[
+        str | None, typer.Option(metavar="S", help="TE's graph.py: a release, file or checkout.")
+    ] = None,
+    ranks: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=MAX_RANKS,
+            help=f"The most ranks; else two for each kind of parallelism, up to {USUAL_RANKS}.",
+        ),
+    ] = None,
+    steps: Annotated[str, typer.Option(metavar="N", help="Training steps.")] = str(USUAL_STEPS),
+    only_plan: Annotated[
+        bool, typer.Option("--plan", help="Show the fitted job. Needs no GPU and no Megatron.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="The plan as JSON.")] = False,
+    search: Annotated[
+        bool, typer.Option(help="After a failure, find the flags that cause it.")
+    ] = True,
+    device: Device = "auto",
+    timeout: StepTimeout = DEFAULT_TIMEOUT,
+    out: Out = DEFAULT_FOLDERS["megatron"],
+    strict: Strict = False,
+) -> None:
+    """Fit a Megatron job to one GPU, train it with graphs and without, and compare every step.
+
+    The file is read and never run. The job gets mock data, and loads and saves nothing.
+
+    Example: gradcheck megatron train.sh -- --num-layers 32
+    """
+    if as_json and not only_plan:
+        raise UsageError("--json is a form of the plan. Add --plan, or read the run's run.json.")
+    texts = {"entry": entry, "graph_source": graph_source, "steps": steps}
+    axes = read_flags({name: text for name, text in texts.items() if text is not None})
+    if several := [name for name, values in axes.items() if values[1:]]:
+        raise UsageError(f"{several[0]} has several values. Give one, or sweep with `verify`.")
+    try:
+        job = read_arguments(words or [], os.environ)
+    except ModuleNotFoundError as error:  # in a clone, where `make` installs only what it needs
+        raise UsageError(
+            f"reading this file needs {error.name}. Run `pip install pyyaml tree-sitter "
+            "tree-sitter-bash charset-normalizer`."
+        ) from None
+    remember(secrets_in(job.flags.words(), job.environment))
+    fitted = fit(job, ranks, axes["steps"][0], entry or "")
+    [item] = plan([Grid(axes | {name: [value] for name, value in fitted.axes().items()})])
+    if reason := conflict(item.case):
+        raise UsageError(f"{reason}.")
+    if "graph_source" in item.ignored:
+        raise UsageError(
+            "this job's graphs are Megatron's own, and call no graph.py. Remove --graph-source, or "
+            "end the command with `-- --cuda-graph-impl transformer_engine`."
+        )
+    if only_plan:
+        from .plan import plan_text
+
+        if as_json:
+            print(json.dumps(redacted(fitted.to_json()), indent=2))
+        else:
+            print(plan_text(fitted, entry or ""))
+        raise typer.Exit(ExitCode.INCONCLUSIVE if strict and fitted.job.unchecked else 0)
+
+    from ...cli.output import conclude
+    from ...process.pool import Pool
+
+    with Pool(device, None, timeout) as pool:
+        if device.lower() != "cpu" and not visible_gpus() and pool.prepare([]).engine == "cpu":
+            raise UsageError(
+                "Megatron needs an NVIDIA GPU, and none is visible. --plan shows the fitted job "
+                "without one."
+            )
+        summary = _check(pool, item, fitted, out, strict, timeout)
+        failure = summary.troubles[0].failure if summary.troubles else None
+        if search and failure and failure.concerns_graphs and failure.kind != "time-out":
+            with suppress(KeyboardInterrupt):  # the verdict is written, and stands
+                summary = _search(pool, item, out)
+    conclude(summary, out)
+
+
+def _check(
+    pool: "Pool", item: Planned, fitted: Plan, out: Path, strict: bool, timeout: float
+) -> "Summary":
+    from ...cli.output import ProgressBar, say
+    from ...report.folder import OutputFolder
+    from ...run import run_plan
+    from ...search.bug_report import JOB_FILES
+    from .plan import changes, headline
+
+    def amend(info: RunInfo) -> RunInfo:
+        remarks = [*info.remarks, *changes(fitted), *fitted.job.remarks, headline(fitted)]
+        return replace(info, remarks=remarks, unchecked_flags=fitted.job.unchecked)
+
+    with OutputFolder(out) as folder:
+        folder.check_room(JOB_FILES)
+        folder.remove_added_files()
+    say(headline(fitted))
+    with ProgressBar() as progress:
+        settings = {"timeout": timeout}
+        return run_plan(
+            [item], pool, out, strict=strict, progress=progress, settings=settings, amend=amend
+        )
+
+
+def _search(pool: "Pool", item: Planned, out: Path) -> "Summary":
+    from ...cli.output import say
+    from ...report.folder import OutputFolder
+    from ...run import uninterrupted
+    from ...search.bug_report import job_report
+    from .flag_search import answer, fewest_flags, ways_out
+
+    with OutputFolder(out) as folder:
+        info, [result] = folder.journal.info(), folder.journal.results()
+        say(f"{result.reason}\nLooking for the flags that cause it. Ctrl-C skips this.")
+        smallest = fewest_flags(
+            pool, item.case, result, lambda n: say(f"  {n} flags are left", "dim")
+        )
+        # The search took brief looks. What goes into the report is confirmed in full.
+        shown = pool.results([smallest])[smallest] if smallest != item.case else result
+        if not shown.fails_like(result):
+            smallest, shown = item.case, result
+        found = answer(smallest, ways_out(pool, item.case, smallest))
+        files = job_report(pool, info, smallest, shown, found)
+        with uninterrupted(discard=True):
+            folder.add_files(files)
+            reason = f"{result.reason.rstrip('.')}. {found} That job is in repro.sh."
+            return folder.record(info, [replace(result, reason=reason)])

@@ -1,0 +1,80 @@
+"""The fewest flags with which a job still fails, and the single changes that make it pass."""
+
+from collections.abc import Callable, Sequence
+
+from ...core.case import Case
+from ...core.estimates import processes
+from ...core.results import CaseResult
+from ...process.pool import Pool
+from ...search.neighbours import Change, apply
+from .simpler import PARALLELISM, optional_parts, other_impls, without
+
+_INSTALLED = "with --graph-source installed"
+
+
+def fewest_flags(
+    pool: Pool, case: Case, failure: CaseResult, on_left: Callable[[int], None] = lambda _: None
+) -> Case:
+    """Return a case that fails alike, and from which no single flag can go."""
+    known: dict[Case, CaseResult] = {}
+
+    def fail_without(choices: Sequence[Sequence[str]]) -> list[Case | None]:
+        tried = [apply(case, without(case, set(parts))) for parts in choices]
+        known.update(pool.results((c for c in tried if c and c not in known), confirm=False))
+        return [c if c and known[c].fails_like(failure) else None for c in tried]
+
+    # Parallelism goes first: with fewer ranks, more trials run side by side.
+    if processes(case) > 1:
+        kinds = [name for name in optional_parts(case) if name in PARALLELISM]
+        case = fail_without([kinds])[0] or case
+    groups = 2
+    while parts := list(optional_parts(case)):
+        on_left(len(parts))
+        groups = min(len(parts), max(groups, pool.jobs // processes(case)))
+        shares = [
+            parts[n * len(parts) // groups : (n + 1) * len(parts) // groups] for n in range(groups)
+        ]
+        alone = fail_without(shares)
+        idle = [share for share, failing in zip(shares, alone, strict=True) if failing]
+        if idle:
+            # What is idle alone is mostly so together. Else half of it, or the first share.
+            for count in (len(idle), len(idle) // 2 or 1, 1):
+                if smaller := fail_without([[part for share in idle[:count] for part in share]])[0]:
+                    case = smaller
+                    break
+        elif groups == len(parts):
+            break
+        else:
+            groups *= 2
+    return case
+
+
+def ways_out(pool: Pool, case: Case, smallest: Case) -> list[str]:
+    """Return each single change with which the case itself passes, in words."""
+    own = optional_parts(case)
+    changes: dict[str, Change] = {
+        f"without {own[name]}": without(case, {name})
+        for name in optional_parts(smallest)
+        if name in own
+    }
+    changes |= {f"with {flag}": change for flag, change in other_impls(case).items()}
+    if case.megatron_job:
+        changes[_INSTALLED] = {"graph_source": "installed"}
+    cases = {text: new for text, change in changes.items() if (new := apply(case, change))}
+    results = pool.results(cases.values(), confirm=False)
+    return [text for text, new in cases.items() if results[new].status == "pass"]
+
+
+def answer(smallest: Case, ways: Sequence[str]) -> str:
+    flags = " ".join(optional_parts(smallest).values())
+    needs = (
+        f"The fewest flags that still fail, beside sizes and graphs: {flags}."
+        if flags
+        else "It fails with no flags but sizes and graphs."
+    )
+    if not ways:
+        return f"{needs} No single change that was tried makes the job pass."
+    removals = [way.removeprefix("without ") for way in ways if way.startswith("without ")]
+    is_sole_cause = len(removals) == 1 and _INSTALLED not in ways
+    cause = f"Cause: {removals[0]}. " if is_sole_cause else ""
+    return f"{cause}The job passes {', or '.join(ways)}. {needs}"

@@ -1,0 +1,89 @@
+"""The job that a bash script launches."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from .....core.errors import UsageError
+from .....core.redaction import marks_a_secret
+from ..job import ASSIGNMENT, Job, parse_flags, spelling
+from ..options import options
+from ..unknown import bare
+from .commands import Command, Shell
+
+_OF_LAUNCHERS = ("--host", "--local-rank", "--profile", "--seed")  # Megatron has these too
+
+
+def read_bash(text: str, path: Path, environment: Mapping[str, str]) -> Job:
+    shell = Shell(path, {k: v for k, v in environment.items() if not marks_a_secret(k)})
+    try:
+        shell.follow(text)
+    except RecursionError:
+        raise UsageError(
+            f"{path} nests too deeply, or calls itself. Give the job's flags after `--`."
+        ) from None
+    launches = [(c, start) for c in shell.commands if (start := _start_of_flags(c.words))]
+    # A script may also preprocess data or convert a checkpoint, with some of the same flags.
+    training = [(c, n) for c, n in launches if re.search("train", c.words[n - 1])] or launches
+    if not training:
+        raise UsageError(
+            f"{path} has no command with Megatron's flags, such as `torchrun pretrain_gpt.py "
+            "--num-layers 32`. Give the file that has it, a run's log, or the flags after `--`."
+        )
+    command, start = training[0]
+    for other, other_start in training:
+        if other.words[other_start:] != command.words[start:]:
+            raise UsageError(
+                f"{other.place}: this starts Megatron with other flags than "
+                f"{'its first turn' if other.place == command.place else command.place} did. "
+                "Check one job at a time: copy the file, and keep one launch."
+            )
+    job = Job(parse_flags(command.words[start:]), world_size=_world_size(command, start, text))
+    before = [*command.outer, *command.words[:start]]
+    job.environment = command.environment | dict(
+        word.split("=", 1) for word in before if ASSIGNMENT.match(word)
+    )
+    job.script = Path(bare(command.words[start - 1])).name
+    job.unchecked = {
+        f"source {name}": f"{place} reads this file, which is not there, so its settings are not"
+        for name, place in shell.unread.items()
+    }
+    job.remarks = [
+        f"{place} tests ${name}, which is not set here, so it was taken to be empty."
+        for name, place in shell.taken_as_unset.items()
+    ]
+    return job
+
+
+def _start_of_flags(words: list[str]) -> int | None:
+    """Return the place after the program's name, if Megatron's flags follow."""
+    names = [spelling(re.split(r"[\s=]", bare(w).strip())[0]) if "--" in w else "" for w in words]
+    known = [n for n, name in enumerate(names) if name in options() and name not in _OF_LAUNCHERS]
+    if not known:
+        return None
+    programs = [
+        n
+        for n, word in enumerate(words[: known[0]])
+        if word.endswith(".py") or words[n - 1] == "-m"
+    ]
+    if programs:
+        return programs[-1] + 1
+    return known[0] if len(known) > 2 else None  # the program's name is in an unknown variable
+
+
+def _world_size(command: Command, start: int, text: str) -> int | None:
+    directives = " ".join(re.findall(r"(?m)^#SBATCH\s+([^#\n]*)", text))
+    line = " ".join([directives, *command.outer, *command.words[:start]]).replace("_", "-")
+
+    def count(names: str) -> int | None:
+        found = re.findall(rf"(?:^|\s)(?:{names})[=\s]+(\S+)", line)
+        return None if not found else int(found[-1]) if found[-1].isdecimal() else 0
+
+    nodes = count("--nnodes|--num-nodes|--nodes|-N")
+    each = count("--nproc-per-node|--num-gpus")
+    if each is None and (total := count("--ntasks|-n|-np")) is not None:
+        return total
+    each = count("--ntasks-per-node") if each is None else each
+    if each is None:
+        return 0 if re.search(r"\b(srun|mpirun|deepspeed)\b", line) else None
+    return each * (1 if nodes is None else nodes)

@@ -1,0 +1,35 @@
+"""A case as the command that a user of Megatron would type."""
+
+import shlex
+from typing import TYPE_CHECKING
+
+from ..of_case import job_of, ranks_for
+from .graphs import without_graphs
+from .job import Job
+
+if TYPE_CHECKING:
+    from ....core.case import Case
+
+
+def command_lines(job: Job, ranks: int, entry: str) -> list[str]:
+    launcher = f"torchrun --nproc-per-node {ranks} {shlex.quote(entry or 'pretrain_gpt.py')}"
+    variables = Job(environment=job.environment).parts().values()
+    *flags, last = Job(job.flags).parts().values()
+    exports = [f"export {variable}" for variable in variables]
+    return [*exports, f"{launcher} \\", *(f"  {flag} \\" for flag in flags), f"  {last}"]
+
+
+def launch_script(case: "Case") -> str:
+    job = job_of(case)
+    eager = without_graphs(job.flags)
+    graphing = " ".join(flag for flag in job.flags if flag not in eager)
+    lines = [
+        "#!/bin/bash",
+        "# The graphed run, for a checkout of Megatron-LM and a GPU per rank.",
+        f"# The eager run is the same without {graphing}.",
+        "# To compare the two on one GPU, give this file to `gradcheck megatron`.",
+        *["# It needs graph_under_test.py in place of TE's pytorch/graph.py, as --graph-source."]
+        * (case.graph_source != "installed"),
+        *command_lines(job, ranks_for(case), case.entry),
+    ]
+    return "\n".join(lines) + "\n"

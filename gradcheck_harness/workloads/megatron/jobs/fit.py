@@ -1,0 +1,217 @@
+"""From a user's job to one that fits one GPU, and that has the same structure."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ....core.errors import UsageError, suggest
+from . import dropped, graphs, names
+from .depth import fit_depth, wants_middle_stage
+from .job import Flags, Job
+from .names import CONTEXT, EXPERT_OVERLAP, GLOBAL_BATCH, LAYERS, MICRO_BATCH, TENSOR, WARM_UP
+from .options import options, release
+from .parallel import DATA, Sizes, fit_parallelism, ranks_of, replicas_of, sizes_of
+from .patterns import fit_patterns, keep_last_layer
+from .refusals import refusals
+from .sizes import WARM_UP_STEPS, fit_batch, fit_sizes
+from .unknown import as_written, unknowns
+
+_GRAPHED_STEPS = 3  # a defect can be right on the first replay
+USUAL_STEPS = WARM_UP_STEPS + _GRAPHED_STEPS
+_SMALL_JOB = {
+    LAYERS: 4,
+    names.HIDDEN: 128,
+    names.HEADS: 2,
+    names.SEQUENCE: 32,
+    MICRO_BATCH: 2,
+}
+_OTHER_MODELS = re.compile(r"--(hybrid-.*(pattern|ratio)|is-hybrid-model|(en|de)coder-num-layers)")
+_DISPATCHER = "--moe-token-dispatcher-type"
+_OF_FLEX = re.compile(
+    r"--moe-(flex-.*|enable-deepep|deepep-.*|(.*-)?hybridep(-.*)?|ncclep-.*|paged-stash.*|"
+    r"expert-rank-capacity-factor|(dispatch-fwd|combine-bwd)-dtype|virtual-expert-.*)"
+)
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_MOST_CONNECTIONS = 8  # CUDA's default. With 32 each, an H100 cannot open 16 contexts
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    """The graphed run."""
+    sizes: Sizes
+    changed: dict[str, tuple[str | bool | None, str | bool | None]]
+    """None is absent, and True a switch that is on."""
+
+    @property
+    def ranks(self) -> int:
+        return ranks_of(self.sizes)
+
+    def axes(self) -> dict[str, Any]:
+        job = Job(dropped.own_flags(self.job.flags), self.job.environment)
+        return {"megatron_job": str(job), "dp_size": self.sizes[DATA]}
+
+    def to_json(self) -> dict[str, Any]:
+        job = self.job
+        facts = {"ranks": self.ranks, "flags": job.flags.words(), "changed": self.changed}
+        return facts | {"unchecked": job.unchecked, "environment": job.environment}
+
+
+def fit(given: Job, ranks: int | None = None, steps: int = USUAL_STEPS, entry: str = "") -> Plan:
+    """With an `entry`, the flags that our table lacks may be that script's own."""
+    job = replace(given, unchecked=dict(given.unchecked), remarks=list(given.remarks))
+    job.flags = _kept_flags(job, entry)
+    job.environment = {k: v for k, v in given.environment.items() if dropped.changes_behaviour(k)}
+    require_known(job)
+    _complete(job, entry)
+    flags, own = job.flags, Flags(job.flags)
+    own_replicas = replicas_of(sizes_of(own), job.world_size or 0)
+
+    sizes = fit_parallelism(job, ranks, wants_middle_stage(own))
+    fit_depth(job, own)
+    fit_patterns(flags, flags.number(LAYERS))
+    keep_last_layer(flags, own)
+    fit_sizes(flags, sizes)
+    own_replicas = own_replicas if job.world_size else max(own_replicas, sizes[DATA])
+    # Megatron's default is one microbatch, but a job without either size is only a sketch.
+    usual = 0 if MICRO_BATCH in given.flags else ranks_of(sizes) * 64
+    fit_batch(
+        flags, sizes, own.number(GLOBAL_BATCH, usual) // own.number(MICRO_BATCH) // own_replicas
+    )
+    _fit_communication(job, sizes)
+    _turn_graphs_on(job)
+    prepare_to_run(job, steps)
+    if steps <= job.flags.number(WARM_UP):
+        raise UsageError(
+            f"--steps {steps} ends within the {job.flags.number(WARM_UP)} warm-up steps. "
+            f"Use {job.flags.number(WARM_UP) + _GRAPHED_STEPS} or more."
+        )
+    return Plan(job, sizes, _changes(given, job))
+
+
+def prepare_to_run(job: Job, steps: int) -> None:
+    """Add what every checked job needs: data, a length, and numbers that repeat."""
+    flags, environment = job.flags, job.environment
+    if WARM_UP not in flags:
+        flags.put(WARM_UP, WARM_UP_STEPS)
+    # One evaluation, with graphed steps on both sides of it.
+    interval = min(flags.number("--eval-interval"), flags.number(WARM_UP) + 2)
+    # A graph of the full iteration has a warm-up of its own for evaluating.
+    most = flags.number(WARM_UP) + 2 if graphs.impl_of(flags) == "full_iteration" else 1
+    flags.put("--eval-iters", min(flags.number("--eval-iters"), most if interval else 0))
+    flags.put("--eval-interval", interval if flags.number("--eval-iters") else steps)
+    flags |= dropped.harness_flags(flags, steps)
+    environment["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"
+    if environment.get("CUBLAS_WORKSPACE_CONFIG") != ":16:8":
+        environment["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    has_own_rule = flags.keys() & {"--use-torch-fsdp2", "--use-megatron-fsdp", EXPERT_OVERLAP}
+    if max(flags.number(TENSOR), flags.number(CONTEXT)) > 1 and not has_own_rule:
+        environment[_CONNECTIONS] = "1"  # before Blackwell, Megatron refuses any other
+
+
+def _kept_flags(job: Job, entry: str) -> Flags:
+    kept = Flags()
+    for flag, words in job.flags.items():
+        if _OTHER_MODELS.fullmatch(flag) and words[:1] not in (("0",), ("0.0",)):
+            raise UsageError(
+                f"{flag} makes a model that is no GPT, and only those can be fitted. Make the job "
+                "small yourself, and check it with `gradcheck run`."
+            )
+        if why := dropped.why_unchecked(flag):
+            job.unchecked[flag] = why
+        elif dropped.is_dropped(flag):
+            continue
+        elif flag in options() or entry:
+            kept[flag] = words
+        else:
+            hint = suggest(flag, options())
+            hint = f" {hint}" if hint.endswith("?") else ""
+            job.unchecked[flag] = f"{release()} has no such flag.{hint} For a fork's, pass --entry"
+    return kept
+
+
+def require_known(job: Job) -> None:
+    for flag in ("--eval-iters", "--eval-interval", "--seed", names.POSITIONS):  # any will do
+        if unknowns(" ".join(job.flags.get(flag, ()))):
+            job.flags.put(flag, 1000)
+    for flag, words in job.flags.items():
+        option = options().get(flag)
+        example = flag + " VALUE" * (not option or not option.is_switch)
+        for unknown in unknowns(" ".join(words)):
+            raise UsageError(unknown.explain(flag, f"end the command with `-- {example}`"))
+        if option and not words and option.takes not in (True, False, "*"):
+            raise UsageError(
+                f"{flag} has no value, as when its variable is empty. End the command with "
+                f"`-- {example}`."
+            )
+        counts = option and option.takes == "1" and type(option.default) is int
+        if flag == names.EXPERTS or (counts and not flag.endswith("-freq")):
+            job.flags.fraction(flag)
+    for name, value in job.environment.items():
+        for unknown in unknowns(value):
+            raise UsageError(unknown.explain(name, f"end the command with `-- {name}=VALUE`"))
+
+
+def _complete(job: Job, entry: str) -> None:
+    flags = job.flags
+    if re.fullmatch(r"(?!pretrain_gpt\.py).*\.py", job.script) and not entry:
+        job.unchecked[job.script] = (
+            "the job runs this script, and the check Megatron's plain GPT; pass --entry"
+        )
+    if LAYERS not in flags:
+        if job.unchecked.keys() & {"--use-checkpoint-args", "--yaml-cfg"} or job.script:
+            raise UsageError(
+                f"the job has no {LAYERS}, so its model cannot be known. Give a run's log, or the "
+                "model's flags after `--`."
+            )
+        job.remarks.append(f"The job has no {LAYERS}, so a small model in bf16 stands in.")
+        stage_count = max(1, flags.number(names.PIPELINE)) * max(1, flags.number(names.CHUNKS))
+        each = flags.number(names.PER_CHUNK, 1) * 2
+        flags.put(LAYERS, stage_count * each if stage_count > 1 else _SMALL_JOB[LAYERS])
+        if "--fp16" not in flags:
+            flags.put("--bf16")
+    for flag, size in _SMALL_JOB.items():
+        if not flags.number(flag):
+            flags.put(flag, size)
+
+
+def _fit_communication(job: Job, sizes: Sizes) -> None:
+    flags, connections = job.flags, job.environment.get(_CONNECTIONS, "")
+    if connections.isdecimal() and int(connections) > _MOST_CONNECTIONS:
+        job.environment[_CONNECTIONS] = str(_MOST_CONNECTIONS)
+    if flags.text(_DISPATCHER) == "flex":
+        flags.put(_DISPATCHER, "alltoall")
+        job.unchecked[_DISPATCHER] = "flex needs ranks on GPUs of their own, so alltoall stands in"
+    flags.remove(*filter(_OF_FLEX.fullmatch, list(flags)))
+    if kinds := flags.get("--cp-comm-type"):
+        flags.put("--cp-comm-type", *("p2p" if kind == "a2a+p2p" else kind for kind in kinds))
+    for flag in (
+        "--num-distributed-optimizer-instances",
+        "--expert-num-distributed-optimizer-instances",
+    ):
+        if flags.number(flag) > 1:
+            flags.remove(flag)
+            job.unchecked[flag] = "the optimizer is fitted as one instance"
+
+
+def _turn_graphs_on(job: Job) -> None:
+    impl = graphs.impl_of(job.flags)
+    if impl in graphs.IMPLS:
+        return
+    if impl != "none":
+        raise UsageError(f"{names.IMPL} is {impl!r}. {suggest(impl, graphs.IMPLS)}")
+    job.flags = graphs.with_impl(job.flags, "transformer_engine")
+    job.remarks.append("The job has no graph flags, so it is checked with TE's graphs on.")
+    for reason, blamed in list(refusals(job.flags)):
+        job.unchecked |= {flag: reason for flag in blamed if flag in job.flags}
+        job.flags.remove(*blamed)
+
+
+def _changes(given: Job, fitted: Job) -> dict[str, Any]:
+    def values(job: Job) -> dict[str, str | bool]:
+        flags = {flag: as_written(" ".join(words)) or True for flag, words in job.flags.items()}
+        return flags | {k: v for k, v in job.environment.items() if k in fitted.environment}
+
+    before, after = values(given), values(fitted)
+    pairs = {name: (before.get(name), after.get(name)) for name in before | after}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}

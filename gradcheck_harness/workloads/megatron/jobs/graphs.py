@@ -1,0 +1,95 @@
+"""The flags that turn graphs on, in all the spellings that Megatron has had."""
+
+from ....core.limits import MAX_STEPS
+from .job import Flags
+from .names import DROPOUTS, EXPERT_OVERLAP, EXPERTS, IMPL, MODULES, WARM_UP
+from .patterns import has_dense_layers
+
+IMPLS = ("transformer_engine", "local", "full_iteration")
+_OLD_SWITCHES = {"--enable-cuda-graph": "local", "--external-cuda-graph": "transformer_engine"}
+_OLD_MODULES = "--cuda-graph-scope"
+SWITCHES = (IMPL, *_OLD_SWITCHES)
+
+
+def impl_of(flags: Flags) -> str:
+    impl = next((_OLD_SWITCHES[flag] for flag in _OLD_SWITCHES if flag in flags), flags.text(IMPL))
+    return "full_iteration" if impl == "local" and "full_iteration" in _listed(flags) else impl
+
+
+def modules_of(flags: Flags) -> set[str]:
+    """Return the parts of a layer that are graphed; none stands for all of it."""
+    return _listed(flags) - {"full", "full_iteration"}
+
+
+def _listed(flags: Flags) -> set[str]:
+    return {*flags.get(MODULES, ()), *flags.get(_OLD_MODULES, ())}
+
+
+def recomputed(flags: Flags) -> set[str]:
+    selective = flags.text("--recompute-granularity") == "selective"
+    if not selective and "--recompute-activations" not in flags:
+        return {"moe"} if "--moe-layer-recompute" in flags else set()
+    return set(flags.get("--recompute-modules", ["core_attn"]))
+
+
+def has_fixed_capacity(flags: Flags) -> bool:
+    return {"--moe-expert-capacity-factor", "--moe-pad-expert-input-to-capacity"} <= flags.keys()
+
+
+def holds_experts(flags: Flags) -> bool:
+    """Return whether the graphs that the job asks for have its experts inside."""
+    modules = modules_of(flags)
+    return impl_of(flags) in IMPLS and (not modules or "moe" in modules)
+
+
+def with_impl(flags: Flags, impl: str) -> Flags:
+    """Return the job with this kind of graphs, over as much of an MoE layer as they can hold."""
+    graphed = Flags({flag: words for flag, words in flags.items() if flag not in SWITCHES})
+    graphed.put(IMPL, impl)
+    if impl == "full_iteration" or not modules_of(flags):
+        graphed.remove(MODULES, _OLD_MODULES)
+    if impl != "full_iteration" and flags.number(EXPERTS) > 1 and not modules_of(flags):
+        routes = "moe" not in recomputed(flags)
+        drops = "--moe-expert-capacity-factor" in flags and not has_fixed_capacity(flags)
+        parts = {
+            "attn": True,
+            "mlp": has_dense_layers(flags) and EXPERT_OVERLAP not in flags,
+            "moe_router": routes,
+            "moe_preprocess": routes and not drops and "--moe-router-padding-for-fp8" not in flags,
+        }
+        graphed.put(MODULES, *(part for part, can in parts.items() if can))
+    return graphed
+
+
+def without_expert_modules(flags: Flags) -> Flags:
+    dense = Flags(
+        {flag: words for flag, words in flags.items() if flag not in (MODULES, _OLD_MODULES)}
+    )
+    if parts := [part for part in sorted(_listed(flags)) if not part.startswith("moe")]:
+        dense.put(MODULES, *parts)
+    return dense
+
+
+def without_graphs(flags: Flags) -> Flags:
+    graphing = ("--cuda-graph-", "--delay-offload-until-cuda-graph", *_OLD_SWITCHES)
+    eager = Flags({flag: words for flag, words in flags.items() if not flag.startswith(graphing)})
+    if "--optimizer-cuda-graph" in flags:  # it also picks Adam's kernels, so it stays and waits
+        eager.put(WARM_UP, MAX_STEPS + 1)
+    if _recomputes_a_draw(flags):  # the graphs' tracker would make the eager run just as wrong
+        eager.remove("--te-rng-tracker")
+    return eager
+
+
+def _recomputes_a_draw(flags: Flags) -> bool:
+    attention, hidden, jitter = map(flags.fraction, (*DROPOUTS, "--moe-input-jitter-eps"))
+    if flags.text("--recompute-granularity") == "full":
+        return bool(attention or hidden or jitter)
+    return any({"core_attn": attention, "moe": jitter}.get(part) for part in recomputed(flags))
+
+
+def shifts_within_steps(flags: Flags) -> bool:
+    """TE's attention moves the random stream even without dropout, and so does its recomputation.
+
+    A layer's graph recomputes nothing, so the next microbatch draws other numbers there.
+    """
+    return "core_attn" in recomputed(flags) and impl_of(flags) != "full_iteration"

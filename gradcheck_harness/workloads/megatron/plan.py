@@ -1,0 +1,68 @@
+"""A fitted job, for the person whose job it was."""
+
+import re
+
+from ...core.redaction import redact
+from ...report.text import printable
+from ..script.wording import counted
+from .jobs.command import command_lines
+from .jobs.fit import Plan
+from .jobs.graphs import impl_of
+from .jobs.names import GLOBAL_BATCH, LAYERS, MICRO_BATCH
+from .jobs.parallel import DATA
+
+_LONGEST_VALUE = 60
+
+
+def headline(plan: Plan) -> str:
+    flags = plan.job.flags
+    sizes = [
+        f"{re.sub('^--|(-model)?-parallel-size', '', kind)} {size}"
+        for kind, size in plan.sizes.items()
+        if size > 1
+    ]
+    kinds = f" ({', '.join(sizes)})" * bool(sizes)
+    microbatches = flags.number(GLOBAL_BATCH) // flags.number(MICRO_BATCH) // plan.sizes[DATA]
+    return (
+        f"Fitted to {counted(plan.ranks, 'rank')}{kinds}, {counted(flags.number(LAYERS), 'layer')} "
+        f"and {microbatches} microbatch{'es' * (microbatches > 1)}, with {impl_of(flags)} graphs."
+    )
+
+
+def changes(plan: Plan) -> list[str]:
+    return [f"{title}: {', '.join(items)}." for title, items in _grouped(plan).items()]
+
+
+def _grouped(plan: Plan) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {"Changed": [], "Dropped": [], "Added": []}
+    for name, (old, new) in plan.changed.items():
+        if old is None:
+            groups["Added"].append(
+                name if new is True else f"{name}{' ' if name[0] == '-' else '='}{_short(new)}"
+            )
+        elif new is None:
+            groups["Dropped"] += [name] * (name not in plan.job.unchecked)
+        else:
+            groups["Changed"].append(f"{name} {_short(old)} → {_short(new)}")
+    return {title: items for title, items in groups.items() if items}
+
+
+def plan_text(plan: Plan, entry: str) -> str:
+    listed = [
+        line
+        for title, items in _grouped(plan).items()
+        for line in (f"{title}:", *(f"  {item}" for item in items))
+    ]
+    unchecked = [f"  {name}: {why}" for name, why in plan.job.unchecked.items()]
+    blocks = [
+        ["The graphed run:", *command_lines(plan.job, plan.ranks, entry)],
+        listed,
+        ["Not checked:", *unchecked] * bool(unchecked),
+        [*plan.job.remarks, headline(plan)],
+    ]
+    return printable("\n\n".join("\n".join(block) for block in blocks if block))
+
+
+def _short(value: object) -> str:
+    text = redact(str(value))  # A secret that has been cut short is no longer recognised.
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 1]}…"

@@ -1,0 +1,1 @@
+"""What runs inside a Megatron job's processes: its launcher, its ranks and their recorder."""

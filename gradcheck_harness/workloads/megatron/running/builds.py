@@ -1,0 +1,58 @@
+"""The C++ that Megatron compiles on first use, when runs overlap and can be killed."""
+
+import fcntl
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from threading import Thread
+from types import ModuleType
+
+from ....record.live.imports import after_import
+from ..jobs.graphs import recomputed
+from ..jobs.job import Flags
+
+_DISCARD_THEIR_OUTPUT = {"layernorm", "mla_up_proj", "moe_act"}
+
+
+def adapt_builds(flags: Flags) -> None:
+    after_import("megatron.core.datasets.utils", _guard_dataset_helper)
+    after_import("torch.utils.cpp_extension", lambda module: vars(module).update(FileBaton=_Turn))
+    if recomputed(flags) & _DISCARD_THEIR_OUTPUT:
+        after_import("megatron.core.activation_policy.recompute.checkpointing", _build_early)
+
+
+class _Turn:
+    """A lock that ends with its process.
+
+    torch's own is a file. If a killed rank left that, the user's next training would wait for ever.
+    """
+
+    def __init__(self, file: str | Path) -> None:
+        self._folder = Path(file).parent
+
+    def try_acquire(self) -> bool:
+        self._held = os.open(self._folder, os.O_RDONLY)
+        fcntl.flock(self._held, fcntl.LOCK_EX)
+        return True
+
+    def release(self) -> None:
+        os.close(self._held)
+
+
+def _guard_dataset_helper(utils: ModuleType) -> None:
+    vars(utils)["compile_helpers"] = partial(
+        _make, Path(str(utils.__file__)).with_name("Makefile"), utils.compile_helpers
+    )
+
+
+def _make(makefile: Path, compile_helpers: Callable[[], None]) -> None:
+    if makefile.exists():  # the wheel has none, and the helper is built
+        (turn := _Turn(makefile)).try_acquire()
+        compile_helpers()
+        turn.release()
+
+
+def _build_early(checkpointing: ModuleType) -> None:
+    """It takes 25 s on a new machine, which can pass while the rank starts."""
+    Thread(target=getattr(checkpointing, "_get_share_storage", None), daemon=True).start()

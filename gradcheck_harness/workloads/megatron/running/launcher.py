@@ -1,0 +1,86 @@
+"""Starting the ranks of one run, as torchrun would, but also on fewer GPUs than ranks."""
+
+import os
+import pickle
+import socket
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from ....core.case import Case
+from ....core.launch import Launch
+from ....process.command.runs import Caches
+from ....record.live.messages import Order
+from ....sources.files import GraphSource
+from ...script import start
+from ...script.startup import on_shared_gpu
+from ..jobs.dropped import may_be_read_at_import
+from ..jobs.graphs import shifts_within_steps, without_graphs
+from ..of_case import job_of, ranks_for
+from . import rank
+
+_OF_OTHER_LAUNCHERS = ("TORCHELASTIC_", "SLURM_")
+
+
+def become_launcher(
+    case: Case,
+    source: GraphSource | None,
+    order: Order,
+    launch: Launch,
+    folder: Path,
+    caches: Caches,
+) -> NoReturn:
+    """End with the status of the first rank to fail. The guardian then ends the others."""
+    job, ranks = job_of(case), ranks_for(case)
+    flags = job.flags if order.run == "graphed" else without_graphs(job.flags)
+    entry = str(Path(case.entry).absolute()) if case.entry else ""
+    import_path = [str(Path(p).absolute()) for p in sys.path]
+    task = rank.Task(
+        order, flags, entry, source, import_path, shifts_within_steps(job.flags), caches
+    )
+    (folder / rank.TASK).write_bytes(pickle.dumps(task))
+
+    # This process holds the port from the start, or a job beside this one could take it.
+    server = socket.create_server(("127.0.0.1", 0))
+    port = server.getsockname()[1]
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OF_OTHER_LAUNCHERS)}
+    for name in launch.imported_with:  # a search tries the job without each
+        del inherited[name]
+        inherited |= {name: launch.environment[name]} if name in launch.environment else {}
+    shared = start.UNLESS_SET | inherited | job.environment
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
+    shared["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    # torch and TE have read some variables already, and importing them again takes 20 s.
+    imports_again = any(
+        os.environ.get(name) != shared.get(name) and may_be_read_at_import(name)
+        for name in (*job.environment, *launch.imported_with)
+    )
+    for number in range(ranks):
+        if not os.fork():
+            server.close()
+            _become_rank(shared | _place(number, launch.gpus), folder, imports_again)
+    _store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
+    )
+    for _ in range(ranks):
+        if code := os.waitstatus_to_exitcode(os.wait()[1]):
+            os._exit(code if code > 0 else 128 - code)
+    os._exit(0)
+
+
+def _place(number: int, gpus: tuple[str, ...]) -> dict[str, str]:
+    """Each rank sees one GPU. They take turns, from the worker's own onwards."""
+    own = os.environ.get("CUDA_VISIBLE_DEVICES")
+    first = gpus.index(own) if own in gpus else 0
+    gpu = gpus[(first + number) % len(gpus)] if gpus else ""
+    return on_shared_gpu(number, 0) | {"RANK": str(number), "CUDA_VISIBLE_DEVICES": gpu}
+
+
+def _become_rank(environment: dict[str, str], folder: Path, imports_again: bool) -> NoReturn:
+    if not imports_again:
+        start.as_new_python(environment)
+        rank.main(str(folder))
+    code = f"import sys; sys.path[:] = {sys.path!r}; from {rank.__name__} import main; "
+    os.execve(sys.executable, [sys.executable, "-c", f"{code}main({str(folder)!r})"], environment)

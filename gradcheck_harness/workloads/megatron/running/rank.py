@@ -1,0 +1,78 @@
+"""One rank, from its start to its exit."""
+
+import argparse
+import os
+import pickle
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from ....core.errors import Unsupported
+from ....process.command.files import protect_this_process
+from ....process.command.runs import Caches
+from ....record.exceptions import root_cause
+from ....record.live.imports import after_import
+from ....record.live.link import Link
+from ....record.live.messages import Order
+from ....sources.files import GraphSource
+from ...script.recording.agent import linked
+from ...script.startup import announce_secrets
+from ..jobs.job import Flags
+from . import adaptations
+from .steps import Steps
+
+TASK = "task.pickle"
+_OWN_ENTRY = str(Path(__file__).with_name("pretrain.py"))
+
+
+class Task(NamedTuple):
+    order: Order
+    flags: Flags
+    entry: str
+    source: GraphSource | None
+    import_path: list[str]
+    shifts_within_steps: bool
+    caches: Caches
+
+
+def main(folder: str) -> NoReturn:
+    task: Task = pickle.loads(Path(folder, TASK).read_bytes())
+    if task.caches is not None:
+        protect_this_process(Path(folder), task.caches)
+    announce_secrets(Path(folder))
+    link = linked(Path(folder), task.order)
+    link.become_rank()
+    try:
+        _train(task, link, Path(folder))
+    except BaseException as error:
+        if isinstance(lack := root_cause(error), Unsupported):
+            link.lack(str(lack))
+        traceback.print_exc()
+        link.report(error)
+        os._exit(1)
+    link.finish(at_limit=False)
+    os._exit(0)
+
+
+def _train(task: Task, link: Link, folder: Path) -> None:
+    """It returns only if the entry ends before its last step."""
+    (scratch := folder / "work").mkdir(exist_ok=True)
+    os.chdir(scratch)  # whatever it writes to a relative path goes with the run
+    sys.path[:] = [str(Path(task.entry).parent)] * bool(task.entry) + task.import_path
+    sys.argv = [task.entry or _OWN_ENTRY, *task.flags.words()]
+    argparse.ArgumentParser.error = _refuse  # type: ignore[method-assign,assignment]
+    adaptations.adapt(task.flags, task.source, link)
+    steps = Steps(link, "--fp16" in task.flags, task.shifts_within_steps)
+    after_import("megatron.training.training", steps.watch)
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise
+
+
+def _refuse(_: argparse.ArgumentParser, message: str) -> NoReturn:
+    """In place of a usage text of 400 lines."""
+    raise argparse.ArgumentError(None, message)

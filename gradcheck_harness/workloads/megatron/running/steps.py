@@ -1,0 +1,94 @@
+"""Recording around Megatron's `train_step` and `evaluate`, which all its releases have."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from ....core.failure import TensorKind
+from ....record.live.graphs import Graphs
+from ....record.live.link import Link
+from ....record.live.messages import Stepping
+from ....record.recorder import Key, Role
+from ....record.snapshot import Snapshot
+from . import tensors
+from .random_states import RandomStates
+
+_FORWARD = "forward_step_func"
+
+
+class Steps:
+    def __init__(self, link: Link, scales_loss: bool, shifts_within_steps: bool) -> None:
+        self._link, self._graphs = link, Graphs(link)
+        self._role: Role = "scaled" if scales_loss else "value"
+        self._random, self._shifts_within_steps = RandomStates(link), shifts_within_steps
+
+    def watch(self, training: Any) -> None:
+        for name, recorded in ("train_step", self._train), ("evaluate", self._evaluate):
+            real = getattr(training, name)
+            setattr(training, name, wraps(real)(partial(recorded, real)))
+
+    def _train(self, train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(train_step).bind(*args, **kwargs)
+        chunks, optimizer = call.arguments["model"], call.arguments["optimizer"]
+        if self._shifts_within_steps:
+            call.arguments[_FORWARD] = partial(self._forward, call.arguments[_FORWARD])
+        link, step = self._link, self._link.recorder.step
+        link.send(Stepping(step - 1))
+        self._random.begin_step()
+        if step == 1:
+            self._take(tensors.weights(tensors.parameters(chunks)), "weight", "start")
+        self._graphs.new_replays.clear()  # an evaluation's prove nothing about gradients
+        with mock.patch.object(optimizer, "step", partial(self._update, chunks, optimizer.step)):
+            result = train_step(*call.args, **call.kwargs)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # as Megatron's own logging is about to
+        self._take(tensors.weights(tensors.parameters(chunks)), "weight")
+        state = tensors.optimizer_state(optimizer, tensors.parameters(chunks))
+        self._take(state, "state", "optimizer")
+        self._take(tensors.buffers(chunks), "state", "attribute")
+        self._take_losses(result[0], "")
+        link.remarks.first_capture = link.remarks.first_capture or step * self._graphs.any_captured
+        link.recorder.end_step()
+        if step == link.order.request.last_step:
+            link.remarks.gaps += self._graphs.uses.gaps()
+            link.finish(at_limit=True)
+            os._exit(0)  # with a pipeline, Megatron's orderly exit can hang
+        return result
+
+    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._random.note()
+        return forward(*args, **kwargs)
+
+    def _update(self, chunks: Any, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The gradients are final here, and not yet clipped."""
+        remarks, replays = self._link.remarks, self._graphs.new_replays
+        named = tensors.parameters(chunks)
+        self._take(tensors.gradients(named), "param_grad", self._role)
+        remarks.depths = {name: tensors.depth(name) for name in named}
+        remarks.replays += replays
+        remarks.replaying_steps += [self._link.recorder.step] * bool(replays)
+        return update(*args, **kwargs)
+
+    def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Its losses count towards the step that follows."""
+        result = evaluate(*args, **kwargs)
+        self._take_losses(result[0] or {}, "validation ")
+        return result
+
+    def _take_losses(self, losses: Mapping[str, Any], prefix: str) -> None:
+        self._take(
+            {prefix + name: torch.as_tensor(v).detach() for name, v in losses.items()}, "output"
+        )
+
+    def _take(
+        self, named: Mapping[str, Tensor | None], kind: TensorKind, role: Role = "value"
+    ) -> None:
+        recorder = self._link.recorder
+        keyed = {Key(name, kind, recorder.rank, role): tensor for name, tensor in named.items()}
+        recorder.add_snapshot(Snapshot.take(keyed, self._link.keeps, in_graph=False))

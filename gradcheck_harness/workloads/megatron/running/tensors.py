@@ -1,0 +1,93 @@
+"""A rank's parameters and buffers, under the names that they have in the whole model."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from ....core.limits import MAX_LAYERS
+from ....record.live.optimizer_state import state_of
+from ....record.live.tensors import Named, gradient_in, local
+
+_GRADIENTS = ("main_grad", "decoupled_grad", "grad")
+_LAYER = re.compile(r"(?:^|\.)decoder\.layers\.(\d+)")
+_PREDICTION_LAYER = re.compile(r"(?:^|\.)mtp\.layers\.(\d+)")  # they follow the decoder
+
+
+def parameters(chunks: Sequence[Module]) -> Named:
+    """Return those that train, in the order in which a backward reaches their layers."""
+    found = _named(chunks, lambda module: module.named_parameters(recurse=False))
+    trained = [(name, tensor) for name, tensor in reversed(found.items()) if tensor.requires_grad]
+    return dict(sorted(trained, key=lambda pair: -depth(pair[0])))
+
+
+def buffers(chunks: Sequence[Module]) -> Named:
+    """Return those that a checkpoint holds, such as a router's bias. The rest are scratch."""
+
+    def lasting(module: Module) -> Iterator[tuple[str, Tensor]]:
+        own = module.named_buffers(recurse=False)
+        return (pair for pair in own if pair[0] not in module._non_persistent_buffers_set)
+
+    return {name: local(buffer) for name, buffer in _named(chunks, lasting).items()}
+
+
+def depth(name: str) -> int:
+    """Outside the layers it is 0: a tied output layer is wrong whenever the embedding is."""
+    if found := _PREDICTION_LAYER.search(name):
+        return MAX_LAYERS + int(found[1]) + 1
+    return int(found[1]) + 1 if (found := _LAYER.search(name)) else 0
+
+
+def gradients(named: Named) -> dict[str, Tensor | None]:
+    return {name: gradient_in(_GRADIENTS, parameter) for name, parameter in named.items()}
+
+
+def weights(named: Named) -> Named:
+    """Return the optimizer's own copies, or this rank's shards of them, where it keeps any.
+
+    The model's copies may be gathered only during the next forward, whose numbers then show them.
+    """
+    main = {name: getattr(parameter, "main_param", parameter) for name, parameter in named.items()}
+    owned = {name: local(tensor) for name, tensor in main.items() if tensor is not None}
+    return owned or {name: local(parameter) for name, parameter in named.items()}
+
+
+def optimizer_state(optimizer: Any, named: Named) -> Named:
+    """Return the state of the torch optimizers inside Megatron's, by the parameters they train."""
+    wrappers = getattr(optimizer, "chained_optimizers", [optimizer])
+    copies = {
+        name: getattr(parameter, "main_param", parameter) for name, parameter in named.items()
+    }
+    owned = {name: copy for name, copy in copies.items() if copy is not None}
+    found: Named = {}
+    for number, wrapper in enumerate(wrappers, 1):
+        for name, tensor in state_of([getattr(wrapper, "optimizer", None)], owned).items():
+            found[f"{name} of optimizer {number}" if name in found else name] = local(tensor)
+    return found
+
+
+def _named(
+    chunks: Sequence[Module], members: Callable[[Module], Iterator[tuple[str, Tensor]]]
+) -> Named:
+    names: dict[Tensor, str] = {}
+    for number, chunk in enumerate(chunks, 1):
+        earlier = set(names.values())
+        for path, module in _modules(chunk):
+            for own, tensor in members(module):
+                name = f"{path}.{own}".lstrip(".")
+                names.setdefault(tensor, f"{name} of chunk {number}" if name in earlier else name)
+    return {name: tensor for tensor, name in names.items()}
+
+
+def _modules(chunk: Module) -> Iterator[tuple[str, Module]]:
+    """Each chunk counts its layers from 0, and a checkpoint counts through all chunks."""
+    while isinstance(inner := chunk._modules.get("module"), Module):
+        chunk = inner
+    renamed: dict[str, str] = {}
+    for path, module in chunk.named_modules():
+        if (found := _LAYER.search(path)) and found.end() == len(path):
+            number = getattr(module, "layer_number", int(found[1]) + 1)
+            renamed[path] = f"{path[: found.start(1)]}{number - 1}"
+        yield renamed[path[: found.end()]] + path[found.end() :] if found else path, module

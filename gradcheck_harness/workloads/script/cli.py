@@ -1,0 +1,92 @@
+"""`gradcheck run`."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...cli.options import DEFAULT_FOLDERS, Device, Out, StepTimeout, Strict
+from ...core.config import read_flags
+from ...core.errors import UsageError
+from ...core.grid import Grid, plan
+from ...core.limits import DEFAULT_TIMEOUT
+from .wording import NO_PROGRAM
+
+_SHELL_WORDS = ("cd", "export", "source", ".", "exec", "unset", "set", "ulimit", "if", "for")
+
+
+def run(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="What trains with graphs.")
+    ],
+    eager: Annotated[
+        str | None,
+        typer.Option(
+            metavar='"COMMAND"',
+            help="The same training without graphs. Only a capture by hand needs it.",
+        ),
+    ] = None,
+    device: Device = "auto",
+    steps: Annotated[
+        str | None, typer.Option(metavar="N", help="End the training after this many steps.")
+    ] = None,
+    tolerance: Annotated[
+        str | None, typer.Option(metavar="X", help="Relative error allowed per tensor; else none.")
+    ] = None,
+    seed: Annotated[
+        str | None, typer.Option(metavar="N", help="For what the script leaves unseeded; else 0.")
+    ] = None,
+    timeout: StepTimeout = DEFAULT_TIMEOUT,
+    out: Out = DEFAULT_FOLDERS["run"],
+    strict: Strict = False,
+    in_place: Annotated[
+        bool, typer.Option("--in-place", help="Let every run write to your real files.")
+    ] = False,
+) -> None:
+    """Run your own training with graphs and without, and compare all that it produces.
+
+    The command runs twice or more. Each run starts from your files as they are now, and what it
+    writes is thrown away.
+
+    Example: gradcheck run --steps 20 -- python train.py
+    """
+    from ...cli.output import ProgressBar, conclude
+    from ...process.pool import Pool
+    from ...run import run_plan
+
+    _require_program(command)
+    if eager is not None:
+        try:
+            _require_program(shlex.split(eager))
+        except ValueError as error:
+            raise UsageError(f"--eager {eager!r} is no shell command: {error}.") from None
+    texts = {"command": shlex.join(command), "eager_command": eager}
+    texts |= {"steps": steps, "tolerance": tolerance, "seed": seed}
+    planned = plan([Grid(read_flags({k: [text] for k, text in texts.items() if text is not None}))])
+    with Pool(device, 1, timeout, in_place=in_place) as pool, ProgressBar() as progress:
+        summary = run_plan(
+            planned, pool, out, strict=strict, progress=progress, settings={"timeout": timeout}
+        )
+    conclude(summary, out)
+
+
+def _require_program(words: list[str]) -> None:
+    """Refuse a mistyped command now, and not after the other one has trained."""
+    program = next((word for word in words if not re.match(r"\w+=", word)), "")
+    is_python = re.fullmatch(r"python[\d.]*", Path(program).name) and words[-1] in (program, "-")
+    if is_python and all(word.startswith("-") for word in words[words.index(program) + 1 :]):
+        raise UsageError(NO_PROGRAM)
+    for_the_shell = program in _SHELL_WORDS or re.search(r"[$~(){}`]", program)
+    if for_the_shell or any(word.startswith("PATH=") for word in words) or shutil.which(program):
+        return
+    if " " in program:
+        hint = "After `--`, write the command without quotes around it."
+    elif Path(program).is_file():
+        runner = "python" if program.endswith(".py") else "bash"
+        hint = f"Write `{runner} {shlex.quote(program)}`."
+    else:
+        hint = "Check its spelling, and the PATH."
+    raise UsageError(f"{program!r} is not a program that can be run. {hint}")

@@ -1,0 +1,186 @@
+"""Setting up a process of the script once it has imported torch, and seeing it out."""
+
+import atexit
+import gc
+import os
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from functools import wraps
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from ....core.gaps import Gap
+from ....devices.engine import StrayWrite
+from ....record.live import hangs, messages
+from ....record.live.compiler import skipped, watch_for_compiler
+from ....record.live.graphs import Graphs
+from ....record.live.link import Link
+from ....record.live.places import Place, is_users
+from ....record.recording import Packed
+from ..seeds import process_seed
+from . import repeatable
+from .backwards import Backward, watch_backwards
+from .by_hand import UpdatesByHand
+from .callables import watch_callables
+from .mistakes import Mistakes
+from .models import Models
+from .optimizers import Optimizers
+from .reads import Reads
+from .samples import Sampler
+from .schedules import Schedules
+from .shares import Shares
+from .state import State
+from .steps import Steps
+
+_SHARED_GPU = "Ranks shared a GPU, and LOCAL_RANK was changed to suit."
+_inherited: list[object] = []
+"""In a forked child: what its parent's recorder held. Freeing that would call into CUDA."""
+
+
+def install(folder: Path, shares_gpu: bool) -> None:
+    """Put the recorder into this process."""
+    try:
+        order: messages.Order = pickle.loads((folder / messages.ORDER).read_bytes())
+    except FileNotFoundError:  # the run is over
+        return
+    repeatable.make_repeatable(process_seed(), order.strict_kernels)
+    if order.run == "second eager":
+        repeatable.shift_memory_statistics()
+    if order.request.whole:
+        pickle.dumps(Packed({}))  # its imports, during a profile of the script, break the profiler
+    watch_for_compiler()
+    link = linked(folder, order)
+    if shares_gpu:
+        link.remarks.notes.append(_SHARED_GPU)
+    _Agent(link)
+
+
+def linked(folder: Path, order: messages.Order) -> Link:
+    """Return this process's recorder, with graphs emulated if there is no GPU."""
+    hangs.answer_when_asked(folder)
+    link = Link(folder, order)
+    if order.emulated:
+        from ....devices.emulation.everywhere import emulate_graphs
+
+        emulate_graphs(lambda _: setattr(link.remarks, "stray_write", StrayWrite()))
+    return link
+
+
+class _Agent:
+    """It builds the parts of the recorder, joins them, and ends them with the process."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._graphs = graphs = Graphs(link)
+        models = Models()
+        sampler, state = Sampler(link, graphs, models), State(link, graphs, models)
+        self._reads = Reads(link, graphs)
+        self._steps = steps = Steps(link, graphs, sampler, state, self._reads)
+        self._optimizers = optimizers = Optimizers(link, graphs, models, sampler, steps)
+        self._by_hand = UpdatesByHand(link, graphs, models, sampler, steps, optimizers)
+        state.trained += [lambda: optimizers.namer.known(), self._by_hand.weights]
+        state.optimizer_state = optimizers.state_tensors
+        self._calls_before_backward: int | None = None
+        self._reads.is_before_update = self._is_before_update
+        graphs.onlookers += [sampler, Schedules(link)]
+        self._add_onlookers(models)
+        watch_backwards(link, graphs, self._backward_starts)
+        watch_callables(graphs, replace=link.order.run != "graphed")
+        parts = link, graphs, state, self._reads, steps, optimizers, self._by_hand
+        os.register_at_fork(after_in_child=lambda: _start_afresh(parts))
+        _at_every_exit(self._finish)
+
+    def _add_onlookers(self, models: Models) -> None:
+        link, graphs, request = self._link, self._graphs, self._link.order.request
+        if request.reseed:
+            graphs.onlookers.append(repeatable.Reseeder(link, graphs))
+        if request.question:
+            graphs.onlookers.append(Shares(link, graphs, self._steps))
+        if request.question == "mistakes":
+            graphs.onlookers.append(Mistakes(link, self._steps))
+        if link.order.emulated:
+            from ....devices.emulation.everywhere import bear_witness
+            from .freed import FreedTensors
+
+            graphs.onlookers.append(freed := FreedTensors(link, graphs, models))
+            bear_witness(freed, freed.used_after_free)
+            _note_who_asks_for_a_gpu(link)
+
+    def _backward_starts(self, backward: Backward) -> None:
+        self._calls_before_backward = self._optimizers.calls
+        self._by_hand.backward_starts(backward)
+
+    def _is_before_update(self) -> bool:
+        if self._calls_before_backward is None:
+            return torch.is_grad_enabled()  # Otherwise it is an evaluation before training.
+        is_pending = self._calls_before_backward == self._optimizers.calls
+        return is_pending and not self._by_hand.is_active
+
+    def _finish(self) -> None:
+        link = self._link
+        if link.finished:
+            return None
+        # Set for an exception that ended the script, whichever hook printed it.
+        if error := getattr(sys, "last_value", None):
+            return link.report(error)
+        try:
+            self._by_hand.finish()
+            if link.is_rank:
+                return self._steps.finish()
+        except Exception as late:  # a GPU reports a bad access at the next wait
+            return link.report(late)
+        return self._report_idleness()
+
+    def _report_idleness(self) -> None:
+        """A process that took no step may still have something to say."""
+        remarks = self._link.remarks
+        remarks.optimizer_unused = (
+            self._calls_before_backward is not None and self._optimizers.any_built
+        )
+        if self._graphs.any_replayed:
+            text = (
+                f"A process of {Path(sys.argv[0]).name} replayed graphs but took no step, so "
+                "nothing that it computed was compared."
+            )
+            remarks.gaps.append(Gap("unrecorded process", text))
+        if remarks.optimizer_unused or remarks.gaps:
+            self._link.tell(remarks)
+
+
+def _start_afresh(parts: Sequence[Any]) -> None:
+    """A forked child has recorded nothing, and must free no tensor or event of its parent's."""
+    _inherited.extend(dict(vars(part)) for part in parts)
+    gc.freeze()
+    for part in parts:
+        part.reset()
+
+
+def _at_every_exit(finish: Callable[[], None]) -> None:
+    exit_at_once = os._exit
+
+    def finish_and_exit(status: int) -> NoReturn:
+        """As a process of `multiprocessing` ends."""
+        try:
+            finish()
+        finally:
+            exit_at_once(status)
+
+    atexit.register(finish)
+    os._exit = finish_and_exit
+
+
+def _note_who_asks_for_a_gpu(link: Link) -> None:
+    """A script that turns its graphs off without a GPU cannot be checked on emulated ones."""
+    is_available = torch.cuda.is_available
+
+    def ask() -> bool:
+        if not torch.compiler.is_compiling():
+            place = Place.of(sys._getframe(1))
+            if is_users(place.file) and str(place) not in link.remarks.asks_for_gpu:
+                link.remarks.asks_for_gpu.append(str(place))
+        return is_available()
+
+    torch.cuda.is_available = wraps(is_available)(skipped(ask))

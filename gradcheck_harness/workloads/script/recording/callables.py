@@ -1,0 +1,153 @@
+"""`make_graphed_callables`, torch's and TE's: watched in the graphed run, else replaced."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial, wraps
+from math import inf
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ....record.live.graphs import Graphs, Samples
+from ....record.live.imports import after_import
+
+_NAME = "make_graphed_callables"
+_TE_GRAPH = "transformer_engine.pytorch.graph"
+Arguments = dict[str, Any]
+Scope = Callable[[], AbstractContextManager[Any] | None]
+
+
+def watch_callables(graphs: Graphs, replace: bool) -> None:
+    def patch(stand_in: Callable[[Arguments], Any], *homes: Any) -> None:
+        real = getattr(homes[0], _NAME)
+
+        @wraps(real)
+        def make(*args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(real).bind(*args, **kwargs).arguments
+            samples = tree_leaves([given.get("sample_args"), given.get("sample_kwargs")])
+            graphs.sample_inputs.update((s, None) for s in samples if isinstance(s, torch.Tensor))
+            if replace:
+                return stand_in(given)
+            for onlooker in graphs.onlookers:
+                onlooker.making_callables(_samples(given))
+            try:
+                # With an order, TE captures forward and backward graphs in turns.
+                with graphs.making_callables(inf if given.get("_order") else len(_listed(given))):
+                    return real(*args, **kwargs)
+            finally:
+                for onlooker in graphs.onlookers:
+                    onlooker.made_callables()
+
+        for home in homes:
+            if hasattr(home, _NAME):
+                setattr(home, _NAME, make)
+
+    def patch_te(graph: ModuleType) -> None:
+        patch(_as_te_would, graph, sys.modules["transformer_engine.pytorch"])
+
+    patch(_as_torch_would, torch.cuda, torch.cuda.graphs)
+    after_import(_TE_GRAPH, patch_te)
+
+
+def _listed(given: Arguments) -> tuple[Any, ...]:
+    first = next(iter(given.values()))
+    return first if isinstance(first, tuple) else (first,)
+
+
+def _samples(given: Arguments) -> Samples:
+    callables, samples = list(given.values())[:2]
+    samples = samples if isinstance(callables, tuple) else [samples]
+    if len(samples) != len(_listed(given)):  # TE's, for several microbatches
+        samples = [()] * len(_listed(given))
+    pairs = zip(_listed(given), samples, strict=True)
+    return [(module, args) for module, args in pairs if isinstance(module, torch.nn.Module)]
+
+
+def _like_the_given(given: Arguments, made: list[Any]) -> Any:
+    return tuple(made) if isinstance(next(iter(given.values())), tuple) else made[0]
+
+
+def _as_torch_would(given: Arguments) -> Any:
+    return _like_the_given(given, [_within(c, _autocast_of_capture()) for c in _listed(given)])
+
+
+def _as_te_would(given: Arguments) -> Any:
+    modules = _listed(given)
+    for index, module in enumerate(modules):
+        _within(module, [*_autocast_of_capture(), *_fp8_of_capture(given, index)])
+    if not (order := given.get("_order")):
+        for module in modules:
+            _add_te_methods(module, module)
+        return _like_the_given(given, list(modules))
+    # With an order there is a function for each chunk, microbatch and layer, in that nesting.
+    chunks = int(max(order))
+    counts = given.get("_num_layers_per_chunk") or [len(modules) // chunks] * chunks
+    return tuple(
+        _add_te_methods(partial(module), module)
+        for chunk, count in enumerate(counts)
+        for _ in range(order.count(1))
+        for module in modules[sum(counts[:chunk]) :][:count]
+    )
+
+
+def _add_te_methods(target: Any, module: torch.nn.Module) -> Any:
+    delaying = [m for m in module.modules() if hasattr(m, "need_backward_dw")]
+    methods = [(part.need_backward_dw, part.backward_dw) for part in delaying]
+
+    def backward_dw() -> None:
+        for is_needed, run in methods:
+            if is_needed():  # type: ignore[operator]
+                run()  # type: ignore[operator]
+
+    vars(target).update(backward_dw=backward_dw, reset=lambda: None)
+    return target
+
+
+def _autocast_of_capture() -> list[Scope]:
+    """A graph keeps the precision of its capture, so a script need not ask for it again."""
+
+    def scope(device: str, dtype: torch.dtype) -> AbstractContextManager[Any] | None:
+        if torch.is_autocast_enabled(device):
+            return None
+        return torch.autocast(device, dtype, cache_enabled=False)
+
+    devices = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
+    return [partial(scope, device, torch.get_autocast_dtype(device)) for device in devices]
+
+
+def _fp8_of_capture(given: Arguments, index: int) -> list[Scope]:
+    te = sys.modules[_TE_GRAPH]
+    enabled = given.get("enabled") or given.get("fp8_enabled")
+    if not (enabled[index] if isinstance(enabled, tuple) else enabled):
+        return []
+    recipe = given.get("recipe") or given.get("fp8_recipe")
+
+    def scope() -> Any:
+        if te.FP8GlobalStateManager.is_fp8_enabled():
+            return None
+        return (getattr(te, "autocast", None) or te.fp8_autocast)(True, False, recipe)
+
+    return [scope]
+
+
+def _within(target: Any, scopes: list[Scope]) -> Any:
+    """Return the function or module, which now runs in these scopes wherever a graph would."""
+    if not scopes:
+        return target
+    is_module = isinstance(target, torch.nn.Module)
+    function, mode = (target.forward, target.training) if is_module else (target, None)
+
+    def scoped(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for scope in scopes if not is_module or target.training == mode else ():
+                if entered := scope():
+                    stack.enter_context(entered)
+            return function(*args, **kwargs)
+
+    if is_module:
+        target.forward = scoped
+    return target if is_module else scoped

@@ -1,0 +1,232 @@
+"""Watching a graphed run that has failed before for the signs of the usual mistakes.
+
+Each is something that a graph fixed at capture and the script has changed since. Around the step
+that went wrong, the script's lines are traced to find the one that changed it.
+"""
+
+import sys
+import threading
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from ....core.failure import Mistake
+from ....record.live.graphs import Capture, Onlooker, Samples
+from ....record.live.link import Link
+from ....record.live.places import Place, here, is_users, user_frames
+from ....record.live.tensors import has_values, local
+from ....record.recorder import Suspicion
+from .accesses import Accesses
+from .steps import Steps
+from .variables import Held, Label, address_of, tensors_in_scope
+
+_TRACED_STEPS = 3
+_TRACING_SECONDS = 10.0
+
+
+@dataclass
+class _Fixed:
+    """What one graph fixed."""
+
+    accesses: Accesses
+    autocast: bool
+    optimizers: list[Optimizer] = field(default_factory=list)
+    hyperparameters: dict[Label, object] = field(default_factory=dict)
+    gradients: dict[Label, int] = field(default_factory=dict)
+
+
+class Mistakes(Onlooker):
+    def __init__(self, link: Link, steps: Steps) -> None:
+        self._link, self._steps = link, steps
+        self._graphs: dict[Capture, _Fixed] = {}
+        self._mode = ExitStack()
+        self._graphed_weights: set[int] = set()
+        self._sample_checks: list[tuple[torch.nn.Module, Any]] = []
+        self._buffers: list[tuple[torch.nn.Module, str, torch.Tensor]] = []
+        self._used: dict[Label, Held] = {}
+        """What each expression gave while that was memory which a graph reads."""
+        self._versions: dict[Label, int] = {}
+        self._replayed: set[Capture] = set()
+        self._found: dict[Mistake, Suspicion] = {}
+        self._values: dict[Label, object] = {}
+        self._changed_at: dict[Label, Place] = {}
+        self._cleared_at: dict[Label, Place] = {}
+        self._line, self._seconds = Place(), 0.0
+
+    def making_callables(self, samples: Samples) -> None:
+        # TE's kernels read them where no mode sees it.
+        self._graphed_weights = {address_of(p) for m, _ in samples for p in m.parameters()}
+        self._sample_checks = [
+            (module, partial(self._check_sample, _need_gradients(args), here()))
+            for module, args in samples
+        ]
+        self._buffers = [
+            (module, name, local(buffer).clone())
+            for module, _ in samples
+            for name, buffer in module.named_buffers()
+            if has_values(buffer)
+        ]
+
+    def made_callables(self) -> None:
+        while self._buffers:
+            owner, name, before = self._buffers.pop()
+            if not torch.equal(local(owner.get_buffer(name)), before):
+                self._link.remarks.advanced_buffers.add(name.rpartition(".")[2])
+                self._suspect("advanced buffer", type(owner).__name__, here())
+        while self._sample_checks:  # capture refuses a module that has hooks
+            module, check = self._sample_checks.pop()
+            module.register_forward_pre_hook(check)
+
+    def _check_sample(self, needed: list[bool], place: Place, module: object, args: Any) -> None:
+        for number, (then, now) in enumerate(zip(needed, _need_gradients(args), strict=False), 1):
+            if now and not then:
+                subject = f"argument {number} of {type(module).__name__}"
+                self._suspect("sample without gradient", subject, place)
+
+    def capturing(self, capture: Capture) -> None:
+        fixed = self._graphs[capture] = _Fixed(Accesses(), _in_autocast())
+        fixed.accesses.read |= self._graphed_weights if capture.maker == "callables" else set()
+        self._mode.enter_context(fixed.accesses)
+
+    def closing(self, capture: Capture) -> None:
+        self._mode.close()
+
+    def captured(self, capture: Capture) -> None:
+        fixed, now = self._graphs[capture], self._look()
+        touched = fixed.accesses.read | fixed.accesses.made
+        fixed.gradients = {
+            label: held.address
+            for label, held in now.items()
+            if held.role == "gradient" and held.address in touched and capture.maker == "hand"
+        }
+        self._trace_if_due()
+
+    def optimizing(self, optimizer: Optimizer, capture: Capture | None) -> None:
+        if capture:
+            self._graphs[capture].optimizers.append(optimizer)
+            self._graphs[capture].hyperparameters |= _hyperparameters([optimizer])
+            return
+        now = self._look() if self._replayed else {}
+        for replayed in self._replayed:
+            self._check_gradients(self._graphs[replayed].gradients, now)
+        self._replayed.clear()
+
+    def optimized(self, named: dict[str, torch.Tensor]) -> None:
+        self._trace_if_due()
+
+    def replaying(self, capture: Capture) -> None:
+        fixed, now = self._graphs[capture], self._look()
+        accesses = fixed.accesses
+        self._replayed.add(capture)
+        for label, held in self._used.items():
+            if held.address in accesses.read and label in now:
+                self._check_binding(label, held, now[label])
+        self._check_gradients({k: a for k, a in fixed.gradients.items() if a in accesses.read}, now)
+        for label, value in _hyperparameters(fixed.optimizers).items():
+            if value != fixed.hyperparameters.get(label, value):
+                self._suspect("frozen hyperparameter", label.text, self._changed_at.get(label))
+        in_backward = torch._C._current_graph_task_id() != -1
+        for label, held in now.items():
+            if held.role == "weight" and held.address in accesses.cached_casts:
+                self._suspect("autocast cache", label.text, capture.place)
+            if in_backward and held.role == "gradient" and held.address in accesses.made:
+                self._suspect("aliased gradient", label.text, self._cleared_at.get(label))
+        if _in_autocast() and not fixed.autocast and not in_backward:
+            self._suspect("captured without autocast", "", capture.place)
+
+    def _check_binding(self, label: Label, then: Held, now: Held) -> None:
+        old = then.tensor() if then.tensor else None
+        # A name that moves on is harmless while the old tensor is still filled under another.
+        version = -1 if old is None else old._version
+        idle, self._versions[label] = version in (-1, self._versions[label]), version
+        if now.address != then.address and now.shape == then.shape:
+            if then.role == "weight":
+                self._suspect("rebound weights", label.text, self._changed_at.get(label))
+            elif idle:
+                self._suspect("rebound input", label.text, self._changed_at.get(label))
+
+    def _check_gradients(self, written: dict[Label, int], now: dict[Label, Held]) -> None:
+        for label, address in written.items():
+            if label in now and now[label].address != address:
+                self._suspect("dropped gradient", label.text, self._changed_at.get(label))
+
+    def _suspect(self, mistake: Mistake, subject: str, place: Place | None) -> None:
+        place = place or Place()
+        found = Suspicion(mistake, self._steps.upcoming, subject, str(place), place.source)
+        self._found.setdefault(mistake, found)
+        self._link.remarks.suspicions = list(self._found.values())
+
+    def _look(self, frame: FrameType | None = None) -> dict[Label, Held]:
+        """Return what the variables hold, and put any change down to the line that ran last."""
+        now = tensors_in_scope(frame or self._main_frame())
+        graphs = self._graphs.values()
+        values: dict[Label, object] = {label: held.address for label, held in now.items()}
+        values |= _hyperparameters([o for fixed in graphs for o in fixed.optimizers])
+        for label, value in values.items():
+            if self._values.get(label, value) != value:
+                self._changed_at[label] = self._line
+                if not value:
+                    self._cleared_at[label] = self._line
+        self._values |= values
+        read = set[int]().union(*(fixed.accesses.read for fixed in graphs))
+        read -= set[int]().union(*(fixed.accesses.made for fixed in graphs))
+        for label, held in now.items():
+            if held.address in read and label not in self._used and held.tensor:
+                self._used[label], self._versions[label] = (
+                    held,
+                    getattr(held.tensor(), "_version", -1),
+                )
+        return now
+
+    def _main_frame(self) -> FrameType | None:
+        """A backward on a GPU replays from a thread that has none of the script's frames."""
+        return sys._current_frames().get(threading.main_thread().ident or 0)
+
+    def _trace_if_due(self) -> None:
+        soon = range(self._steps.upcoming, self._steps.upcoming + _TRACED_STEPS + 1)
+        due = self._graphs and any(step in self._link.order.request.about for step in soon)
+        if due and not self._seconds:
+            self._seconds = sys.float_info.min
+            sys.settrace(self._trace)
+            for frame in user_frames():
+                frame.f_trace = self._trace
+
+    def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+        if not is_users(frame.f_code.co_filename):
+            return None
+        if event in ("line", "return"):
+            started = time.perf_counter()
+            self._look(frame)
+            caller = user_frames(frame.f_back)[:1] if event == "return" and frame.f_back else []
+            self._line = Place.of(caller[0] if caller else frame)
+            self._seconds += time.perf_counter() - started
+        if self._seconds > _TRACING_SECONDS:
+            self._line = Place()
+            sys.settrace(None)
+        return self._trace
+
+
+def _need_gradients(args: Any) -> list[bool]:
+    return [getattr(leaf, "requires_grad", False) for leaf in tree_leaves(args)]
+
+
+def _in_autocast() -> bool:
+    return any(map(torch.is_autocast_enabled, ("cuda", "cpu")))
+
+
+def _hyperparameters(optimizers: list[Optimizer]) -> dict[Label, object]:
+    """A tensor stands for its address, since a graph reads its value anew."""
+    return {
+        Label(id(optimizer), f"param_groups[{index}][{name!r}]"): address_of(value) or repr(value)
+        for optimizer in optimizers
+        for index, group in enumerate(optimizer.param_groups)
+        for name, value in group.items()
+        if name in optimizer.defaults
+    }

@@ -1,0 +1,207 @@
+"""Recording each call of a `torch.optim` optimizer: its gradients, its weights and its state."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from ....record.live.compiler import skipped, uncompiled
+from ....record.live.graphs import Graphs
+from ....record.live.link import Link
+from ....record.live.optimizer_state import state_of
+from ....record.live.tensors import Named, gradient_in
+from ....record.recorder import Key, Role
+from . import repeatable
+from .models import Models
+from .names import Namer
+from .samples import Sample, Sampler
+from .steps import Steps
+
+GRADIENTS = ("grad", "decoupled_grad", "main_grad")  # the last two are TE's and Megatron's
+
+
+class Optimizers:
+    """It patches the base class, so it sees every subclass."""
+
+    def __init__(
+        self, link: Link, graphs: Graphs, models: Models, sampler: Sampler, steps: Steps
+    ) -> None:
+        self._link, self._graphs, self._models = link, graphs, models
+        self._sampler, self._steps = sampler, steps
+        self._alive: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.any_built = False
+        self.reset()
+        with_hooks, add_group = Optimizer.profile_hook_step, Optimizer.add_param_group
+        scaler_step = torch.amp.GradScaler.step
+
+        def recorded(step: Callable[..., Any]) -> Callable[..., Any]:
+            return wraps(step)(_method(self._call, with_hooks(step)))
+
+        def add_param_group(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+            if not optimizer.param_groups:
+                self.any_built = True
+                self._alive.add(optimizer)
+                self._built_since_last_call.add(optimizer)
+            add_group(optimizer, param_group)
+            for onlooker in graphs.onlookers:
+                onlooker.new_parameters(optimizer.param_groups[-1]["params"])
+
+        replacements = {
+            (Optimizer, "profile_hook_step"): staticmethod(recorded),
+            (Optimizer, "add_param_group"): add_param_group,
+            (torch.amp.GradScaler, "step"): _method(self._scaled_call, scaler_step),
+        }
+        for (owner, name), replacement in replacements.items():
+            setattr(owner, name, replacement)
+
+    def reset(self) -> None:
+        self.namer = Namer(self._link, self._models, lambda inventory: inventory.optimized)
+        self.calls = 0
+        self._built_since_last_call: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._current: _Call | None = None
+        self._scaled = False
+
+    def state_tensors(self) -> list[Tensor]:
+        """Return the tensors of all optimizers' states and settings."""
+        held = [
+            (list(vars(o).get("state", {}).values()), vars(o).get("param_groups"))
+            for o in self._alive
+        ]
+        return [leaf for leaf in tree_leaves(held) if isinstance(leaf, Tensor)]
+
+    @skipped
+    def _call(
+        self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        if (call := self._begin(optimizer)) is None:
+            return step(optimizer, *args, **kwargs)
+        # The gradients of a closure, as Lightning passes one, exist only once it has run.
+        if args and callable(args[0]):
+            args = (call.after(args[0]), *args[1:])
+        elif callable(kwargs.get("closure")):
+            kwargs["closure"] = call.after(kwargs["closure"])
+        try:
+            result = step(optimizer, *args, **kwargs)
+        finally:
+            self._current = None
+        self._end(call)
+        return result
+
+    @skipped
+    def _scaled_call(
+        self, step: Callable[..., Any], scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        calls, self._scaled = self.calls, scaler.is_enabled()
+        try:
+            result = step(scaler, optimizer, *args, **kwargs)
+            if self.calls == calls and self._scaled:  # skipped, which the other run must do too
+                self._call(lambda _: None, optimizer)
+            return result
+        finally:
+            self._scaled = False
+
+    @uncompiled
+    def _begin(self, optimizer: Optimizer) -> "_Call | None":
+        """Return the call to record, or None for one inside another optimizer's call."""
+        link, graphs, steps = self._link, self._graphs, self._steps
+        if self._current:
+            self._current.optimizers.append(optimizer)
+        if self._current or link.finished:
+            return None
+        if not link.is_rank:
+            link.become_rank()
+        if link.order.request.question == "shares" and not self.calls:
+            link.remarks.unseeded += repeatable.unseeded_lines()
+        self.calls += 1
+        self._alive.add(optimizer)  # An unpickled one was never built.
+        for onlooker in graphs.onlookers:
+            onlooker.optimizing(optimizer, graphs.current)
+        if graphs.current:
+            graphs.current.use.trains = True
+        named = self.namer.named(_parameters(optimizer), self._trained, optimizer)
+        link.remarks.optimizer_settings |= {
+            name: str(value)
+            for name, value in optimizer.defaults.items()
+            if isinstance(value, int | float | str | tuple | None)
+        }
+        if optimizer in self._built_since_last_call and steps.updated:
+            steps.updated |= set(named)  # a new training, whose first step is its own
+        self._built_since_last_call.clear()
+        graphs.now_or_at_replay(partial(steps.open, named, steps.sample_state()))
+        call = _Call(optimizer, named, self._sampler, link.rank, self._scaled)
+        if steps.wants_start:
+            call.samples["start"] = self._sampler.passing(call.weights("start"))
+        call.take_gradients()
+        self._current = call
+        return call
+
+    @uncompiled
+    def _end(self, call: "_Call") -> None:
+        def record() -> None:
+            taken = [snapshot for sample in call.samples.values() for snapshot in sample()]
+            self._steps.record(call.named, taken)
+
+        call.samples["weights and state"] = self._sampler.lasting(call.weights_and_state)
+        self._graphs.now_or_at_replay(record)
+
+    def _trained(self) -> set[int]:
+        return {id(parameter) for optimizer in self._alive for parameter in _parameters(optimizer)}
+
+
+class _Call:
+    """One call of an optimizer's `step`."""
+
+    def __init__(
+        self, optimizer: Optimizer, named: Named, sampler: Sampler, rank: int, is_scaled: bool
+    ) -> None:
+        self.optimizers = [optimizer]
+        """It, and those that it calls."""
+        self.named, self._sampler, self._rank = named, sampler, rank
+        self._role: Role = "scaled" if is_scaled else "value"
+        self.samples: dict[str, Sample] = {}
+
+    def weights(self, role: Role) -> dict[Key, Tensor]:
+        return {Key(name, "weight", self._rank, role): p for name, p in self.named.items()}
+
+    def weights_and_state(self) -> Mapping[Key, Tensor]:
+        state = state_of(self.optimizers, self.named)
+        keyed = {Key(name, "state", self._rank, "optimizer"): t for name, t in state.items()}
+        return self.weights("value") | keyed
+
+    @uncompiled
+    def take_gradients(self) -> None:
+        self.samples["gradients"] = self._sampler.passing(
+            {
+                Key(name, "param_grad", self._rank, self._role): gradient_in(GRADIENTS, parameter)
+                for name, parameter in self.named.items()
+            }
+        )
+
+    @uncompiled
+    def after(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        return partial(self._run_closure, closure)
+
+    @skipped
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        self.take_gradients()
+        return loss
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    groups = vars(optimizer).get("param_groups") or getattr(optimizer, "param_groups", ())
+    return list({id(p): p for group in groups for p in group["params"]}.values())
+
+
+def _method(function: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a plain function, which a class turns into a method, that passes `real` on first."""
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return function(real, *args, **kwargs)
+
+    return skipped(method)

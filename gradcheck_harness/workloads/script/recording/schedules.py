@@ -1,0 +1,76 @@
+"""A learning-rate scheduler whose changes a captured optimizer step will never see."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer, lr_scheduler
+
+from ....core.gaps import Gap
+from ....record.live.graphs import Capture, Onlooker
+from ....record.live.link import Link
+from ....record.live.places import here
+from ....record.live.uses import Use
+
+
+@dataclass
+class _Rate:
+    """What is known of one optimizer's learning rate."""
+
+    scheduler: str = ""
+    frozen: dict[tuple[float, ...], Use] = field(default_factory=dict)
+    """The numbers that graphs have captured for it."""
+
+
+class Schedules(Onlooker):
+    """The numbers agree until the schedule first moves, which may be long after the check ends."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._rates: list[_Rate] = []
+        self._by_optimizer: weakref.WeakKeyDictionary[Optimizer, _Rate] = (
+            weakref.WeakKeyDictionary()
+        )
+        for kind in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
+            setattr(kind, "__init__", self._noting(kind.__init__))  # noqa: B010 - for mypy
+
+    def _noting(self, build: Callable[..., None]) -> Callable[..., None]:
+        @wraps(build)
+        def note(scheduler: Any, *args: Any, **kwargs: Any) -> None:
+            build(scheduler, *args, **kwargs)
+            self._rate_of(scheduler.optimizer).scheduler = f"{type(scheduler).__name__} at {here()}"
+
+        return note
+
+    def _rate_of(self, optimizer: Any) -> _Rate:
+        inner = vars(optimizer).get("optimizer", optimizer)  # as Accelerate wraps one
+        if inner not in self._by_optimizer:
+            self._rates.append(self._by_optimizer.setdefault(inner, _Rate()))
+        return self._by_optimizer[inner]
+
+    def optimizing(self, optimizer: Optimizer, capture: Capture | None) -> None:
+        rates: list[Any] = [group.get("lr") for group in optimizer.param_groups if capture]
+        # A graph reads a tensor on its device anew, and takes one on the host by value.
+        frozen = tuple(float(rate) for rate in rates if self._is_taken_by_value(rate))
+        if capture and frozen:
+            self._rate_of(optimizer).frozen[frozen] = capture.use
+
+    def _is_taken_by_value(self, rate: Any) -> bool:
+        if isinstance(rate, Tensor):
+            return rate.is_cpu and not self._link.order.emulated
+        return isinstance(rate, int | float)
+
+    def finishing(self) -> None:
+        for rate in self._rates:
+            # A script that captures again with another rate has thought of this.
+            if rate.scheduler and len(rate.frozen) == 1:
+                [use] = rate.frozen.values()
+                text = (
+                    f"The scheduler {rate.scheduler} is attached to a learning rate that the graph "
+                    f"captured at {use.site} has frozen. The runs agree only until the schedule "
+                    "changes it. Make the rate a tensor on the device: `lr=torch.tensor(...)`."
+                )
+                self._link.remarks.gaps.append(Gap("frozen schedule", text))

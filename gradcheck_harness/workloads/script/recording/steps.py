@@ -1,0 +1,154 @@
+"""Gathering a process's updates into steps, each with the state and the values that belong to it.
+
+A step ends when a parameter is about to be updated again, so optimizers that take turns share one.
+The state is sampled at that moment, since both runs reach it, whatever their graphs hold.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+
+from ....core.limits import MAX_STEPS, WARM_UP_STEPS
+from ....core.results import AT_END
+from ....record.live.graphs import Graphs
+from ....record.live.link import Link
+from ....record.live.messages import Stepping
+from ....record.live.tensors import Named
+from ....record.recorder import Key
+from ....record.snapshot import Snapshot
+from . import repeatable
+from .reads import Reads
+from .samples import Sample, Sampler
+from .state import State
+
+_SET_BY_UPDATES = ("parameter", "copy")
+"""Weights still stand as the last step left them. The forward that has run since sets the rest."""
+_SET_BY_FORWARDS = ("buffer", "loose", "replaced")
+
+
+class Steps:
+    def __init__(
+        self, link: Link, graphs: Graphs, sampler: Sampler, state: State, reads: Reads
+    ) -> None:
+        self._link, self._graphs, self._sampler = link, graphs, sampler
+        self._state, self._reads = state, reads
+        self.reset()
+
+    def reset(self) -> None:
+        self.updated: set[str] = set()
+        """The parameters that the open step has updated."""
+        self._to_skip = self._link.order.undone_steps
+        self._buffers: list[Snapshot] = []
+        self._early_reads: list[Snapshot] = []
+
+    @property
+    def upcoming(self) -> int:
+        """The step that a forward and backward now most likely belong to."""
+        return self._link.recorder.step + bool(self.updated) - self._to_skip
+
+    @property
+    def wants_start(self) -> bool:
+        """Whether the weights are needed as they are before an update.
+
+        They show whether two runs start alike, a warm-up that is taken back, and an update's size.
+        """
+        order = self._link.order
+        last = WARM_UP_STEPS if order.two_commands else 1
+        return order.request.has_tolerance or self._link.recorder.step <= last
+
+    def sample_state(self, at_once: bool = False) -> Sample:
+        """Sample the state for `open`. Outside a graph that can wait until a step needs it."""
+        last_step = self._link.order.request.last_step
+        if self._graphs.current:
+            return self._sampler.lasting(partial(self._state.read, last_step < MAX_STEPS))
+
+        def take() -> Sample:
+            is_last = self._link.recorder.step >= last_step
+            return self._sampler.passing(self._state.read(with_trained=is_last))
+
+        return take() if at_once else lambda: take()()
+
+    def open(self, named: Named, state: Sample) -> None:
+        """Announce an update of these weights. End the open step if it has updated any of them."""
+        link = self._link
+        if link.finished:
+            return
+        if not link.is_rank:
+            link.become_rank()
+        if not self.updated or not self.updated.isdisjoint(named):
+            self._begin_step(state())
+        self.updated |= set(named)
+
+    def resample(self, state: Sample) -> None:
+        """Replace the open step's buffers with later ones."""
+        self._buffers = _with_roles(state(), _SET_BY_FORWARDS)
+
+    def record(self, named: Named, snapshots: Iterable[Snapshot]) -> None:
+        """Add an update, with its gradients and weights, to the open step."""
+        recorder, remarks, graphs = self._link.recorder, self._link.remarks, self._graphs
+        if self._to_skip or self._link.finished:
+            return
+        for snapshot in snapshots:
+            recorder.add_snapshot(snapshot)
+        remarks.random_states[recorder.step - 1 :] = [repeatable.random_state_digest()]
+        remarks.first_capture = remarks.first_capture or recorder.step * graphs.any_captured
+        if graphs.new_replays and recorder.step not in remarks.replaying_steps[-1:]:
+            remarks.replaying_steps.append(recorder.step)
+        remarks.replays += graphs.new_replays
+        graphs.new_replays.clear()
+        graphs.uses.note_trained(named.values())
+        for onlooker in graphs.onlookers:
+            onlooker.optimized(named)
+
+    def finish(self) -> None:
+        """The script has ended by itself."""
+        if self.updated and not self._to_skip:
+            state = self._sampler.passing(self._state.read(with_trained=True, at_end=True))()
+            self._end_step([*_at_end(state), *self._reads.take_rest()])
+        self._finish(at_limit=False)
+
+    def _begin_step(self, state: list[Snapshot]) -> None:
+        recorder, last_step = self._link.recorder, self._link.order.request.last_step
+        if self.updated:
+            self.updated.clear()
+            rest = [*_with_roles(state, _SET_BY_UPDATES), self._reads.take(early=False)]
+            if self._to_skip:
+                self._to_skip -= 1
+            elif recorder.step < last_step:
+                self._end_step(rest)
+            else:
+                self._end_step([*rest, *_at_end(_with_roles(state, (*_SET_BY_FORWARDS, "final")))])
+        if recorder.step > last_step:
+            self._finish(at_limit=True)
+            raise SystemExit(0)
+        self._link.send(Stepping(recorder.step))
+        self._buffers = _with_roles(state, _SET_BY_FORWARDS)
+        self._early_reads = [self._reads.take(early=True)]
+
+    def _end_step(self, rest: list[Snapshot]) -> None:
+        """The state follows the gradients and weights, so that a failure names those first."""
+        for snapshot in (*self._buffers, *self._early_reads, *rest):
+            self._link.recorder.add_snapshot(snapshot)
+        self._link.recorder.end_step()
+
+    def _finish(self, at_limit: bool) -> None:
+        remarks = self._link.remarks
+        if self._graphs.any_captured:
+            remarks.first_capture = remarks.first_capture or self._link.recorder.step
+        remarks.random_states.append(repeatable.random_state_digest())
+        remarks.gaps += self._graphs.uses.gaps()
+        remarks.unproved_graphs += self._graphs.uses.unproved()
+        remarks.any_graph_trains |= any(use.trains and use.replays for use in self._graphs.uses.all)
+        for onlooker in self._graphs.onlookers:
+            onlooker.finishing()
+        self._link.finish(at_limit)
+
+
+def _with_roles(snapshots: list[Snapshot], roles: tuple[str, ...]) -> list[Snapshot]:
+    return [snapshot.only(lambda key: key.role in roles) for snapshot in snapshots]
+
+
+def _at_end(snapshots: list[Snapshot]) -> list[Snapshot]:
+    def renamed(key: Key) -> Key:
+        return key._replace(name=key.name + AT_END)
+
+    return [snapshot.renamed(renamed) for snapshot in snapshots]

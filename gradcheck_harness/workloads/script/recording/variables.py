@@ -1,0 +1,92 @@
+"""The tensors that the script's variables lead to, under the expressions that it would write."""
+
+import weakref
+from collections.abc import Iterator
+from itertools import islice
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, Literal, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from ....record.live.places import user_frames, variables_of
+from .reachable import own_attributes
+
+_OPAQUE = (Tensor, ModuleType, FunctionType, type, str, int, float, torch.optim.Optimizer)
+_DEPTH = 3
+_MOST_ITEMS = 64  # of one list or dict, which could be a whole dataset
+
+
+class Label(NamedTuple):
+    scope: object
+    text: str
+
+
+class Held(NamedTuple):
+    """What an expression gives. It does not keep the tensor alive, which could hide the mistake."""
+
+    role: Literal["weight", "gradient", "other"]
+    address: int
+    shape: torch.Size
+    tensor: "weakref.ref[Tensor] | None"
+
+
+def address_of(value: object) -> int:
+    """Return where a plain tensor's memory begins, and else 0."""
+    if type(value) not in (Tensor, Parameter):
+        return 0
+    try:
+        return cast(Tensor, value).untyped_storage().data_ptr()
+    except RuntimeError:  # it is sparse, or a stand-in of the compiler's
+        return 0
+
+
+def tensors_in_scope(start: FrameType | None = None) -> dict[Label, Held]:
+    found: dict[Label, Held] = {}
+    seen: set[int] = set()
+    visited: set[object] = set()
+    for frame in reversed(user_frames(start)):
+        scopes: dict[object, Any] = {frame.f_code.co_filename: frame.f_globals}
+        if frame.f_code.co_name != "<module>":
+            scopes[frame.f_code] = variables_of(frame)
+        for scope, variables in scopes.items():
+            for name, value in list(variables.items()) if scope not in visited else ():
+                for text, tensor in _reach(name, value, _DEPTH, seen):
+                    found.update(_describe(Label(scope, text), tensor))
+            visited.add(scope)
+    return found
+
+
+def _describe(label: Label, tensor: Tensor) -> Iterator[tuple[Label, Held]]:
+    is_weight = isinstance(tensor, Parameter)
+    role: Any = "weight" if is_weight else "other"
+    yield label, Held(role, address_of(tensor), tensor.shape, weakref.ref(tensor))
+    if is_weight and tensor.requires_grad and tensor.is_leaf:
+        held = Held("gradient", address_of(tensor.grad), tensor.shape, None)
+        yield label._replace(text=f"{label.text}.grad"), held
+
+
+def _reach(text: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
+    kind = type(value)
+    if kind in (Tensor, Parameter):
+        yield text, value
+    if not depth or id(value) in seen or issubclass(kind, _OPAQUE) or text.startswith("__"):
+        return
+    seen.add(id(value))
+    members: list[tuple[str, Any]]
+    if issubclass(kind, dict):
+        members = [(f"[{k!r}]", v) for k, v in islice(dict.items(value), _MOST_ITEMS)]
+    elif issubclass(kind, list | tuple):
+        items = islice((list if issubclass(kind, list) else tuple).__iter__(value), _MOST_ITEMS)
+        members = [(f"[{index}]", item) for index, item in enumerate(items)]
+    elif issubclass(kind, Module):
+        depth += 1  # a model is followed to its end
+        own = {name: item for name, item in vars(value).items() if type(item) is Tensor}
+        for registry in ("_parameters", "_buffers", "_modules"):
+            own.update(vars(value).get(registry, {}).items())
+        members = [(f"[{n}]" if n.isdigit() else f".{n}", item) for n, item in own.items()]
+    else:
+        members = [(f".{name}", item) for name, item in own_attributes(value).items()]
+    for suffix, member in members:
+        yield from _reach(text + suffix, member, depth - 1, seen)

@@ -1,0 +1,141 @@
+"""The `script` workload, as the judge sees it."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from ...core.case import Case
+from ...core.failure import Failure, Run
+from ...core.gaps import Gap
+from ...core.launch import Launch
+from ...core.limits import MAX_SCRIPT_BYTES, MAX_STEPS
+from ...core.results import CaseResult
+from ...devices.engine import Engine
+from ...judge.trainer import Program
+from ...judge.trial import Progress
+from ...process.command.methods import best_method
+from ...process.command.runs import Retry, Runs, recordings
+from ...record.exceptions import Raised
+from ...record.live.messages import ByHand, Order
+from ...record.recorder import Request, Step
+from ...record.recording import Recording
+from ...sources.files import GraphSource
+from . import start
+
+_NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
+_LENIENT = "An operation of the script has no deterministic kernel, so torch was told only to warn."
+
+
+@dataclass
+class _Learned:
+    """What earlier runs of one case have shown."""
+
+    runs: Runs = field(default_factory=Runs)
+    strict_kernels: bool = True
+    eager_restarts: set[int] = field(default_factory=set)
+    undone_steps: int = 0
+    by_hand: ByHand = "without an optimizer"
+
+
+class ScriptWorkload(Program):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._learned = _Learned()
+
+    def begin(self, case: Case, launch: Launch, source: GraphSource | None) -> None:
+        self._learned = _Learned()
+        self._learned.runs.method = "none" if launch.in_place else best_method()
+
+    def with_files(self, result: CaseResult) -> CaseResult:
+        return self._learned.runs.with_files(result)
+
+    def record(
+        self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
+    ) -> Recording:
+        learned = self._learned
+        try:
+            recording = self._record(case, launch, run, request, progress)
+        except Retry:
+            return self.record(case, launch, run, request, progress)
+        except Raised as raised:
+            if not learned.strict_kernels or _NO_DETERMINISTIC_KERNEL not in raised.failure.text:
+                raise
+            learned.strict_kernels = False
+            return self.record(case, launch, run, request, progress)
+        if run == "eager" and self._learn_who_updates(recording):
+            return self.record(case, launch, run, request, progress)
+        recording.remarks[0].notes += self._notes()
+        if not case.steps and len(recording.steps) == MAX_STEPS:
+            text = f"The script was ended at the limit of {MAX_STEPS:,} steps."
+            recording.remarks[0].gaps.append(Gap("step limit", text))
+        return recording
+
+    def _learn_who_updates(self, eager: Recording) -> bool:
+        """Settle whether runs look for updates by hand. Return whether this one must start over."""
+        learned = self._learned
+        if not eager.steps and eager.remarks[0].optimizer_unused:
+            is_new, learned.by_hand = (
+                learned.by_hand == "without an optimizer",
+                "until an optimizer steps",
+            )
+            return is_new
+        if not any(remarks.updates_by_hand for remarks in eager.remarks):
+            learned.by_hand = "never"
+        return False
+
+    def _notes(self) -> list[str]:
+        undone = self._learned.undone_steps
+        notes = {
+            _LENIENT: not self._learned.strict_kernels,
+            f"The graphed run undoes {undone} warm-up steps, so they were left out.": undone,
+        }
+        return [note for note, holds in notes.items() if holds]
+
+    def _record(
+        self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
+    ) -> Recording:
+        learned, graphs = self._learned, run == "graphed"
+        order = Order(
+            run,
+            request,
+            emulated=not launch.gpus,
+            two_commands=bool(case.eager_command or launch.function),
+            strict_kernels=learned.strict_kernels,
+            undone_steps=learned.undone_steps * graphs,
+            by_hand=learned.by_hand,
+        )
+        become = partial(start.become, case, launch, graphs)
+        see = _Inspector(learned, order).see
+        [recording] = recordings(learned.runs.running(become, order, launch, progress, see))
+        return recording
+
+
+class _Inspector:
+    """Looks at steps as they come, for a reason not to let the run go on."""
+
+    def __init__(self, learned: _Learned, order: Order) -> None:
+        self._learned, self._order = learned, order
+        self._starts: list[object] = []
+        self._bytes = 0
+
+    def see(self, step: Step) -> None:
+        self._bytes += sum(t.nbytes for t in (step.whole or {}).values() if t is not None)
+        if self._bytes > MAX_SCRIPT_BYTES:
+            text = (
+                f"A tolerance keeps every tensor, and by step {step.number} those are over the "
+                f"limit of {MAX_SCRIPT_BYTES >> 30} GiB. Lower --steps, or compare exactly."
+            )
+            raise Raised(Failure("usage", text=text), "")
+        start = [digest for key, digest in step.digests.items() if key.role == "start"]
+        if step.rank == 0 and start and len(self._starts) == step.number - 1:
+            self._starts.append(start)
+            if self._starts[1:] and start == self._starts[0] != self._starts[-2]:
+                self._restarted(step.number - 1)
+
+    def _restarted(self, after: int) -> None:
+        """A script may warm up with real steps, and then restore its weights."""
+        learned = self._learned
+        if self._order.run != "graphed":
+            learned.eager_restarts.add(after)
+        elif after not in learned.eager_restarts and not learned.undone_steps:
+            learned.undone_steps = after
+            raise Retry

@@ -1,0 +1,1 @@
+"""`gradcheck hunt`: checking random stacks, and grouping their failures by cause."""

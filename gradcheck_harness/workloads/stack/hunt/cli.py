@@ -1,0 +1,132 @@
+"""`gradcheck hunt`."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ....cli.options import (
+    DEFAULT_FOLDERS,
+    Device,
+    Jobs,
+    Out,
+    Strict,
+    Timeout,
+    axis_values,
+    refuse_scripts,
+    with_axis_flags,
+)
+from ....core.case import AXES
+from ....core.config import read_config, shipped_config
+from ....core.errors import UsageError
+from ....core.grid import Planned, plan
+from ....core.limits import DEFAULT_TIMEOUT
+from ....core.results import RunInfo
+from ....report.text import failure_message, fenced
+from .draw import random_cases
+from .groups import Group, trigger
+
+_UNFINISHED = "the rest of the hunt"  # planned like a case, so that a killed hunt is incomplete
+
+
+@with_axis_flags
+def hunt(
+    seconds: Annotated[float, typer.Option(metavar="N", help="How long to draw cases.")] = 60,
+    seed: Annotated[int, typer.Option(metavar="N", help="Seed of the draws.")] = 0,
+    known: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|none", help="A config of known defects; else the shipped one."),
+    ] = None,
+    out: Out = DEFAULT_FOLDERS["hunt"],
+    device: Device = "auto",
+    jobs: Jobs = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    strict: Strict = False,
+    **axes: Any,
+) -> None:
+    """Draw random legal cases for a time, shrink what fails, and group it by cause."""
+    from ....cli.output import ProgressBar, say
+    from ....process.pool import Pool
+    from ....report.folder import OutputFolder
+    from ....run import describe_run, uninterrupted
+    from ....search.bug_report import bug_report
+    from .search import Hunt
+
+    if not 0 < seconds < float("inf"):
+        raise UsageError(f"--seconds is {seconds:g}. Give a time above 0.")
+    fixed, listed = axis_values(axes), _known_defects(known)
+    refuse_scripts(fixed.get("command"))
+    if next(random_cases(seed, fixed)).is_job:
+        raise UsageError(
+            "a hunt draws only stacks. For Megatron, verify configs/megatron-jobs.toml."
+        )
+    with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
+        folder.check_room(["hunt.md"])
+        search = Hunt(pool, random_cases(seed, fixed), listed)
+        info = describe_run(pool, _one_of_each_file(fixed), seconds=seconds, seed=seed)
+        folder.remove_added_files()
+        info = replace(info, strict=strict)
+        folder.start(info.planning([_UNFINISHED]))
+        count, interrupted = 0, True
+        with ProgressBar() as progress, suppress(KeyboardInterrupt):
+            progress.started(info.planning([]), 0)
+            pool.on_step = progress.stepped
+            for count, result in enumerate(search.run(seconds), 1):
+                folder.journal.append(replace(result, position=count))
+                progress.finished(result)
+            interrupted = False
+        with uninterrupted(discard=True):
+            known_cases = {result.case: result for result in search.failures() if result.expected}
+            ran = [result.case for result in folder.journal.results()]
+            results = (
+                replace(known_cases.get(result.case, result), position=result.position)
+                for result in folder.journal.results()
+            )
+            summary = folder.record(info.planning(ran + [_UNFINISHED] * interrupted), results)
+            groups = sorted(search.groups, key=lambda group: (bool(group.known), not group.shrunk))
+            text = _describe(groups, count, info)
+            folder.add_files(
+                {"hunt.md": f"# Hunt\n\n{info.engine_note}\n\n{fenced(text)}\n".encode()}
+            )
+        say("\n".join([text, *info.remarks, *info.unchecked, info.engine_note, f"Reports: {out}"]))
+        for number, group in enumerate(groups, 1):
+            if group.shrunk and not group.known and not interrupted:
+                files = bug_report(pool, info, group.case, group.result, group.escapes).files
+                folder.add_files({f"group-{number}/{name}": data for name, data in files.items()})
+    raise typer.Exit(summary.exit_code)
+
+
+def _one_of_each_file(fixed: dict[str, list[Any]]) -> list[Planned]:
+    """Return cases that name every graph.py and model of the hunt, to load them beforehand."""
+    case = next(random_cases(0, fixed))
+    return [
+        Planned(replace(case, graph_source=source, model=model))
+        for source in fixed.get("graph_source", [case.graph_source])
+        for model in fixed.get("model", [case.model])
+    ]
+
+
+def _known_defects(known: str | None) -> list[Planned]:
+    if known is not None and known.lower() == "none":
+        return []
+    path = Path(known) if known else shipped_config("known-defects")
+    return [item for item in plan(read_config(path)) if item.expected]
+
+
+def _describe(groups: list[Group], cases: int, info: RunInfo) -> str:
+    lines = []
+    for number, group in enumerate(groups, 1):
+        standing = "NEW" if group.shrunk else "not shrunk in time"
+        lines.append(
+            f"Group {number}, {len(group.members)} drawn: "
+            + (f"known: {group.known}" if group.known else standing)
+        )
+        if group.shrunk:
+            needs = [f"{k} = {AXES[k].kind.write(v)}" for k, v in trigger(group.case).items()]
+            lines.append(f"Needs: {', '.join(needs) or 'no special setting'}")
+        lines += [failure_message(group.result, info, most=2), ""]
+    known = sum(bool(group.known) for group in groups)
+    tally = f"{cases} cases ran. Groups of failures: {len(groups) - known} new, {known} known."
+    return "\n".join([*lines, tally])

@@ -1,0 +1,58 @@
+"""Seeded random cases over all axes."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ....core.case import AXES, Case
+from ....core.errors import UsageError
+from ....core.rules import conflict, make_case
+
+_FRAME = [name for name, axis in AXES.items() if axis.always_drawn]
+_FRAMES_PER_DRAW = 30
+_MOST_MISSES = 2000
+
+
+def random_cases(seed: int, fixed: Mapping[str, list[Any]]) -> Iterator[Case]:
+    """Yield legal cases without end. `fixed` gives the only values of some axes."""
+    draw = random.Random(seed)
+    options = {name: values for name, axis in AXES.items() if (values := axis.drawn_values())}
+    misses = 0
+    while misses < _MOST_MISSES:
+        # A few features at a time, or the commonest defect would mask all others.
+        boldness = draw.choice((0.1, 0.2, 0.35))
+        features = {
+            name: draw.choice([value for value in values if value != AXES[name].default])
+            for name, values in options.items()
+            if name not in _FRAME and draw.random() < boldness
+        }
+        # The frame is drawn again until it suits them, so that choosy features are not rare.
+        for _ in range(_FRAMES_PER_DRAW):
+            row = features | {name: draw.choice(options[name]) for name in _FRAME}
+            row["layers"] = _layers(draw, row["chunks"])
+            if case := _legal(row, fixed, draw):
+                misses = 0
+                yield case
+                break
+        else:
+            misses += 1
+    raise UsageError(
+        "no legal case has the values that the flags give. Check them with `gradcheck list`."
+    )
+
+
+def _layers(draw: random.Random, chunks: int) -> tuple[int, ...]:
+    return tuple(draw.randint(1, 3) for _ in range(chunks if draw.random() < 0.2 else 1))
+
+
+def _legal(row: dict[str, Any], fixed: Mapping[str, list[Any]], draw: random.Random) -> Case | None:
+    if "order" in fixed:
+        row = {k: v for k, v in row.items() if k not in ("chunks", "microbatches", "schedule")}
+    row |= {name: draw.choice(values) for name, values in fixed.items()}
+    if row["pp_rank"] == "all":
+        row["pp_rank"] = draw.randrange(row["pp_size"])
+    with suppress(UsageError):
+        case = make_case(row)
+        return None if conflict(case) else case
+    return None

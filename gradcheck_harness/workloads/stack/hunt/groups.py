@@ -1,0 +1,67 @@
+"""A group of failures: one shrunk case, what it needs in order to fail, and what spares it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ....core.case import AXES, Case
+from ....core.results import CaseResult
+
+
+def trigger(case: Case) -> dict[str, Any]:
+    """Return the settings that a shrunk case could not do without, beyond counts and sizes."""
+    settings = {
+        name: getattr(case, name)
+        for name, axis in AXES.items()
+        if axis.role in ("feature", "graphing") and getattr(case, name) != axis.simplest
+    }
+    return settings | ({"schedule": case.schedule} if case.shared else {})
+
+
+def features(case: Case) -> set[str]:
+    """Return the axes of the trigger, less those that any case has some value for."""
+    return set(trigger(case)) - {"workload", "graph_source", "model", "bias"}
+
+
+@dataclass
+class Group:
+    case: Case
+    result: CaseResult
+    escapes: list[tuple[str, Any]] = field(default_factory=list)
+    """Each setting that alone makes the case pass."""
+    members: list[CaseResult] = field(default_factory=list)
+    shrunk: bool = True
+    known: str = ""
+    """The reasons of the known defects that it matches."""
+
+    def suspects(self, case: Case) -> bool:
+        """Return whether the case has all that this group needs, and nothing that spares it."""
+        spared = any(getattr(case, name) == value for name, value in self.escapes)
+        return self._is_triggered_by(case) and not spared
+
+    def is_like(self, case: Case, result: CaseResult) -> bool:
+        # One defect can show first in an output here and in a gradient there. So the trigger
+        # decides, and the symptom only where the trigger is too plain to tell defects apart.
+        return self._is_triggered_by(case) and (
+            result.failure == self.result.failure
+            or (result.status == self.result.status == "fail" and bool(features(self.case)))
+        )
+
+    def explains(self, case: Case, result: CaseResult) -> bool:
+        return self.is_like(case, result) and self.suspects(case)
+
+    def includes(self, other: "Group") -> bool:
+        """Return whether the other is this defect again, at most in a pipeline of another shape."""
+        options = [(name, value) for name, value in self.escapes if AXES[name].role != "shape"]
+        spared = any(getattr(other.case, name) == value for name, value in options)
+        reshaped = bool(features(self.case)) and self.is_like(other.case, other.result)
+        return self.explains(other.case, other.result) or (reshaped and not spared)
+
+    def _is_triggered_by(self, case: Case) -> bool:
+        return self.shrunk and all(_has(case, *setting) for setting in trigger(self.case).items())
+
+
+def _has(case: Case, name: str, needed: object) -> bool:
+    value = getattr(case, name)
+    if name in ("workload", "graph_source", "model", "dtype", "schedule", "warmups"):
+        return bool(value == needed)
+    return bool(value != AXES[name].simplest)  # any recipe, say; one that passes is an escape

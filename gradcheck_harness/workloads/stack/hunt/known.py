@@ -1,0 +1,44 @@
+"""Setting a hunt's known defects apart from its new ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ....core.errors import UsageError
+from ....core.grid import Planned
+from ....process.confirm import Outcome
+from ....process.pool import Pool
+from ....search.shrink import shrink
+from .groups import Group, features, trigger
+
+
+def mark_known(pool: Pool, groups: Sequence[Group], listed: Sequence[Planned]) -> None:
+    """A group is known if a listed defect has its features and shrinks to its trigger.
+
+    A listed case runs on its own source. Run on the source under test, a new defect could make it
+    fail, and so pass itself off as known.
+    """
+    candidates = [item for item in listed if any(_could_be(group, item) for group in groups)]
+    try:
+        pool.prepare([item.case for item in candidates])
+    except UsageError:
+        return  # without an installed TE nothing can be shown to be known, so all is new
+    results = pool.results((item.case for item in candidates), confirm=False)
+    failing = [item for item in candidates if results[item.case].placed(item).status == "xfail"]
+    smallest = shrink(pool, [(item.case, results[item.case]) for item in failing])
+    for group in groups:
+        reasons = [
+            item.expected.reason
+            for item, outcome in zip(failing, smallest, strict=True)
+            if item.expected and _could_be(group, item) and _has_same_trigger(group, outcome)
+        ]
+        group.known = "; ".join(dict.fromkeys(reasons))
+
+
+def _could_be(group: Group, item: Planned) -> bool:
+    same_source = item.case.graph_source in ("installed", group.case.graph_source)
+    return group.shrunk and same_source and features(item.case) == features(group.case)
+
+
+def _has_same_trigger(group: Group, outcome: Outcome) -> bool:
+    case = replace(outcome[0], graph_source=group.case.graph_source)
+    return trigger(case).keys() == trigger(group.case).keys() and group.is_like(case, outcome[1])

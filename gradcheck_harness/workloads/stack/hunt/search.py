@@ -1,0 +1,106 @@
+"""Drawing cases for a time, shrinking what fails, and grouping the failures by cause."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from ....core.case import Case
+from ....core.grid import Planned
+from ....core.results import CaseResult
+from ....process.balance import batches
+from ....process.confirm import BAD, Outcome
+from ....process.pool import Pool
+from ....search.shrink import shrink, workarounds
+from .groups import Group, features
+from .known import mark_known
+
+_FIRST_ROUND, _LARGEST_ROUND = 32, 512
+_MOST_DRAWS_PER_CASE = 50
+_MOST_LATE_WAVES = 5  # a failure that is left unshrunk counts as new, even if it is known
+
+
+class Hunt:
+    def __init__(self, pool: Pool, draws: Iterator[Case], known: Sequence[Planned]) -> None:
+        self.groups: list[Group] = []
+        self._pool, self._draws, self._known = pool, draws, known
+        self._tried: set[Case] = set()
+        self._unsorted: list[Outcome] = []
+
+    def run(self, seconds: float) -> Iterator[CaseResult]:
+        """Yield each result as it comes. `failures` has the bad ones again, once sorted."""
+        deadline, size = time.monotonic() + seconds, _FIRST_ROUND
+        while time.monotonic() < deadline and (cases := self._draw(size)):
+            for case, result in self._pool.run(batches(cases)):
+                if result.status in BAD:
+                    self._unsorted.append((case, result))
+                if result.status != "skipped":
+                    yield result
+                if time.monotonic() > deadline:
+                    break
+            # In the order of the draws, so that the groups do not depend on the workers' pace.
+            self._unsorted.sort(key=lambda failure: cases.index(failure[0]))
+            self._sort_failures(deadline)
+            size = min(2 * size, _LARGEST_ROUND)
+        mark_known(self._pool, self.groups, self._known)
+
+    def failures(self) -> Iterator[CaseResult]:
+        """Yield each failure; one that matches a known defect is `xfail`."""
+        self._keep_unshrunk()
+        for group in self.groups:
+            for result in group.members:
+                yield (
+                    replace(result, status="xfail", expected=group.known) if group.known else result
+                )
+
+    def _draw(self, count: int) -> list[Case]:
+        """Return new cases that no group suspects: those would only fail again."""
+        telling = [group for group in self.groups if features(group.case)]
+        cases: list[Case] = []
+        for case in islice(self._draws, count * _MOST_DRAWS_PER_CASE):
+            if case not in self._tried and not any(group.suspects(case) for group in telling):
+                self._tried.add(case)
+                cases.append(case)
+                if len(cases) == count:
+                    break
+        return cases
+
+    def _sort_failures(self, deadline: float) -> None:
+        late_waves = 0
+        while True:
+            self._unsorted = [outcome for outcome in self._unsorted if not self._join(*outcome)]
+            if not self._unsorted or late_waves == _MOST_LATE_WAVES:
+                return self._keep_unshrunk()
+            # One of each symptom at a time, since its group may explain the others. Past the
+            # deadline, a wave also takes as many as the workers can shrink side by side.
+            wave = list({r.failure: (c, r) for c, r in self._unsorted[::-1]}.values())
+            if time.monotonic() > deadline:
+                late_waves += 1
+                others = [outcome for outcome in self._unsorted if outcome not in wave]
+                wave += others[: self._pool.jobs]
+            smallest = shrink(self._pool, wave)
+            passing = workarounds(self._pool, [case for case, _ in smallest])
+            for outcome, (case, result), escapes in zip(wave, smallest, passing, strict=True):
+                self._add(Group(case, result, escapes, [outcome[1]]))
+                self._unsorted.remove(outcome)
+
+    def _join(self, case: Case, result: CaseResult) -> bool:
+        group = next((group for group in self.groups if group.explains(case, result)), None)
+        if group:
+            group.members.append(result)
+        return group is not None
+
+    def _add(self, new: Group) -> None:
+        if wider := next((group for group in self.groups if group.includes(new)), None):
+            wider.members += new.members
+            return
+        for group in [group for group in self.groups if new.includes(group)]:
+            new.members += group.members
+            self.groups.remove(group)
+        self.groups.append(new)
+
+    def _keep_unshrunk(self) -> None:
+        self.groups += [
+            Group(c, result, [], [result], shrunk=False) for c, result in self._unsorted
+        ]
+        self._unsorted = []

@@ -1,0 +1,119 @@
+"""Pipeline schedules, in the notation of TE's `_order`.
+
+`k` is chunk k's next forward, `-k` its oldest pending backward, and `-k-0.5` the delayed weight
+gradient of its latest backward. Chunks count from 1.
+"""
+
+import random
+from collections import Counter
+from typing import Literal, NamedTuple
+
+from ...core.errors import UsageError
+
+Order = tuple[float, ...]
+Action = Literal["forward", "backward", "wgrad"]
+
+
+class Pass(NamedTuple):
+    """One entry of an order. Chunks and microbatches count from 0 here."""
+
+    action: Action
+    chunk: int
+    microbatch: int
+
+
+def passes(order: Order) -> list[Pass]:
+    seen: Counter[float] = Counter()
+    result = []
+    for entry in order:
+        action: Action = "forward" if entry > 0 else "backward" if entry == int(entry) else "wgrad"
+        result.append(Pass(action, abs(int(entry)) - 1, seen[entry]))
+        seen[entry] += 1
+    return result
+
+
+def interleaved(chunks: int, microbatches: int, size: int, rank: int, group_size: int) -> Order:
+    """Return Megatron-Core's schedule for one rank; with one chunk that is 1F1B."""
+    forwards = [
+        chunk
+        for start in range(0, microbatches, group_size)
+        for chunk in range(1, chunks + 1)
+        for _ in range(min(group_size, microbatches - start))
+    ]
+    backwards = [chunk - chunks - 1 for chunk in forwards]
+    later_ranks = size - rank - 1
+    warmup = later_ranks if chunks == 1 else 2 * later_ranks + (chunks - 1) * group_size
+    steady = list(zip(forwards[warmup:], backwards, strict=False))
+    return (*forwards[:warmup], *(e for pair in steady for e in pair), *backwards[len(steady) :])
+
+
+def gpipe(chunks: int, microbatches: int) -> Order:
+    return (*range(1, chunks + 1),) * microbatches + (*range(-chunks, 0),) * microbatches
+
+
+def one_at_a_time(chunks: int, microbatches: int) -> Order:
+    return (*range(1, chunks + 1), *range(-chunks, 0)) * microbatches
+
+
+def random_order(chunks: int, microbatches: int, seed: int) -> Order:
+    """Return a random order in which every pass follows the pass that feeds it."""
+    draw = random.Random(seed)
+    route = one_at_a_time(chunks, 1)
+    waiting = [microbatches] + [0] * len(route)  # microbatches ready for each stop on the route
+    order = []
+    while ready := [stop for stop in range(len(route)) if waiting[stop]]:
+        # Only random() is promised to repeat across Python versions, and ids must replay.
+        stop = ready[int(draw.random() * len(ready))]
+        waiting[stop] -= 1
+        waiting[stop + 1] += 1
+        order.append(route[stop])
+    return tuple(order)
+
+
+def with_weight_gradients(order: Order, late: bool) -> Order:
+    """Place each weight gradient after its backward, or just before that chunk's next one."""
+    result: list[float] = []
+    pending: list[float] = []
+    for entry in order:
+        if entry - 0.5 in pending:
+            pending.remove(entry - 0.5)
+            result.append(entry - 0.5)
+        result.append(entry)
+        if entry < 0:
+            (pending if late else result).append(entry - 0.5)
+    return (*result, *pending)
+
+
+def without_weight_gradients(order: Order) -> Order:
+    return tuple(entry for entry in order if entry == int(entry))
+
+
+def counts(order: Order) -> tuple[int, int]:
+    """Return the chunks and microbatches of a literal order, or say why it cannot run."""
+    if any(abs(entry) < 1 or (entry > 0 and entry != int(entry)) for entry in order):
+        raise UsageError("impossible order: entries are k, -k or -k-0.5, with chunks from 1.")
+    chunks = max(abs(int(entry)) for entry in order)
+    delayed = order != without_weight_gradients(order)
+    done: Counter[float] = Counter()
+    for position, entry in enumerate(order, 1):
+        earlier_pass = chunks if entry == -chunks else entry - 1
+        needed = earlier_pass if entry == int(entry) else entry + 0.5
+        if needed and done[needed] <= done[entry]:
+            raise UsageError(
+                f"impossible order: entry {position} ({entry}) needs an earlier {int(needed)}. "
+                "A microbatch goes forward through chunks 1, 2, ... and then back."
+            )
+        if delayed and entry < 0 and entry == int(entry) and done[entry - 0.5] < done[entry]:
+            raise UsageError(
+                f"impossible order: entry {position} ({entry}) comes before the {entry - 0.5} of "
+                "that chunk's previous backward. Move the weight gradient earlier."
+            )
+        done[entry] += 1
+    expected = one_at_a_time(chunks, 1)
+    for entry in with_weight_gradients(expected, late=False) if delayed else expected:
+        if done[entry] != done[1]:
+            raise UsageError(
+                f"impossible order: 1 stands {done[1]} times and {entry} stands {done[entry]} "
+                "times. Every microbatch must make every pass."
+            )
+    return chunks, done[1]

@@ -1,0 +1,155 @@
+"""The `stack` workload, as the judge sees it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from ...core.case import Case
+from ...core.errors import Unsupported, UnsupportedMidway
+from ...core.gaps import Gap
+from ...core.results import CaseResult
+from ...devices.engine import Engine, MemoryWatch
+from ...judge.trainer import Loop
+from ...record.exceptions import root_cause
+from ...record.recorder import Recorder, Request
+from ...sources.files import GraphSource
+from .reproducer import script
+from .training import fp8, own
+from .training.arguments import graph_api
+from .training.attention import AttentionChoice
+from .training.capture import Examples
+from .training.evidence import evidence_for
+from .training.loop import train
+from .training.observer import Observer, Observers
+from .training.replays import Replays
+from .training.risks import Risks
+from .training.setup import Setup
+
+_NO_ATTENTION = "No dot product attention backend is available"
+_NO_GRAPHS: Any = None
+
+
+class StackWorkload(Loop):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._device = engine.device.type
+        self._attention = AttentionChoice() if self._device == "cuda" else None
+        self._examples: dict[Case, Examples] = {}
+
+    def train(self, case: Case, source: GraphSource, graphs: bool, recorder: Recorder) -> None:
+        setup = Setup.of(case, self._device)
+        with _lacks_as_unsupported(source, graphs):
+            examples = self._examples_for(case, graphs)
+            self._reset(setup)
+            api, memory = _NO_GRAPHS, MemoryWatch()
+            proof: Observer | None = Risks(setup, self.engine, recorder) if case.own_model else None
+            if graphs:
+                api = graph_api(setup, source, self.engine.graph_function(source))
+                if case.earlier_capture != "none":
+                    # No reset follows: what this leaves behind in the process is the point.
+                    watch = self.engine.memory_watch(trace_frees=False)
+                    steps = case.last_capture
+                    self._train(setup, api, _Ignorer(), examples, steps, case.caches, watch, None)
+                    del watch
+                memory = self.engine.memory_watch(trace_frees=recorder.question == "frees")
+                proof = Replays(setup, self.engine.replays, recorder.remarks)
+            observer = Observers(proof, evidence_for(setup, recorder))
+            doubts = self._train(
+                setup, api, recorder, examples, case.steps, case.weight_cache, memory, observer
+            )
+        recorder.remarks.gaps += [Gap("emulation", doubt) for doubt in doubts]
+        recorder.remarks.stray_write = memory.stray_write()
+        if self._attention and (chosen := self._attention.in_use()):
+            recorder.remarks.kernels["attention"] = chosen
+
+    def fingerprint(self, case: Case) -> str:
+        return own.fingerprint(case.model)
+
+    def warm_up(self) -> None:
+        recorder = Recorder(0, Request(), lambda _: None)
+        self._train_eagerly(Case(chunks=1, microbatches=1, layers=(1,)), recorder, {})
+        recorder.finish()
+
+    def reproducer(self, case: Case, source: GraphSource, result: CaseResult) -> str | None:
+        if result.failure and result.failure.kind in ("no replay", "emulation gap"):
+            return None  # its numbers would agree
+        setup = Setup.of(case, "cuda")
+        return script(setup, graph_api(setup, source, self.engine.graph_function(source)), result)
+
+    def _examples_for(self, case: Case, graphs: bool) -> Examples:
+        """Return where an eager run leaves an own layer's inputs, which shape the samples."""
+        twin = replace(case.eager_twin(), steps=1)
+        if twin not in self._examples:
+            self._examples = {twin: {}}
+            if graphs and case.own_model:
+                self._train_eagerly(twin, _Ignorer(), self._examples[twin])
+        return self._examples[twin]
+
+    def _train_eagerly(self, case: Case, recorder: Any, examples: Examples) -> None:
+        """Train for one step."""
+        self._reset(setup := Setup.of(case, self._device))
+        self._train(
+            setup, _NO_GRAPHS, recorder, examples, 1, case.weight_cache, MemoryWatch(), None
+        )
+
+    def _train(
+        self,
+        case: Setup,
+        api: Any,
+        recorder: Any,
+        examples: Examples,
+        steps: int,
+        cached: bool,
+        memory: MemoryWatch,
+        observer: Observer | None,
+    ) -> list[str]:
+        """Return what the engine could not know about the user's code."""
+        graphs = api is not _NO_GRAPHS
+        with (
+            self.engine.running_own_code(case.seed) if case.own_model else nullcontext([]) as doubts
+        ):
+            train(
+                case, api, recorder, graphs, examples, steps, cached, memory, observer or Observer()
+            )
+        return doubts
+
+    def _reset(self, case: Setup) -> None:
+        self.engine.forget_tracker()
+        if not self._attention:
+            return
+        if case.dtype == "fp64" and not case.own_model:
+            raise Unsupported("TE's kernels have no fp64")
+        if case.quantized:
+            fp8.require_recipe(case.recipe)
+        fp8.reset_fp8()
+        self._attention.reset(case.attention)
+
+
+class _Ignorer:
+    """The recorder of a run that is not compared."""
+
+    def add(self, *_: Any, **__: Any) -> None: ...
+
+    def end_step(self) -> None: ...
+
+
+@contextmanager
+def _lacks_as_unsupported(source: GraphSource, graphs: bool) -> Iterator[None]:
+    """Turn an exception that only says what the release or the device lacks into a skip."""
+    try:
+        yield
+    except Exception as raised:
+        error, skip = root_cause(raised), UnsupportedMidway if graphs else Unsupported
+        if _NO_ATTENTION in str(error):
+            raise skip(
+                "TE offers no such attention back end for this case on this machine"
+            ) from None
+        if isinstance(error, AttributeError):
+            owner = getattr(error.obj, "__module__", "")
+        else:
+            owner = error.name if isinstance(error, ImportError) else ""
+        if source.is_release and str(owner).startswith("transformer_engine"):
+            text = f"this case cannot run {source.name}'s graph.py on the installed TE: {error}"
+            raise skip(text) from None
+        raise

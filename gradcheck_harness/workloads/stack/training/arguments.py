@@ -1,0 +1,142 @@
+"""The arguments of `make_graphed_callables`, as Megatron passes them and a release names them.
+
+What a release offers is read from its function, never from its number.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from ....core.errors import Unsupported
+from ....devices.emulation import loader
+from ....sources.files import GraphSource
+from .. import schedules
+from ..layer_spec import layer_spec
+from .setup import Setup
+from .torch_layers import Linear
+
+_DEPRECATED = {
+    "enabled": "fp8_enabled",
+    "calibrating": "fp8_calibrating",
+    "recipe": "fp8_recipe",
+    "cache_quantized_params": "fp8_weight_caching",
+}
+
+
+@dataclass(frozen=True)
+class GraphApi:
+    """How one graph.py is called for one case."""
+
+    make_graphed_callables: Callable[..., Any]
+    arguments: dict[str, Any]
+    """Those that are plain values."""
+    cache_argument: str
+    recipe_argument: str
+
+
+def graph_api(case: Setup, source: GraphSource, function: Callable[..., Any]) -> GraphApi:
+    """Raise `Unsupported` if the function lacks something that the case needs."""
+    offered = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in offered.values())
+    arguments: dict[str, Any] = {
+        "num_warmup_iters": case.warmups,
+        "allow_unused_input": case.allow_unused,
+    }
+
+    def need(feature: str, *names: str) -> str:
+        name = next((name for name in names if name in offered), names[0] if takes_any else None)
+        if name is None:
+            raise Unsupported(f"this make_graphed_callables has no {feature} ({names[0]})")
+        return name
+
+    if case.delayed and "backward_dw" not in source.names():  # it changed no signature
+        raise Unsupported("this make_graphed_callables has no delayed weight gradients")
+    if case.recapture and "reset" not in source.names():
+        raise Unsupported("this make_graphed_callables has no reset()")
+    if case.replay_on != "current" and "cuda_graph_stream" not in source.names():
+        raise Unsupported("this make_graphed_callables takes no stream of the caller's")
+    half_entries = case.delayed and case.schedule != "shared" and _takes_half_entries(source)
+
+    if case.schedule != "shared":
+        order = replace(case, microbatches=1).full_order() if case.shared else case.full_order()
+        order = order if half_entries else schedules.without_weight_gradients(order)
+        arguments[need("pipeline order", "_order")] = list(order)
+        if case.layer_counts == "number":
+            arguments[need("count of layers", "_num_layers_per_chunk")] = case.layers[0]
+        elif case.layer_counts == "list" and (
+            len(case.layers) > 1 or half_entries or "_num_layers_per_chunk" in offered
+        ):
+            arguments[need("uneven chunks", "_num_layers_per_chunk")] = list(case.layers_per_chunk)
+    if case.has_keywords or case.reuse_buffers:
+        need("keyword arguments", "sample_kwargs")
+    if case.reuse_buffers:
+        arguments[need("buffer reuse", "_reuse_graph_input_output_buffers")] = True
+    # A release without this argument never clones, which is what the case asks for.
+    if not case.clone_grads and ("clone_param_grads_on_return" in offered or takes_any):
+        arguments["clone_param_grads_on_return"] = False
+    if case.retain_graph:
+        arguments[need("retained graph", "retain_graph_in_backward")] = True
+    if case.capture_hooks != "none":
+        need(
+            "such hooks",
+            "pre_warmup_hook" if case.capture_hooks == "warmup" else "capture_time_hooks",
+        )
+
+    cached, recipe = _add_fp8(case, arguments, need)
+    if case.first_last_bf16 or case.fp8_arguments == "all":
+        switch = offered.get(_name(case, need, "enabled"))
+        if switch and switch.annotation in (bool, "bool"):
+            raise Unsupported("this make_graphed_callables has one FP8 switch for all layers")
+    return GraphApi(function, arguments, cached, recipe)
+
+
+def _add_fp8(case: Setup, arguments: dict[str, Any], need: Callable[..., str]) -> tuple[str, str]:
+    """Return the names of the weight cache and the recipe, whose values the loop has."""
+    name = partial(_name, case, need)
+    if case.fp8_arguments != "needed":
+        off = ["enabled", "calibrating", *["cache_quantized_params"] * (not case.caches)]
+        arguments |= dict.fromkeys(map(name, off), False)
+    cached = name("cache_quantized_params") if case.caches else ""
+    if case.first_last_bf16 or (case.fp8_arguments == "all" and case.call_form != "single"):
+        arguments[name("enabled")] = case.quantized_layers
+    elif case.quantized:
+        arguments[name("enabled")] = True
+    return cached, name("recipe") if case.quantized else ""
+
+
+def _name(case: Setup, need: Callable[..., str], argument: str) -> str:
+    feature = "weight cache" if argument == "cache_quantized_params" else "FP8"
+    old = _DEPRECATED[argument]
+    return (
+        need(feature, old) if case.fp8_arguments == "deprecated" else need(feature, argument, old)
+    )
+
+
+@cache
+def _takes_half_entries(source: GraphSource) -> bool:
+    """Found by trying on emulated graphs, since this too changed no signature.
+
+    A file that takes neither form of order gets half entries, and the case shows what it raises.
+    """
+    spec = layer_spec(Setup(delay_wgrad="immediate", dtype="fp32"), 0)
+
+    def captures(order: list[float]) -> bool:
+        layer = type("Probe", (Linear,), {})(spec, 1, 1)  # a failed capture leaves a class patched
+        sample = torch.ones(1, 1, requires_grad=True)
+        try:
+            loader.te_function(source)(
+                (layer,),
+                [(sample,)],
+                allow_unused_input=True,
+                _order=order,
+                _num_layers_per_chunk=[1],
+            )
+        except Exception:
+            return False
+        return True
+
+    return captures([1, -1, -1.5]) or not captures([1, -1])

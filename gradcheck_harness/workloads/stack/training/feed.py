@@ -1,0 +1,91 @@
+"""The data of a run: a function of seed, step and microbatch, and never of the global generator."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ..layer_spec import layer_spec
+from . import checks
+from .setup import Setup
+
+
+def seeded(case: Setup, *key: object) -> torch.Generator:
+    """The same numbers for the same key."""
+    return torch.Generator(case.device).manual_seed(zlib.crc32(repr((case.seed, *key)).encode()))
+
+
+def noise(case: Setup, like: Tensor, *key: object) -> Tensor:
+    return torch.empty_like(like).normal_(generator=seeded(case, *key))
+
+
+def activations(case: Setup, *key: object) -> Tensor:
+    return torch.randn(
+        case.shape, dtype=case.torch_dtype, device=case.device, generator=seeded(case, *key)
+    )
+
+
+def first_inputs(case: Setup, step: int, microbatch: int) -> list[Tensor]:
+    if not case.makes_inputs:
+        return [activations(case, "inputs", step, microbatch)]
+    made = case.factory.make_inputs(layer_spec(case, 0), seeded(case, "inputs", step, microbatch))
+    inputs = list(made) if isinstance(made, tuple | list) else [made]
+    checks.check_inputs(inputs)
+    return inputs
+
+
+def keywords(case: Setup, tables: list[Tensor], index: int, step: int, microbatch: int) -> Any:
+    """A layer's keyword tensors."""
+    if case.makes_keywords:
+        generator = seeded(case, "kwargs", step, microbatch, index)
+        made = case.factory.make_kwargs(layer_spec(case, index), generator)
+        checks.check_keywords(case, index, made)
+        return {key: tree_map(new_leaf, item) for key, item in made.items() if has_tensor(item)}
+    return {
+        **({"attention_mask": mask(case, index, step, microbatch)} if case.mask != "none" else {}),
+        **(
+            {
+                "rotary_pos_emb": tables[
+                    case.layer_chunks[index] if case.rotary == "per_chunk" else 0
+                ]
+            }
+            if case.rotary != "none"
+            else {}
+        ),
+    }
+
+
+def constant_keywords(case: Setup, index: int) -> dict[str, Any]:
+    made = case.factory.make_kwargs(layer_spec(case, index), seeded(case, "kwargs", 0, 0, index))
+    checks.check_keywords(case, index, made)
+    return {key: item for key, item in made.items() if not has_tensor(item)}
+
+
+def has_tensor(item: object) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(item))
+
+
+def new_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor
+
+
+def mask(case: Setup, index: int, *key: int) -> Tensor:
+    generator = seeded(
+        case, "mask", *key, case.layer_chunks[index] if case.mask == "per_chunk" else 0
+    )
+    shape = case.batch_size, 1, case.seq_len, case.seq_len
+    hidden = torch.rand(shape, device=case.device, generator=generator) < 0.5
+    hidden.diagonal(dim1=-2, dim2=-1).fill_(False)  # a row with nothing visible gives NaN
+    return hidden
+
+
+def rotary_table(case: Setup, chunk: int) -> Tensor:
+    """One table serves as the sample and at every replay, as Megatron's cached one does."""
+    size = case.hidden_size // case.heads
+    wavelengths = (10_000 * (1 + 9 * chunk)) ** (
+        torch.arange(0, size, 2, device=case.device) / size
+    )
+    angles = torch.arange(case.seq_len, device=case.device)[:, None] / wavelengths
+    return torch.cat((angles, angles), -1).view(case.seq_len, 1, 1, size)

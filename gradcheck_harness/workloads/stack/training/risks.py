@@ -1,0 +1,151 @@
+"""What the eager run shows of an own layer, that equal numbers in a short run would not."""
+
+import inspect
+import pickle
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ....core.errors import UsageError
+from ....core.gaps import Gap
+from ....devices.engine import Engine
+from ....record.recorder import Recorder
+from ...script.wording import some_of
+from .attributes import contents, members_of
+from .layers import Modules, Parameters, named_modules
+from .observer import Observer
+from .setup import Setup
+
+_GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
+_LIBRARIES = ("torch", "transformer_engine", "functools")
+_NAMED = 3
+
+
+def python_state(case: Setup, layers: list[Any]) -> dict[str, object]:
+    """Return the plain values in the layers' attributes and in the globals of their files."""
+    modules = named_modules(case, layers)
+    values = dict(contents(modules)) | _outer_variables(case, modules)
+    return {
+        name: pickle.dumps(value) if isinstance(value, _GENERATORS) else value
+        for name, value in values.items()
+        if isinstance(value, (int, float, str, *_GENERATORS))
+    }
+
+
+def outer_tensors(case: Setup, layers: list[Any]) -> dict[str, object]:
+    """Return a mark of each tensor that only a global or a closure holds. Any change moves it."""
+    modules = named_modules(case, layers)
+    held = (value for _, m in modules for value in (*m.parameters(False), *m.buffers(False)))
+    compared = {*map(id, held), *(id(value) for _, value in contents(modules))}
+    return {
+        name: (id(value), value._version)
+        for variable in _outer_variables(case, modules).items()
+        for name, value in (variable, *members_of(*variable))
+        if isinstance(value, Tensor) and id(value) not in compared and not value.is_inference()
+    }
+
+
+def _outer_variables(case: Setup, modules: Modules) -> dict[str, Any]:
+    """Return the globals of the layers' files, and what their `forward` methods close over."""
+    homes = {type(m).__module__ for _, m in modules} | {getattr(case.factory, "__module__", "")}
+    homes = {home for home in homes if home.partition(".")[0] not in _LIBRARIES}
+    found: dict[str, Any] = {}
+    for home in homes & sys.modules.keys():
+        found |= {n: v for n, v in vars(sys.modules[home]).items() if not n.startswith("__")}
+    for _, module in modules:
+        if inspect.isroutine(module.forward) and module.forward.__module__ in homes:
+            with suppress(ValueError):  # A variable of the closure has no value yet.
+                found |= inspect.getclosurevars(module.forward).nonlocals
+    return found
+
+
+def changed_names(before: dict[str, object], after: dict[str, object]) -> list[str]:
+    """Return them as the layer's code has them, such as `self.calls`."""
+    changed = (name for name in before | after if repr(before.get(name)) != repr(after.get(name)))
+    parts = (name.split(".", 2) for name in changed)
+    names = dict.fromkeys(f"self.{part[2]}" if part[1:] else part[0] for part in parts)
+    return list(names)[:_NAMED]
+
+
+class Risks(Observer):
+    def __init__(self, case: Setup, engine: Engine, recorder: Recorder) -> None:
+        self._case, self._engine, self._recorder = case, engine, recorder
+        self._drawn: dict[str, None] = {}
+        self._settled: dict[str, object] | None = None
+        self._outer_tensors: dict[str, object] = {}
+        self._leaves: set[Tensor] = set()
+
+    def attach(self, layers: list[Any], parameters: Parameters) -> None:
+        self._layers, self._parameters = layers, set(parameters.values())
+
+    @contextmanager
+    def watching(self, index: int) -> Iterator[None]:
+        before = self._host_generators()
+        yield
+        after = self._host_generators()
+        self._drawn |= dict.fromkeys(name for name in before if before[name] != after[name])
+
+    def called(self, index: int, operands: Any, results: Sequence[Any]) -> None:
+        if self._recorder.step > 2:
+            return
+        leaves = _trainable_leaves(results, tree_leaves(operands)) - self._parameters
+        if lasting := leaves & self._leaves:  # one that a single call makes and drops is no weight
+            raise UsageError(
+                f"{self._case.layer_names[index]} trains a tensor of shape "
+                f"{list(lasting.pop().shape)} that was neither its parameter nor its attribute "
+                "when it was built. A graph gives it no gradient. Register it as a parameter."
+            )
+        self._leaves |= leaves
+
+    def after_pass(self, action: str, chunk: int, microbatch: int) -> None:
+        # What a first call sets up, warm-up sets up too.
+        if self._settled is None and action == "forward" and chunk + 1 == self._case.chunks:
+            self._settled = python_state(self._case, self._layers)
+            self._outer_tensors = outer_tensors(self._case, self._layers)
+
+    def after_step(self) -> None:
+        if self._recorder.step < self._case.steps:
+            return
+        habits = [f"draws random numbers on the host from {name}" for name in self._drawn]
+        if names := changed_names(self._settled or {}, python_state(self._case, self._layers)):
+            habits.append(f"changes {', '.join(names)} in Python")
+        if habits:
+            text = (
+                f"The layer {' and '.join(habits)}, which a graph does only at capture. That "
+                "changed no number in this run, and may in a longer one."
+            )
+            self._recorder.remarks.gaps.append(Gap("python state", text))
+        now = outer_tensors(self._case, self._layers)
+        if names := [name for name, mark in now.items() if self._outer_tensors.get(name) != mark]:
+            text = (
+                f"The layer changes {some_of(names)}, which it keeps in a global or a closure, and "
+                "which was not compared. Make it a buffer or an attribute of the layer."
+            )
+            self._recorder.remarks.gaps.append(Gap("unpaired values", text))
+
+    def _host_generators(self) -> dict[str, object]:
+        return {
+            "`random`": random.getstate(),
+            "numpy": pickle.dumps(numpy.random.get_state()),
+            "torch": self._engine.host_random_state(),
+        }
+
+
+def _trainable_leaves(results: Sequence[Any], operands: Sequence[Any]) -> set[Tensor]:
+    """Return the leaves that a layer's results depend on, other than through its operands."""
+    given = {operand for operand in operands if isinstance(operand, Tensor)}
+    seen: set[Any] = {None, *(operand.grad_fn for operand in given)}
+    waiting, leaves = [result.grad_fn for result in results if result is not None], set()
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+            if type(node).__name__ == "AccumulateGrad" and node.variable.numel():
+                leaves.add(node.variable)
+    return leaves - given

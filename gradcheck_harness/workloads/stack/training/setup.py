@@ -1,0 +1,135 @@
+"""A case as this workload reads it."""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+import torch
+
+from ....core.case import Case
+from ....devices.engine import DTYPES
+from ....devices.machine import DEFAULT_DTYPES
+from .. import schedules
+from .own import Factory, load_factory
+
+
+@dataclass(frozen=True)
+class Setup(Case):
+    """A case on a device, with what follows from the two. A reproducer holds these as constants."""
+
+    device: str = "cpu"
+
+    @classmethod
+    def of(cls, case: Case, device: str) -> "Setup":
+        return cls(
+            **{field.name: getattr(case, field.name) for field in fields(Case)}, device=device
+        )
+
+    @cached_property
+    def torch_dtype(self) -> torch.dtype:
+        return DTYPES[DEFAULT_DTYPES[self.device] if self.dtype == "auto" else self.dtype]
+
+    @cached_property
+    def shape(self) -> tuple[int, int, int]:
+        return self.seq_len, self.batch_size, self.hidden_size
+
+    @cached_property
+    def passes(self) -> list[schedules.Pass]:
+        return schedules.passes(self.full_order())
+
+    @cached_property
+    def chunk_layers(self) -> list[dict[int, str]]:
+        """Each chunk's layers: the place in the whole stack, and the name."""
+        starts = accumulate(self.layers_per_chunk, initial=0)
+        return [
+            {index: f"chunk{chunk}.layer{index - start + 1}" for index in range(start, end)}
+            for chunk, (start, end) in enumerate(pairwise(starts), 1)
+        ]
+
+    @cached_property
+    def layer_chunks(self) -> list[int]:
+        return [chunk for chunk, layers in enumerate(self.chunk_layers) for _ in layers]
+
+    @cached_property
+    def layer_names(self) -> list[str]:
+        return [name for layers in self.chunk_layers for name in layers.values()]
+
+    @cached_property
+    def capture_steps(self) -> tuple[int, ...]:
+        """The steps before which graphs are captured."""
+        return tuple(range(self.eager_steps + 1, self.last_capture + 1))
+
+    @cached_property
+    def captures_midway(self) -> bool:
+        return self.last_capture > 1
+
+    @cached_property
+    def slots(self) -> list[tuple[int, int]]:
+        """The layer and microbatch of each graph, in the order of TE's samples."""
+        microbatches = range(1 if self.shared else self.microbatches)
+        return [
+            (index, m) for layers in self.chunk_layers for m in microbatches for index in layers
+        ]
+
+    @cached_property
+    def quantized_layers(self) -> tuple[bool, ...]:
+        edges = (0, self.total_layers - 1) if self.first_last_bf16 else ()
+        return tuple(self.quantized and i not in edges for i in range(self.total_layers))
+
+    @cached_property
+    def fused_accumulation(self) -> bool:
+        return self.grads == "main_grad" and self.fuse_wgrad
+
+    @cached_property
+    def dropout_after_layer(self) -> float:
+        """The transformer has dropout of its own, and an own layer reads it from its spec."""
+        return 0.0 if self.model == "transformer" or self.own_model else self.dropout
+
+    @cached_property
+    def dressed(self) -> bool:
+        plain = (self.outputs, self.capture_hooks) == (
+            "single",
+            "none",
+        ) and self.replay_on != "event"
+        extras = self.dropout_after_layer, self.recompute, self.rng_tracker, self.undoes_autocast
+        return any(extras) or not plain
+
+    @cached_property
+    def undoes_autocast(self) -> bool:
+        """A built-in layer returns the type that it takes, which its samples have."""
+        return self.torch_autocast and not self.own_model
+
+    @cached_property
+    def several_outputs(self) -> bool:
+        return self.own_model or self.outputs != "single"
+
+    @cached_property
+    def expert_splits(self) -> list[int]:
+        """The tokens of the grouped model's two experts: uneven, in sizes that the recipe takes."""
+        tokens, block = self.seq_len * self.batch_size, self.expert_block
+        first = tokens // (4 * block) * block or (block if self.quantized else tokens // 2)
+        return [first, tokens - first]
+
+    @cached_property
+    def factory(self) -> Factory:
+        return load_factory(self.model)
+
+    @cached_property
+    def makes_inputs(self) -> bool:
+        return self.own_model and getattr(self.factory, "make_inputs", None) is not None
+
+    @cached_property
+    def makes_keywords(self) -> bool:
+        return self.own_model and getattr(self.factory, "make_kwargs", None) is not None
+
+    @cached_property
+    def has_after_capture(self) -> bool:
+        return self.own_model and getattr(self.factory, "after_capture", None) is not None
+
+    @cached_property
+    def has_between_steps(self) -> bool:
+        return self.own_model and getattr(self.factory, "between_steps", None) is not None
+
+    @cached_property
+    def has_keywords(self) -> bool:
+        return self.makes_keywords or (self.mask, self.rotary) != ("none", "none")

@@ -1,0 +1,92 @@
+"""What a reproducer has in place of the harness. It runs only as part of an excerpt."""
+
+import runpy
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....devices.cuda import swap_in
+from ....devices.engine import POISON
+from ....devices.freed_memory import claim_free_memory, poison
+from ....record.recorder import dense
+from ....sources.files import SWAPPED_FILE
+from .arguments import GraphApi
+from .capture import Examples
+from .fp8 import reset_fp8
+from .loop import train
+from .observer import Observer
+from .setup import Setup
+
+
+class Recorder(list):  # type: ignore[type-arg]
+    step = 1
+
+    def add(self, name: str, kind: str, value: Tensor | None, *_: Any, **__: Any) -> None:
+        self.append(((self.step, kind, name), None if value is None else value.detach().clone()))
+
+    def end_step(self) -> None:
+        self.step += 1
+
+
+class Claims:
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """With an emptied cache, freed memory may be unmapped and replay may crash."""
+        vars(torch.cuda)["empty_cache"] = lambda: None
+        yield
+        self.claimed = claim_free_memory()
+        poison(self.claimed)
+
+
+def graph_under_test() -> Any:
+    path = Path(__file__).with_name(SWAPPED_FILE)
+    return swap_in(compile(path.read_bytes(), path, "exec"))["make_graphed_callables"]
+
+
+def installed() -> Any:
+    import transformer_engine.pytorch as te
+
+    return te.make_graphed_callables
+
+
+def load_file(path: str) -> dict[str, Any]:
+    sys.path.insert(0, str(Path(path).parent))
+    return runpy.run_path(path)
+
+
+def relative_error(expected: Tensor | None, actual: Tensor | None) -> float:
+    if expected is None or actual is None or torch.equal(expected, actual):
+        return float((expected is None) != (actual is None))
+    wide = expected.to(torch.complex128)
+    return float((actual.to(wide.dtype) - wide).norm() / wide.norm())
+
+
+def main(case: Setup, api: GraphApi, observer: Observer) -> None:
+    eager, graphed = Recorder(), Recorder()
+    examples: Examples = {}
+    memory: Any = Claims()
+    train(case, api, eager, False, examples, case.steps, case.weight_cache, memory, observer)
+    if case.quantized:
+        reset_fp8()
+    if case.earlier_capture != "none":
+        train(
+            case, api, Recorder(), True, examples, case.last_capture, case.caches, memory, observer
+        )
+    train(case, api, graphed, True, examples, case.steps, case.weight_cache, memory, observer)
+    if damaged := int((torch.cat(memory.claimed) != POISON).sum()):
+        raise SystemExit(f"replay wrote to freed memory: {damaged} bytes of later tensors")
+    if case.own_model:
+        for recorded in (eager, graphed):
+            recorded[:] = [(key, None if t is None else dense(t)) for key, t in recorded]
+    expected, wrong = dict(reversed(eager)), 0  # a second look is held to the first
+    for key, value in graphed + [(key, None) for key in expected.keys() - dict(graphed).keys()]:
+        if not (error := relative_error(expected.get(key), value)) <= case.tolerance:
+            wrong += 1
+            print("step {}: {} {}: relative error {:.3g}".format(*key, error))
+    print(f"{wrong} of {len(graphed)} tensors differ between eager and graphed training")
+    raise SystemExit(1 if wrong else 0)
