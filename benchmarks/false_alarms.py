@@ -4,13 +4,12 @@ import argparse
 from collections import Counter
 from contextlib import suppress
 
-from gradcheck_harness.core.case import Case
-from gradcheck_harness.core.rules import why_gpu
 from gradcheck_harness.process.pool import Pool
+from gradcheck_harness.workloads.stack.case import StackCase
 from gradcheck_harness.workloads.stack.hunt.draw import random_cases
 
 
-def known_finding(c: Case) -> str | None:
+def known_finding(c: StackCase) -> str | None:
     """Return the finding whose trigger the case has, as docs/findings.md gives it."""
     cached_norm = (
         c.caches and c.recipe in ("delayed", "current") and c.model in ("mlp", "transformer")
@@ -45,12 +44,12 @@ def main() -> None:
     options = parser.parse_args()
     counts = Counter[str]()
     with Pool(options.device) as pool, suppress(KeyboardInterrupt):
-        info = pool.prepare([Case()])
+        info = pool.prepare([StackCase()])
         print(info.engine_note, flush=True)
         draws = (
             case
             for case in random_cases(options.seed, {})
-            if not known_finding(case) and not (info.engine == "cpu" and why_gpu(case))
+            if not known_finding(case) and not (info.engine == "cpu" and case.why_gpu())
         )
         for _, result in pool.run([case] for case in draws):
             counts[result.status] += 1

@@ -1,39 +1,42 @@
 """`python -m benchmarks.long_run`: what a long case costs in memory, and in time over training."""
 
 import argparse
+import gc
 import multiprocessing
 import resource
 import time
 from dataclasses import replace
 from functools import partial
 
-from gradcheck_harness.core.case import Case
 from gradcheck_harness.core.ids import parse_id
+from gradcheck_harness.core.launch import Launch
 from gradcheck_harness.devices.machine import usable_cores
 from gradcheck_harness.devices.startup import load_engine
 from gradcheck_harness.sources.files import resolve
+from gradcheck_harness.workloads.stack.case import StackCase
 
 SHORT = 30
 Figures = tuple[str, float, float, float]  # the outcome, seconds, host and device megabytes
 
 
-def measure(device: str, case: Case, bare: bool) -> Figures:
+def measure(device: str, case: StackCase, bare: bool) -> Figures:
     """Run in a process of its own, as a worker does. A small case first pays for starting up."""
     import torch
 
-    from gradcheck_harness.judge.checker import Checker
-    from gradcheck_harness.process.ranks import run_ranks
-    from gradcheck_harness.workloads.stack.trainer import StackWorkload
+    from gradcheck_harness.judge.checker import check
+    from gradcheck_harness.judge.trainer import Assignment
+    from gradcheck_harness.workloads.stack.trainer import StackTrainer
 
     from . import plain_loop
 
+    gc.disable()  # as in a worker
     engine = load_engine(device)[0]()
-    workload, source = StackWorkload(engine), resolve(case.graph_source)
-    checker = Checker(run_ranks, lambda run, step: None)
+    trainer, source = StackTrainer(engine), resolve(case.graph_source)
+    assignment = Assignment(source, Launch({}, (), 0), lambda run, step: None)
 
-    def run(case: Case) -> str:
+    def run(case: StackCase) -> str:
         if not bare:
-            return checker.check(workload, case, source).status
+            return check(trainer, case, assignment)[0].status
         plain_loop.check(case, *plain_loop.library(engine.device.type), keep=False)
         return "trained"
 

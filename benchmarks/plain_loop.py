@@ -14,15 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcheck_harness.core.case import Case
 from gradcheck_harness.core.config import load_plan
 from gradcheck_harness.devices.machine import DETERMINISM
+from gradcheck_harness.workloads.stack.case import StackCase
 from gradcheck_harness.workloads.stack.schedules import passes
 
 SEEDS = 2
 
 
-def library(device: str) -> tuple[Callable[[Case], nn.Module], Callable[..., Any]]:
+def library(device: str) -> tuple[Callable[[StackCase], nn.Module], Callable[..., Any]]:
     """Return how to build a layer and how to graph it. On a GPU that is plain TE."""
     if device == "cpu":
         from gradcheck_harness.devices.cpu import CpuEngine
@@ -50,12 +50,12 @@ def library(device: str) -> tuple[Callable[[Case], nn.Module], Callable[..., Any
     )
 
 
-def noise(case: Case, like: Tensor) -> Tensor:
+def noise(case: StackCase, like: Tensor) -> Tensor:
     return like.new_empty(case.seq_len, case.batch_size, case.hidden_size).normal_()
 
 
 def train(
-    case: Case, stack: nn.Module, calls: Sequence[Callable[..., Tensor]], keep: bool
+    case: StackCase, stack: nn.Module, calls: Sequence[Callable[..., Tensor]], keep: bool
 ) -> list[Tensor]:
     torch.manual_seed(case.seed)
     parameters = [parameter for parameter in stack.parameters() if parameter.numel()]
@@ -70,7 +70,7 @@ def train(
         optimizer.zero_grad()
         inputs: dict[tuple[int, int], Any] = {}
         outputs: dict[tuple[int, int], Any] = {}
-        for action, chunk, microbatch in passes(case.full_order()):
+        for action, chunk, microbatch in passes(case.pass_order()):
             if action == "forward":
                 x = outputs[chunk - 1, microbatch] if chunk else noise(case, parameters[0])
                 x = inputs[chunk, microbatch] = x.detach().clone().requires_grad_()
@@ -93,7 +93,10 @@ def train(
 
 
 def check(
-    case: Case, build: Callable[[Case], nn.Module], graph: Callable[..., Any], keep: bool = True
+    case: StackCase,
+    build: Callable[[StackCase], nn.Module],
+    graph: Callable[..., Any],
+    keep: bool = True,
 ) -> bool:
     """Without `keep` this is the bare training of both stacks, and compares nothing."""
     stacks = []
@@ -108,7 +111,7 @@ def check(
         for layer in range(case.layers[0])
     ]
     samples = tuple((noise(case, next(eager.parameters())).requires_grad_(),) for _ in slots)
-    order = list(case.full_order())
+    order = list(case.pass_order())
     graphs = graph(
         tuple(graphed), samples, num_warmup_iters=3, allow_unused_input=True, _order=order
     )
@@ -123,6 +126,7 @@ def main(device: str) -> None:
     build, graph = library(device)
     imported, finished = time.time(), []
     for item in load_plan(None, {"seed": list(range(SEEDS))}):
+        assert isinstance(item.case, StackCase)
         if not check(item.case, build, graph):
             raise SystemExit(f"the plain loop found a difference in {item.case}")
         finished.append(time.time())

@@ -5,12 +5,11 @@ import random
 import tempfile
 from collections import Counter
 from contextlib import closing
-from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 from gradcheck_harness.core.case import Case
 from gradcheck_harness.core.config import load_plan
-from gradcheck_harness.core.estimates import cost
 from gradcheck_harness.process.pool import Pool
 from gradcheck_harness.report.changes import is_broken
 
@@ -28,7 +27,7 @@ def harmless() -> dict[str, str]:
 
 def first_catch(pool: Pool, cases: list[Case], source: Path) -> Case | None:
     """Return the case, which moves to the front: it is the likeliest to catch the next."""
-    tried = {replace(case, graph_source=str(source)): case for case in cases}
+    tried = {case.with_source(str(source)): case for case in cases}
     with closing(pool.run(([case] for case in tried), confirm=False)) as outcomes:
         catch = next((tried[case] for case, result in outcomes if is_broken(result)), None)
     cases.sort(key=lambda case: case != catch)
@@ -44,7 +43,11 @@ def main() -> None:
     )
     options = parser.parse_args()
     planned = load_plan(Path("configs/default.toml"), {"graph_source": [RELEASE]})
-    cases, excused, tally = sorted((p.case for p in planned), key=cost), harmless(), Counter[str]()
+    cases, excused, tally = (
+        sorted((p.case for p in planned), key=attrgetter("cost")),
+        harmless(),
+        Counter[str](),
+    )
     with Pool("cpu", timeout=30) as pool, tempfile.TemporaryDirectory() as folder:
         pool.prepare(cases)
         content = pool.source(RELEASE).content

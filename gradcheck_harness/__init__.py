@@ -7,8 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .api import Results, verify, verify_case, verify_training
+    from .api import Results, verify, verify_case
     from .core.errors import UsageError
+    from .workloads.script.library import verify_training
     from .workloads.stack.layer_spec import LayerSpec
 
 __version__ = "0.1.0"
@@ -19,7 +20,7 @@ _HOMES = {
     "Results": ".api",
     "UsageError": ".core.errors",
     "verify_case": ".api",
-    "verify_training": ".api",
+    "verify_training": ".workloads.script.library",
     "verify": ".api",
 }
 

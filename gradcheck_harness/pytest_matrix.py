@@ -10,16 +10,15 @@ from typing import Any
 
 import pytest
 
-from .api import read_keywords
 from .core.config import load_plan, read_axes
 from .core.errors import UsageError
-from .core.failure import Failure
-from .core.grid import Planned
+from .core.expectation import Planned
+from .core.failure import Unusable
 from .core.ids import case_id
 from .core.limits import DEFAULT_TIMEOUT
 from .core.redaction import redacted
 from .core.results import TROUBLE, CaseResult, ExitCode, RunInfo, Status
-from .judge.wording import failed
+from .core.workload import failed
 from .process.pool import Pool
 from .pytest_plugin import FIXTURE
 from .report.folder import OutputFolder
@@ -55,7 +54,7 @@ def _plan(metafunc: pytest.Metafunc) -> list[Planned]:
     if not all(equals for _, equals, _ in settings):
         raise UsageError("--gradcheck-set takes AXIS=V1,V2, as in --gradcheck-set layers=1,2.")
     overrides = read_axes({name: values for name, _, values in settings}, started_in)
-    return load_plan(config, read_keywords(axes, folder) | overrides)
+    return load_plan(config, read_axes(axes, folder) | overrides)
 
 
 class _Session:
@@ -134,7 +133,7 @@ def annotate(item: pytest.Item, report: pytest.TestReport) -> None:
         case = vars(item)["callspec"].params[FIXTURE].case
         text = f"The test {item.nodeid} failed outside its case, in its {report.when}."
         result = result or CaseResult(case_id(case), "error", settings=case.settings())
-        result = failed(result, Failure("usage", text=text))
+        result = failed(result, Unusable(message=text))
     elif report.when != "call" or result is None:
         return
     if info:  # each process names the planned cases once, since there may be very many

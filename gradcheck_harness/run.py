@@ -12,7 +12,8 @@ from typing import Any
 from .core import provenance
 from .core.case import Case
 from .core.errors import UsageError
-from .core.grid import Planned, ignored_values
+from .core.expectation import Planned
+from .core.grid import ignored_values
 from .core.ids import case_id
 from .core.redaction import redacted, remember_command
 from .core.results import TROUBLE, CaseResult, RunInfo

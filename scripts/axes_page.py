@@ -1,31 +1,26 @@
-"""`make docs`: write docs/axes.md from the declarations in `cases/case.py`."""
+"""`make docs`: write docs/axes.md from the declarations of the workloads' cases."""
 
 from pathlib import Path
 
-from gradcheck_harness.core.axis import Axis, Role
-from gradcheck_harness.core.case import AXES
+from gradcheck_harness.core.axis import ROLE_TITLES, Axis, Role
+from gradcheck_harness.core.catalog import all_axes
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/axes.md"
 
 _HEAD = """\
-<!-- `make docs` writes this page from gradcheck_harness/core/case.py. -->
+<!-- `make docs` writes this page from the declarations of the axes. -->
 # Axes
 
 An axis is a config key, a flag (`reuse_buffers` is `--reuse-buffers`), a CSV column and a part of
 the case id. The default comes first. An axis with no effect on a case, such as `pp_rank` under
 `gpipe`, is put at its default."""
 
-_SECTIONS: dict[Role, tuple[str, str]] = {
-    "shape": (
-        "The pipeline",
-        """\
+_NOTES: dict[Role, str] = {
+    "shape": """\
 In an order, `k` (`Fk`) is chunk k's next forward, `-k` (`Bk`) its oldest pending backward, and
 `-k.5` (`Wk`) the delayed weight gradient of its latest backward. Counts that Megatron would refuse,
 such as fewer microbatches than ranks, are allowed, because TE takes any consistent order.""",
-    ),
-    "feature": ("What both runs do", ""),
-    "graphing": ("Graphing", "Cases that differ only here share one eager run."),
-    "size": ("Sizes and numbers", ""),
+    "graphing": "Cases that differ only here share one eager run.",
 }
 
 _IDS = """\
@@ -40,12 +35,12 @@ counts, and a whole Megatron job's has `megatron`."""
 
 def page() -> str:
     blocks = [_HEAD]
-    for role, (title, note) in _SECTIONS.items():
-        rows = [_row(name, axis) for name, axis in AXES.items() if axis.role == role]
+    for role, title in ROLE_TITLES.items():
+        rows = [_row(name, axis) for name, axis in all_axes().items() if axis.role == role]
         table = "\n".join(["| Axis | Values | Meaning |", "|---|---|---|", *rows])
-        blocks += [f"## {title}", table, note]
-    refused = dict.fromkeys(reason for axis in AXES.values() for reason in axis.refuses)
-    gpu = [reason.format(value="FP8 or FP4") for a in AXES.values() for reason in a.needs_gpu]
+        blocks += [f"## {title}", table, _NOTES.get(role, "")]
+    refused = dict.fromkeys(reason for axis in all_axes().values() for reason in axis.refuses)
+    gpu = [reason.format(value="FP8 or FP4") for a in all_axes().values() for reason in a.needs_gpu]
     blocks += [
         "## Skipped combinations",
         "These stacks are `skipped` on any device. `coverage` grids and `hunt` avoid them.",
@@ -58,7 +53,7 @@ def page() -> str:
 
 
 def _row(name: str, axis: Axis) -> str:
-    unset = name in ("order", "group_size") or axis.default == ""
+    unset = axis.is_unset_by_default
     values = () if unset else dict.fromkeys([axis.default, *axis.kind.choices])
     listed = ", ".join(f"`{axis.kind.write(value)}`" for value in values)
     return f"| `{name}` | {listed} | {'. '.join(filter(None, (axis.help, axis.details)))} |"

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from gradcheck_harness.core.launch import Launch
 from gradcheck_harness.core.results import CaseResult
 from gradcheck_harness.core.rules import make_case
 from gradcheck_harness.devices import machine
@@ -138,18 +139,19 @@ def _serve(make_engine: Callable[[], Any], channel: Connection) -> None:
     import gc
     import warnings
 
-    from gradcheck_harness.judge.checker import Checker
-    from gradcheck_harness.process.ranks import run_ranks
-    from gradcheck_harness.workloads.stack.trainer import StackWorkload
+    from gradcheck_harness.judge.checker import check
+    from gradcheck_harness.judge.trainer import Assignment
+    from gradcheck_harness.workloads.stack.trainer import StackTrainer
 
     warnings.simplefilter("ignore")
     gc.freeze()
-    workload, source = StackWorkload(make_engine()), resolve("installed")
-    checker = Checker(run_ranks, lambda run, step: None)
+    gc.disable()
+    trainer, source = StackTrainer(make_engine()), resolve("installed")
+    assignment = Assignment(source, Launch({}, (), 0), lambda run, step: None)
     while True:
         case = make_case(_SETTINGS | {"model": channel.recv()})
         signal.alarm(_SECONDS)
-        channel.send((checker.check(workload, case, source), checker.poisoned))
+        channel.send(check(trainer, case, assignment))
         gc.collect()
 
 

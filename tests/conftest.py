@@ -2,7 +2,6 @@ import pytest
 import torch
 from hypothesis import settings
 
-from gradcheck_harness.core.values import WORKLOADS
 from gradcheck_harness.devices.machine import visible_gpus
 
 from . import helpers
@@ -26,12 +25,6 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
-
-
-@pytest.fixture
-def pair(monkeypatch):
-    """Makes the tests' two-rank workload a value of the axis."""
-    monkeypatch.setitem(WORKLOADS, "pair", "tests.data.pair:Pair")
 
 
 @pytest.fixture

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gradcheck_harness.core.config import load_plan
+from gradcheck_harness.core.launch import Launch
+from gradcheck_harness.core.reference import GRAPHED, Reference
+from gradcheck_harness.judge.trainer import Assignment
 from gradcheck_harness.process.pool import Pool
-from gradcheck_harness.process.ranks import run_ranks
 from gradcheck_harness.record.recorder import Recorder, Request
 from gradcheck_harness.record.recording import Recording
 from gradcheck_harness.sources.files import resolve
@@ -63,17 +65,11 @@ def recording(*steps):
     return made
 
 
-def record(workload, case, graphs=False, request=None):
-    """Run a workload in this process, keeping every tensor unless a request says otherwise."""
-    made = Recording(ranks := workload.ranks(case))
-
-    def train(rank, deliver):
-        recorder = Recorder(rank, request or Request(range(1, case.steps + 1)), deliver)
-        workload.train(case, resolve(case.graph_source), graphs, recorder)
-        return recorder.finish()
-
-    made.remarks = run_ranks(train, ranks, made.receive)
-    return made
+def record(trainer, case, graphs=False, request=None):
+    """Train a stack in this process, keeping every tensor unless a request says otherwise."""
+    trainer.begin(case, Assignment(resolve(case.source), Launch({}, (), 0), lambda *_: None))
+    run = GRAPHED if graphs else Reference().repeat  # The first eager run could be a stored one.
+    return trainer.record(case, run, request or Request(range(1, case.steps + 1)))
 
 
 def pattern(results):

@@ -9,7 +9,7 @@ from typing import get_args
 
 import pytest
 
-from gradcheck_harness.core.case import AXES
+from gradcheck_harness.core.catalog import all_axes
 from gradcheck_harness.core.config import load_plan
 from gradcheck_harness.core.gaps import GapKind
 from gradcheck_harness.core.ids import parse_id
@@ -62,7 +62,7 @@ def test_ci_runs_the_make_commands():
 def test_the_references_are_complete():
     assert PAGES[axes_page.PAGE] == axes_page.page(), "Run `make docs`."
     reports = PAGES[ROOT / "docs/reports.md"]
-    for column in {*CASE_COLUMNS, *GRADIENT_COLUMNS} - set(AXES):
+    for column in {*CASE_COLUMNS, *GRADIENT_COLUMNS} - set(all_axes()):
         assert f"`{column}`" in reports
     assert [kind for kind in get_args(GapKind) if f"`{kind}`" not in reports] == []
 

@@ -1,7 +1,9 @@
 """The order of the packages is enforced, and an axis needs only a declaration and a use."""
 
+import re
 import shutil
 import sys
+from functools import partial
 
 import pytest
 
@@ -12,7 +14,7 @@ from .helpers import COMMAND, ROOT, environment, read_csv, run
 def copy(tmp_path):
     for name in ("gradcheck_harness", "scripts"):
         shutil.copytree(ROOT / name, tmp_path / name)
-    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    shutil.copy(ROOT / ".importlinter", tmp_path)
     return tmp_path
 
 
@@ -24,9 +26,10 @@ def edit(path, old, new):
 @pytest.mark.parametrize(
     ("module", "line", "broken"),
     [
-        ("judge/listing.py", "from ..sweep import balance", "only those after it BROKEN"),
+        ("judge/listing.py", "from ..process import balance", "only those after it BROKEN"),
         ("report/text.py", "from ..judge import compare", "import torch BROKEN"),
-        ("sweep/worker.py", "from ..workloads.stack import loop", "known by name BROKEN"),
+        ("process/worker.py", "from ..workloads.stack import case", "only those after it BROKEN"),
+        ("workloads/megatron/trainer.py", "from ..script import case", "imports another BROKEN"),
     ],
 )
 def test_lint_fails_on_an_import_against_the_order(copy, module, line, broken):
@@ -40,12 +43,53 @@ def test_lint_fails_on_an_import_against_the_order(copy, module, line, broken):
     assert (finished.code, broken in finished.out) == (1, True), finished
 
 
+def test_lint_fails_on_a_line_that_asks_for_a_workload(copy):
+    assert "scripts.lint_workloads" in run("make", "--dry-run", "lint").out
+    lint = partial(run, sys.executable, "-m", "scripts.lint_workloads", cwd=copy)
+    assert lint().code == 0
+    lines = "kind = 'megatron'", "case.workload != other", "result.settings.get('command')"
+    (copy / "gradcheck_harness/report/breach.py").write_text("\n".join(lines))
+    finished = lint()
+    assert (finished.code, set(re.findall(r"breach.py:(\d)", finished.err))) == (1, set("123"))
+
+
+FEWER_STEPS = """
+from dataclasses import replace
+from gradcheck_harness.core.reference import Reference
+
+class Short(Reference):
+    name = "short"
+    def applies_to(self, case): return case.seed == 1
+    def case_for(self, case): return replace(case, steps=2)
+"""
+
+
+def test_a_new_workload_and_a_new_reference_each_need_one_line_elsewhere(copy):
+    toy = shutil.copytree(
+        ROOT / "tests/data/toy_workload", copy / "gradcheck_harness/workloads/toy"
+    )
+    line = '    "toy": "gradcheck_harness.workloads.toy.workload:ToyWorkload",\n'
+    edit(copy / "gradcheck_harness/core/catalog.py", '    "script":', f'{line}    "script":')
+    (toy / "short.py").write_text(FEWER_STEPS)
+    with (toy / "workload.py").open("a") as file:
+        file.write("    from .short import Short; references = (Short(), *Workload.references)\n")
+    flags = "--workload=toy", "--factor=1,2", "--seed=0,1", "--device=cpu", "--out=out"
+    finished = run(*COMMAND, "verify", *flags, cwd=copy, env=environment(PYTHONPATH=copy))
+    rows = {row["case"]: row["cause"] for row in read_csv(copy / "out/cases.csv")}
+    assert rows == {
+        "toy": "",
+        "toy-factor:2": "param_grad scaled",
+        "toy-seed:1": "other steps",
+        "toy-seed:1-factor:2": "param_grad scaled",
+    }, finished
+
+
 def test_a_new_axis_needs_a_declaration_and_a_use(copy):
     declaration = '    spoil: bool = axis(False, FLAG, "feature", "Spoil the graphed gradients")\n'
     edit(
-        copy / "gradcheck_harness/core/case.py",
-        "    workload: str",
-        f"{declaration}    workload: str",
+        copy / "gradcheck_harness/workloads/stack/case.py",
+        "    retain_graph: bool",
+        f"{declaration}    retain_graph: bool",
     )
     use = "        if case.spoil and graphs:\n            trained[0].grad *= 2\n"
     after = "        observer.after_step()\n"
@@ -59,7 +103,7 @@ def test_a_new_axis_needs_a_declaration_and_a_use(copy):
     assert ".grad *= 2" in (copy / "s/repro.py").read_text()
     assert ".grad *= 2" not in (copy / "s/control.py").read_text()
     code = """
-from gradcheck_harness.cases.draw import random_cases
+from gradcheck_harness.workloads.stack.hunt.draw import random_cases
 from scripts.axes_page import page
 print(any(case.spoil for case, _ in zip(random_cases(0, {}), range(50))), "`spoil`" in page())
 """

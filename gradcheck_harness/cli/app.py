@@ -1,5 +1,6 @@
 """The commands, and how a run of one ends."""
 
+import inspect
 import os
 import shlex
 import sys
@@ -16,11 +17,9 @@ from ..core.errors import DISK_FULL, UsageError, no_space
 from ..core.provenance import COMMAND
 from ..core.redaction import redact, remember_command
 from ..core.results import ExitCode
-from ..workloads.megatron import cli as megatron
-from ..workloads.script import cli as script
-from ..workloads.stack.hunt import cli as hunt
+from ..core.workload import all_workloads
 from . import diff, doctor, search, sweep
-from .options import DEFAULT_FOLDERS, normalised
+from .options import SectionedCommand, normalised, takes_a_command
 
 app = typer.Typer(
     help="Check that CUDA graphs give the same gradients as eager training.",
@@ -31,16 +30,23 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command("run", context_settings={"allow_interspersed_args": False})(script.run)
-app.command("megatron")(megatron.megatron)
-app.command("diff")(diff.diff)
-app.command("verify")(sweep.verify)
-app.command("list")(sweep.list_cases)
-app.command("report")(sweep.report)
-app.command("shrink")(search.shrink)
-app.command("bisect")(search.bisect)
-app.command("hunt")(hunt.hunt)
-app.command("doctor")(doctor.doctor)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "verify": sweep.verify,
+    **{name: own for workload in all_workloads() for name, own in workload.commands().items()},
+    "diff": diff.diff,
+    "list": sweep.list_cases,
+    "report": sweep.report,
+    "shrink": search.shrink,
+    "bisect": search.bisect,
+    "doctor": doctor.doctor,
+}
+for _name, _command in _COMMANDS.items():
+    app.command(
+        _name,
+        cls=SectionedCommand,
+        short_help=str(_command.__doc__).partition("\n")[0],  # Otherwise click cuts it short.
+        context_settings={"allow_interspersed_args": not takes_a_command(_command)},
+    )(_command)
 
 
 def _print_version(asked: bool) -> None:
@@ -60,7 +66,8 @@ def _root(
 
 def run(arguments: Sequence[str] | None) -> NoReturn:
     typed = list(sys.argv[1:] if arguments is None else arguments)
-    folder = _output_folder(words := normalised(typed))
+    command = _COMMANDS.get("".join(typed[:1]))
+    folder = _output_folder(words := typed if takes_a_command(command) else normalised(typed))
     earlier = _stamp(folder)
     COMMAND.set(shlex.join(["gradcheck", *typed]))
     remember_command(COMMAND.get())
@@ -94,11 +101,13 @@ def _exit_code(words: list[str]) -> str | int | None:
 
 
 def _output_folder(words: list[str]) -> Path | None:
-    """Found without the parser, which may be what refuses the command."""
+    """Return the command's output folder without using the parser, which may have refused it."""
     words = words[: words.index("--")] if "--" in words else words
     given = [b for a, b in pairwise(words) if a == "--out"]
     given += [word.removeprefix("--out=") for word in words if word.startswith("--out=")]
-    return Path(given[-1]) if given else DEFAULT_FOLDERS.get(words[0] if words else "")
+    command = _COMMANDS.get("".join(words[:1]))
+    own = inspect.signature(command).parameters.get("out") if command else None
+    return Path(given[-1]) if given else own.default if own else None
 
 
 def _stamp(folder: Path | None) -> int | None:

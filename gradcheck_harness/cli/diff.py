@@ -10,14 +10,12 @@ import typer
 from ..core.case import Case
 from ..core.config import load_plan, read_flags, shipped_config
 from ..core.errors import UsageError
-from ..core.grid import Planned
+from ..core.expectation import Planned
 from ..core.ids import case_id
 from ..core.limits import DEFAULT_TIMEOUT
 from ..core.results import CaseResult
-from ..core.rules import why_gpu
 from ..core.values import RELEASE
 from .options import (
-    DEFAULT_FOLDERS,
     Device,
     Jobs,
     Out,
@@ -46,7 +44,7 @@ def diff(
         bool, typer.Option("--known-defects", help="Add the cases of the known defects.")
     ] = False,
     device: Device = "auto",
-    out: Out = DEFAULT_FOLDERS["diff"],
+    out: Out = Path("reports/diff"),
     jobs: Jobs = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     strict: Strict = False,
@@ -62,7 +60,7 @@ def diff(
     from ..report import comment
     from ..report.folder import OutputFolder
     from ..run import describe_run, uninterrupted
-    from ..search.diff import difference, examples, on_source
+    from ..search.diff import difference, examples
     from .output import ProgressBar, say
 
     base, head = _source(base, checkout), _source(head, checkout)
@@ -70,14 +68,14 @@ def diff(
     with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
         folder.check_room([comment.COMMENT, comment.TABLE, comment.UNREACHED, comment.VERDICT])
         if known_defects:
-            engine = pool.prepare([on_source(cases[0], head)]).engine
+            engine = pool.prepare([cases[0].with_source(head)]).engine
             cases = list(dict.fromkeys([*cases, *_known_defects(engine)]))
-        both = [Planned(on_source(case, name)) for name in (base, head) for case in cases]
+        both = [Planned(case.with_source(name)) for name in (base, head) for case in cases]
         run = replace(describe_run(pool, both, timeout=timeout), strict=strict, unchecked=[])
         with OutputFolder(out / "base") as before, OutputFolder(out / "head") as after:
             folder.remove_added_files()
             for side, source in (before, base), (after, head):
-                own = run.planning(case_id(on_source(case, source)) for case in cases)
+                own = run.planning(case_id(case.with_source(source)) for case in cases)
                 side.start(replace(own, graph_sources={source: run.graph_sources[source]}))
             with ProgressBar() as progress:
                 progress.started(run, 0)
@@ -141,11 +139,11 @@ def _cases(config: Path | None, overrides: dict[str, list[Any]]) -> list[Case]:
 def _known_defects(engine: str) -> list[Case]:
     """Cases that the engine must skip would make every change only partly verified."""
     cases = _swappable(load_plan(shipped_config("known-defects"), {}))
-    return [case for case in cases if engine == "cuda" or not why_gpu(case)]
+    return [case for case in cases if engine == "cuda" or not case.why_gpu()]
 
 
 def _swappable(planned: list[Planned]) -> list[Case]:
-    cases = (replace(p.case, graph_source="installed") for p in planned if p.case.uses_graph_source)
+    cases = (p.case.with_source("installed") for p in planned if p.case.source)
     return list(dict.fromkeys(cases))
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import typer
 
-from ..core.case import AXES
+from ..core.catalog import all_axes
 from ..core.errors import UsageError
 from ..core.results import ExitCode
 from ..core.rules import make_case
@@ -75,7 +75,7 @@ def _trials() -> Iterator[_Line]:
     features = {
         f"{name} {value}": make_case(small | {name: value})
         for name in ("recipe", "attention")
-        for value in AXES[name].kind.choices[1:]
+        for value in all_axes()[name].kind.choices[1:]
     }
     plain = make_case(small)
     with Pool() as pool:

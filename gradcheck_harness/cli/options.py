@@ -7,19 +7,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from ..core.case import AXES, COUNTS, flag_name
-from ..core.errors import UsageError
+from ..core.axis import ROLE_TITLES
+from ..core.case import COUNTS, flag_name
+from ..core.catalog import DEFAULT_WORKLOAD, WORKLOADS, all_axes
 from ..core.values import FLAG
-
-DEFAULT_FOLDERS = {
-    "verify": Path("reports/latest"),
-    "run": Path("reports/run"),
-    "megatron": Path("reports/megatron"),
-    "diff": Path("reports/diff"),
-    "shrink": Path("reports/shrunk"),
-    "hunt": Path("reports/hunt"),
-}
+from ..core.workload import workload_named
 
 Config = Annotated[Path | None, typer.Argument(help="A TOML file of grids; else the 27-case grid.")]
 Device = Annotated[str, typer.Option(metavar="auto|cuda|cpu", help="The engine; auto takes a GPU.")]
@@ -38,8 +32,28 @@ Strict = Annotated[bool, typer.Option("--strict", help="Exit 3 if anything was n
 CaseId = Annotated[str, typer.Option("--case", metavar="ID", help="A case's id, from any report.")]
 Shard = Annotated[str | None, typer.Option(metavar="I/N", help="Only this share of the cases.")]
 
-_TAKE_FLAGS = {"--megatron-flags", "--megatron-job"}
-_SWITCHES = {flag_name(name) for name, axis in AXES.items() if axis.kind is FLAG}
+_TAKE_FLAGS = {flag_name(name) for name, axis in all_axes().items() if axis.kind.holds_secrets}
+_SWITCHES = {flag_name(name) for name, axis in all_axes().items() if axis.kind is FLAG}
+
+
+class SectionedCommand(TyperCommand):
+    """A command whose help lists the axes in sections, after its own options."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            plain = "Arguments" if parameter.param_type_name == "argument" else "Options"
+            section = getattr(parameter, "rich_help_panel", None) or plain
+            sections.setdefault(section, []).extend(filter(None, [parameter.get_help_record(ctx)]))
+        for section, records in sections.items():
+            with formatter.section(section):
+                formatter.write_dl(records)
+
+
+def takes_a_command(command: Callable[..., None] | None) -> bool:
+    """Return whether a subcommand's arguments end with a command line of the user's own."""
+    parameters = list(inspect.signature(command).parameters) if command else []
+    return parameters[:1] == ["command"]
 
 
 def with_axis_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -47,9 +61,13 @@ def with_axis_flags(command: Callable[..., None]) -> Callable[..., None]:
     signature = inspect.signature(command)
     parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     # A command's own flag, such as the --seed of `hunt`, takes the place of the axis.
-    for name in [name for name in AXES if name not in signature.parameters]:
+    for name in [name for name in all_axes() if name not in signature.parameters]:
         option = typer.Option(
-            flag_name(name), metavar="V1,V2", help=_help(name), show_default=False
+            flag_name(name),
+            metavar="V1,V2",
+            help=_help(name),
+            show_default=False,
+            rich_help_panel=_section(name),
         )
         annotation = Annotated[list[str] | None, option]
         parameters.append(
@@ -62,31 +80,32 @@ def with_axis_flags(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _section(name: str) -> str:
+    """Return the heading of an axis: its role, or its workload if the default one lacks it."""
+    owner = next(w for w in WORKLOADS if name in workload_named(w).case_type.axes())
+    title = ROLE_TITLES[all_axes()[name].role].lower()
+    return f"Axes: {title}" if owner == DEFAULT_WORKLOAD else f"Axes of the {owner} workload"
+
+
 def _help(name: str) -> str:
-    axis = AXES[name]
+    axis = all_axes()[name]
     choices = ", ".join(map(axis.kind.write, axis.kind.choices))
-    default = "" if name in (*COUNTS, "order", "group_size") else axis.kind.write(axis.default)
+    default = "" if name in COUNTS or axis.is_unset_by_default else axis.kind.write(axis.default)
     return f"{axis.help}{choices and f': {choices}'}.{default and f' Default: {default}.'}"
 
 
 def axis_values(axes: dict[str, Any]) -> dict[str, list[Any]]:
+    """Return the parsed values of the axis flags that were given."""
     from ..core.config import read_flags
 
     return read_flags({name: texts for name, texts in axes.items() if texts})
 
 
-def refuse_scripts(command: object) -> None:
-    if command:
-        raise UsageError("a script has no axes to search. Check it with `gradcheck run`.")
-
-
 def normalised(arguments: Sequence[str]) -> list[str]:
     """Accept `--reuse_buffers` for `--reuse-buffers`, and such a switch alone for `true`."""
-    if list(arguments[:1]) == ["run"]:  # what follows is the user's own command
-        return list(arguments)
     result: list[str] = []
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        if "--" in result or _TAKE_FLAGS.intersection(result[-1:]):  # these words are Megatron's
+        if "--" in result or _TAKE_FLAGS.intersection(result[-1:]):  # These are another program's.
             result.append(argument)
             continue
         name, equals, value = argument.partition("=")

@@ -9,9 +9,10 @@ from rich import progress
 from rich.console import Console
 from rich.markup import escape
 
-from ..core.case import WHOLE_JOB, Case
+from ..core.case import Case
 from ..core.ids import case_id
 from ..core.results import TROUBLE, CaseResult, RunInfo
+from ..core.workload import workload_of
 from ..process.messages import Stepped
 from ..report import terminal
 from ..report.folder import LOGS
@@ -59,17 +60,17 @@ class ProgressBar(Progress):
         self._bar.update(self._task, description=self._label, total=total, completed=already_done)
 
     def stepped(self, case: Case, stepped: Stepped) -> None:
-        if case.steps < _LONG_CASE_STEPS and not case.is_program:
+        if case.steps < _LONG_CASE_STEPS and workload_of(case).trains_in_worker:
             return
-        name = case_id(case) if case.has_counts else printable(case.command) or WHOLE_JOB
+        name = printable(workload_of(case).title(case_id(case), case.settings()))
         if self._bar.console.is_terminal:
             if (key := case_id(case)) not in self._long_cases:
                 self._long_cases[key] = self._bar.add_task("", total=case.steps or None)
-            label = escape(f"  {name}, {stepped.run} run, steps")
+            label = escape(f"  {name}, {stepped.run.name} run, steps")
             self._bar.reset(self._long_cases[key], description=label, completed=stepped.step)
         elif time.monotonic() >= self._next_line:  # a log cannot be redrawn
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            line = f"{name}: {stepped.run} run, step {stepped.step}"
+            line = f"{name}: {stepped.run.name} run, step {stepped.step}"
             line += f" of {case.steps}" * bool(case.steps)
             terminal.say(self._bar.console, line)
 

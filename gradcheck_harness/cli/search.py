@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from ..core.errors import UsageError
-from ..core.grid import Planned, case_grid, plan
+from ..core.expectation import Planned
+from ..core.grid import case_grid, plan
 from ..core.limits import DEFAULT_TIMEOUT
 from ..core.results import ExitCode
 from .options import (
-    DEFAULT_FOLDERS,
     CaseId,
     Device,
     Jobs,
@@ -19,7 +19,6 @@ from .options import (
     Strict,
     Timeout,
     axis_values,
-    refuse_scripts,
     with_axis_flags,
 )
 
@@ -27,7 +26,7 @@ from .options import (
 @with_axis_flags
 def shrink(
     case: CaseId,
-    out: Out = DEFAULT_FOLDERS["shrink"],
+    out: Out = Path("reports/shrunk"),
     device: Device = "auto",
     jobs: Jobs = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -40,46 +39,42 @@ def shrink(
     from ..report.folder import OutputFolder
     from ..report.text import failure_message
     from ..run import describe_run
-    from ..search.bug_report import FILES, JOB_FILES, bug_report, job_report
+    from ..search.investigation import BugReport, investigation_of
     from ..search.neighbours import as_flag
     from ..search.shrink import shrink as shrink_all
     from ..search.shrink import workarounds
-    from ..workloads.megatron.flag_search import answer, ways_out
     from .output import say
 
     item = _one_case(case, axes)
-    original = item.case
+    original, investigation = item.case, investigation_of(item.case)
     with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
-        folder.check_room(JOB_FILES if original.is_job else FILES)
+        folder.check_room(investigation.file_names)
         info = replace(describe_run(pool, [item], shrunk_from=case), strict=strict)
         result = pool.results([original])[original]
-        files: dict[str, bytes] = {}
+        report = BugReport({})
         if result.status in BAD:
             say(f"{result.case}: {result.reason}\nShrinking...")
             [(smallest, result)] = shrink_all(pool, [(original, result)])
             say(f"\n{failure_message(result, info)}\n")
             for_original, for_smallest = workarounds(pool, [original, smallest])
-            ways = ways_out(pool, original, smallest) if original.is_job else []
-            flags = "".join(f"\n  {way}" for way in (*map(as_flag, for_original), *ways))
+            report = investigation.report(
+                pool, info, original, (smallest, result), (for_original, for_smallest)
+            )
+            flags = "".join(f"\n  {way}" for way in (*map(as_flag, for_original), *report.ways_out))
             say(
                 f"Each of these alone makes your case pass:{flags}"
                 if flags
                 else "No single setting makes your case pass."
             )
-            if original.is_job:
-                ways += [f"with {as_flag(setting)}" for setting in for_original]
-                files = job_report(pool, info, smallest, result, answer(smallest, ways))
-            else:
-                files, trial = bug_report(pool, info, smallest, result, for_smallest)
-                say(trial)
+            say(report.remark)
         else:
             say(f"There is nothing to shrink: {result.case} is `{result.status}`. {result.reason}")
         folder.remove_added_files()
         summary = folder.record(info.planning([result.case]), [result])
-        folder.add_files(files)
+        folder.add_files(report.files)
     for line in (*info.remarks, *info.unchecked):
         say(line)
-    say(f"{info.engine_note}\nWritten to {out}: {', '.join([*files, 'the reports'])}")
+    say(f"{info.engine_note}\nWritten to {out}: {', '.join([*report.files, 'the reports'])}")
     raise typer.Exit(summary.exit_code)
 
 
@@ -113,7 +108,9 @@ def bisect(
 
     chosen = axis_values({"graph_source": axes.pop("graph_source")}).get("graph_source", [])
     subject = _one_case(case, axes).case
-    if not checkout and len(names := chosen or [subject.graph_source]) == 1:
+    if "graph_source" not in subject.axes():
+        raise UsageError(f"a {subject.workload} calls no graph.py that could be swapped.")
+    if not checkout and len(names := chosen or [subject.value("graph_source")]) == 1:
         checkout = Path(names[0]) if Path(names[0], ".git").exists() else None
     first, last = ("", "") if between is None else search.ends(between)
     with Pool(device, jobs, timeout) as pool:
@@ -148,5 +145,4 @@ def _one_case(text: str, axes: dict[str, Any]) -> Planned:
     planned = plan([case_grid(text).overridden(axis_values(axes))])
     if len(planned) > 1:
         raise UsageError(f"the flags make {len(planned)} cases of this one. Give each one value.")
-    refuse_scripts(planned[0].case.command)
     return planned[0]

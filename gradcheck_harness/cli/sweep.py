@@ -9,13 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from ..core.config import load_plan
-from ..core.grid import Planned, case_grid, ignored_values, plan
+from ..core.expectation import Planned
+from ..core.grid import case_grid, ignored_values, plan
 from ..core.ids import case_id
 from ..core.limits import DEFAULT_TIMEOUT
 from ..core.redaction import redacted
 from ..process import balance
 from .options import (
-    DEFAULT_FOLDERS,
     Config,
     Device,
     Jobs,
@@ -36,7 +36,7 @@ CaseIds = Annotated[
 def verify(
     config: Config = None,
     device: Device = "auto",
-    out: Out = DEFAULT_FOLDERS["verify"],
+    out: Out = Path("reports/latest"),
     jobs: Jobs = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     fail_fast: Annotated[
@@ -88,10 +88,7 @@ def list_cases(
     if not as_json:
         print("\n".join(map(case_id, cases)))
         return
-    rows = (
-        {"case": case_id(c), **c.settings(), "order": None if c.is_job else c.full_order()}
-        for c in cases
-    )
+    rows = ({"case": case_id(c), **c.settings(), "order": c.pass_order()} for c in cases)
     print("[\n" + ",\n".join(json.dumps(redacted(row)) for row in rows) + "\n]")
 
 

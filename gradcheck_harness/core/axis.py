@@ -5,14 +5,21 @@ values that a hunt draws and the steps by which it shrinks.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from .values import Kind
+from .values import COUNT, Kind
 
 Role = Literal["shape", "size", "feature", "graphing"]
 """`shape`: the pipeline. `size`: what scales or seeds the numbers. `feature`: what both runs do.
 `graphing`: what only the graphed run sees, so that cases differing in it share one eager run."""
+
+ROLE_TITLES: dict[Role, str] = {
+    "shape": "The pipeline",
+    "feature": "What both runs do",
+    "graphing": "Graphing",
+    "size": "Sizes and numbers",
+}
 
 Rules = Mapping[str, Callable[[Any], object]]
 """Reasons, each with the test of a case that calls for it. `{value}` is the axis's value."""
@@ -20,18 +27,22 @@ Rules = Mapping[str, Callable[[Any], object]]
 
 @dataclass(frozen=True)
 class Axis:
+    """One thing that a case can vary."""
+
     default: Any
     kind: Kind
     role: Role
     help: str
     details: str = ""
     """What the manual adds to the help, in Markdown."""
-    workloads: Sequence[str] | None = ("stack",)
-    """The workloads that read it; None for all."""
-    workload_defaults: Mapping[str, Any] = field(default_factory=dict)
-    """For the workloads that have a default of their own."""
+    ownership: Literal["", "implied", "required"] = ""
+    """Whether a value on this axis implies its workload, and whether that workload requires one."""
+    replaces: Sequence[str] = ()
+    """The axes whose values in a config are dropped when a flag sets this one."""
+    expands: Callable[[Mapping[str, list[Any]]], list[Any]] | None = None
+    """Given a grid's values, it returns this axis's, with words such as `all` spelled out."""
     applies: Callable[[Any], bool] | None = None
-    """Whether it has any effect on a case of those workloads."""
+    """Whether it has any effect on a case. Where it has none, the case holds the default."""
     refuses: Rules = field(default_factory=dict)
     """The combinations that would misuse TE on any device."""
     needs_gpu: Rules = field(default_factory=dict)
@@ -49,24 +60,24 @@ class Axis:
 
     @property
     def simplest(self) -> Any:
+        """The value at which shrinking ends."""
         return self.default if self.plainest is None else self.plainest
 
-    def default_for(self, workload: str) -> Any:
-        return self.workload_defaults.get(workload, self.default)
-
-    def has_effect(self, case: Any) -> bool:
-        """Where it has none, a case holds the default."""
-        if self.workloads is not None and case.workload not in self.workloads:
-            return False
-        return self.applies is None or self.applies(case)
+    @property
+    def is_unset_by_default(self) -> bool:
+        """Whether its default stands for no value, as an empty text or a count of 0 does."""
+        return self.default in ("", ()) or (self.default == 0 and self.kind is COUNT)
 
     def drawn_values(self) -> Sequence[Any]:
+        """Return the values that a hunt draws from."""
         return self.kind.choices if self.draws is None else self.draws
 
     def simpler_values(self, case: Any) -> Iterable[Any]:
+        """Return the values that shrinking tries in place of the case's own."""
         return [self.simplest] if self.shrinks is None else self.shrinks(case)
 
     def workarounds(self) -> Sequence[Any]:
+        """Return the values that are tried to make a failing case pass."""
         return self.kind.choices if self.escapes is None else self.escapes
 
 
@@ -75,13 +86,27 @@ def axis(default: object, kind: Kind, role: Role, help: str, **more: Any) -> Any
     return field(default=default, metadata={"axis": Axis(default, kind, role, help, **more)})
 
 
+def refined(inherited: Axis, **changes: Any) -> Any:
+    """Declare a field of `Case` anew in a subclass, with other rules or another default."""
+    declared = replace(inherited, **changes)
+    return field(default=declared.default, metadata={"axis": declared})
+
+
+def axis_in(key: str) -> str:
+    """Return the axis of a grid's key, which is an axis's name or `NAME.part`."""
+    return key.partition(".")[0]
+
+
 def fewer(count: int) -> list[int]:
+    """Return a few counts below this one, for shrinking."""
     return sorted({n for n in (1, 2, count // 2, count - 1) if 0 < n < count})
 
 
 def below(size: int, *sizes: int) -> list[int]:
+    """Return those of the sizes that are smaller than `size`."""
     return [smaller for smaller in sizes if smaller < size]
 
 
 def never(_: object) -> tuple[()]:
+    """Return no simpler value, for an axis that is never shrunk."""
     return ()

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .case import AXES, flag_name
+from .case import flag_name
+from .catalog import all_axes
 from .errors import UsageError, suggest
+from .expectation import Expectation, Planned
 from .failure import CAUSES, plain
-from .grid import DEFAULT_GRID, Expectation, Grid, Planned, Values, plan
+from .grid import DEFAULT_GRID, Grid, Values, plan
 from .limits import MAX_CONFIG_BYTES
 from .text import read_limited
 from .values import Kind, choice, whole
@@ -47,7 +49,7 @@ def read_flags(flags: Mapping[str, object]) -> dict[str, list[Any]]:
     values = {}
     for name, raw in flags.items():
         try:
-            values[name] = AXES[name].kind.read_all(raw, Path.cwd())
+            values[name] = all_axes()[name].kind.read_all(raw, Path.cwd())
         except UsageError as error:
             raise UsageError(f"{flag_name(name)}: {error}") from None
     return values
@@ -55,12 +57,12 @@ def read_flags(flags: Mapping[str, object]) -> dict[str, list[Any]]:
 
 def read_axes(table: Mapping[str, object], folder: Path) -> dict[str, list[Any]]:
     values = {}
-    for name, raw in _known_keys(table, tuple(AXES)).items():
-        in_parts = isinstance(raw, dict) and AXES[name].kind.parts
+    for name, raw in _known_keys(table, tuple(all_axes())).items():
+        in_parts = isinstance(raw, dict) and all_axes()[name].kind.parts
         lists = {f"{name}.{part}": raw[part] for part in raw} if in_parts else {name: raw}
         for key, listed in lists.items():
             try:
-                values[key] = AXES[name].kind.read_all(listed, folder)
+                values[key] = all_axes()[name].kind.read_all(listed, folder)
             except UsageError as error:
                 raise UsageError(f"{key}: {error}") from None
     return values
@@ -79,7 +81,11 @@ def read_config(path: Path) -> list[Grid]:
         ) from None
     for key in document:
         if key.lower() != "grid":
-            fix = "Put it under a [[grid]] line." if _plain(key) in AXES else suggest(key, ["grid"])
+            fix = (
+                "Put it under a [[grid]] line."
+                if _plain(key) in all_axes()
+                else suggest(key, ["grid"])
+            )
             raise UsageError(f"{path}: unknown top-level key {key!r}. {fix}")
     tables = [t for v in document.values() for t in (v if isinstance(v, list) else [v])]
     if not tables or not all(isinstance(table, dict) for table in tables):
@@ -92,7 +98,7 @@ def read_config(path: Path) -> list[Grid]:
 
 def read_grid(table: Mapping[str, object], folder: Path, origin: str) -> Grid:
     try:
-        keys = _known_keys(table, (*AXES, *_GRID_KEYS))
+        keys = _known_keys(table, (*all_axes(), *_GRID_KEYS))
         expected = _expectation(keys, folder)
         coverage = _one_of(_COVERAGE, "coverage", keys.pop("coverage", "full"), folder)
         exclude, avoid = (_patterns(key, keys.pop(key, []), folder) for key in ("exclude", "avoid"))

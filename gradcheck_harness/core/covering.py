@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations, product
 from typing import Any
 
-from .case import Case, axis_of
-from .estimates import processes
+from .axis import axis_in
+from .case import Case
+from .catalog import all_axes
 
 Values = Mapping[str, Sequence[Any]]
 Build = Callable[[dict[str, Any]], Case | None]
@@ -25,12 +26,14 @@ def complete(
         # Defaults conflict with little, so later attempts lean on them more and more.
         boldness = 0.9 ** (attempt % 40)
         row = {
-            name: axis_of(name).default
-            if axis_of(name).default in options and draw.random() > boldness
+            name: all_axes()[axis_in(name)].default
+            if all_axes()[axis_in(name)].default in options and draw.random() > boldness
             else draw.choice(options)
             for name, options in values.items()
         } | dict(fixed)
-        if (case := build(row)) and all(axis_of(name).has_effect(case) for name in fixed):
+        if (case := build(row)) and all(
+            all_axes()[axis_in(name)].has_effect(case) for name in fixed
+        ):
             return row
     return None
 
@@ -51,7 +54,9 @@ def covering_cases(
     ]
 
     def met_in(row: dict[str, Any], case: Case) -> Iterator[_Combination]:
-        settings = [(name, row[name]) for name in varied if axis_of(name).has_effect(case)]
+        settings = [
+            (name, row[name]) for name in varied if all_axes()[axis_in(name)].has_effect(case)
+        ]
         return combinations(settings, strength)
 
     def build_allowed(row: dict[str, Any]) -> Case | None:
@@ -82,7 +87,7 @@ def _cover(
         if not (case := build(row)):
             return [], 0
         covered = [c for c in met_in(row, case) if c in uncovered]
-        return covered, len(covered) / processes(case)
+        return covered, len(covered) / case.processes
 
     while uncovered:
         target = next(iter(uncovered))

@@ -1,27 +1,11 @@
-"""What went wrong with a case, as data. Sentences are made from it in `judge.wording`."""
+"""What went wrong with a case, as data, with a class for each kind. `wording` makes sentences."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, cast, get_args
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, ClassVar, Literal, cast, get_args
+
+from .reference import GRAPHED
 
 TensorKind = Literal["param_grad", "input_grad", "output", "state", "weight"]
-Run = Literal["eager", "graphed", "second eager"]
-FailureKind = Literal[
-    "wrong numbers",
-    "unstable",
-    "no reference",
-    "no replay",
-    "freed memory",
-    "raised",
-    "host read",
-    "emulation gap",
-    "usage",
-    "no step",
-    "other start",
-    "other steps",
-    "other training",
-    "time-out",
-    "crash",
-]
 Symptom = Literal[
     "lost",
     "miscounted",
@@ -51,86 +35,261 @@ Mistake = Literal[
     "freed tensor",
     "repeated draw",
 ]
-"""The usual mistakes in a script, in the order in which one explains the signs of the next."""
-CAUSES = (
-    *get_args(Mistake),
-    *(f"{kind} {symptom}" for kind in get_args(TensorKind) for symptom in get_args(Symptom)),
-    *get_args(Symptom),
-    *get_args(FailureKind),
-)
-"""What a config's `cause` may be, besides `graphed` and the name of an exception."""
-_NOT_THE_GRAPHS = (
-    *("unstable", "no reference", "usage", "emulation gap"),
-    *("no step", "other start", "other steps", "other training"),
-)
-
-
-def plain(cause: str) -> str:
-    return " ".join(cause.lower().replace("_", " ").replace("-", " ").split())
+"""The usual mistakes in a script. An earlier one can cause the signs of a later one."""
 
 
 def _detail(default: object) -> Any:
+    """Declare a field that does not count when two failures are compared."""
     return field(default=default, compare=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Failure:
     """Two failures are equal if the cases fail in the same way, wherever and however badly."""
 
-    kind: FailureKind
-    tensor_kind: TensorKind | None = None
-    """With `symptom`, for wrong numbers: the tensor that is to blame."""
-    symptom: Symptom | None = None
-    mistake: Mistake | None = None
-    """Where the script shows one that accounts for the wrong numbers."""
-    run: Run | None = None
-    """The run that raised, crashed or hung."""
-    exception: str = ""
-    """The name of its class."""
+    kind: ClassVar[str]
+    is_about_graphs: ClassVar[bool] = True
 
-    step: int = _detail(0)
+    run: str | None = None
+    """The name of the run that went wrong, if it was only one."""
     rank: int = _detail(0)
-    tensor: str = _detail("")
     place: str = _detail("")
-    """A file's name and a line's number."""
-    text: str = _detail("")
-    """Words that are not ours: an exception's message, or a line of source."""
-    subject: str = _detail("")
-    """What a mistake was made with, in the script's own words."""
-    amount: float | None = _detail(None)
-    """The knock-on effects of wrong numbers, the largest drift of an unstable case, the bytes
-    of freed memory, the calls that replayed nothing, the seconds of a time-out, the exit code of
-    a crash, or the steps that the eager run of a script took."""
-    only_state: bool = _detail(False)
-    """For wrong numbers: whether the gradients and the trained weights are equal throughout."""
+    """The line to look at, as `FILE:LINE`, if one is known."""
 
     @property
     def cause(self) -> str:
         """The label in reports."""
-        if self.kind == "wrong numbers":
-            return self.mistake or f"{self.tensor_kind} {self.symptom}"
-        return f"{self.run or ''} {self.exception}".strip() if self.kind == "raised" else self.kind
+        return self.kind
 
     @property
     def concerns_graphs(self) -> bool:
         """Whether it says anything about the graphs, so that a config may expect it."""
-        return self.kind not in _NOT_THE_GRAPHS and self.run in (None, "graphed")
+        return self.is_about_graphs and self.run in (None, GRAPHED.name)
 
     def has_cause(self, cause: str) -> bool:
-        """Return whether it has this label, or this symptom or kind alone."""
-        return plain(cause) in map(plain, (self.cause, self.symptom or self.kind, self.kind))
+        """Return whether a config's `cause` names it: by its label, its symptom or its kind."""
+        return plain(cause) in map(
+            plain, (self.cause, getattr(self, "symptom", "") or "", self.kind)
+        )
 
-    @classmethod
-    def from_cause(cls, cause: str) -> "Failure | None":
-        """Return the failure with this label, for a stored report that holds no more."""
-        if not cause:
-            return None
-        if cause in get_args(FailureKind):
-            return cls(cast(FailureKind, cause))
-        if cause in get_args(Mistake):
-            return cls("wrong numbers", mistake=cast(Mistake, cause))
-        tensor_kind, _, symptom = cause.partition(" ")
-        if tensor_kind in get_args(TensorKind):
-            return cls("wrong numbers", cast(TensorKind, tensor_kind), cast(Symptom, symptom))
-        run, _, exception = cause.rpartition(" ")
-        return cls("raised", run=cast(Run, run) or None, exception=exception)
+    def to_json(self) -> dict[str, Any]:
+        """Return it as the journal stores it."""
+        return {"kind": self.kind, **asdict(self)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WrongNumbers(Failure):
+    """The graphed run differs from a reference that repeats itself."""
+
+    kind = "wrong numbers"
+    tensor_kind: TensorKind | None = None
+    symptom: Symptom | None = None
+    mistake: Mistake | None = None
+    """A usual mistake that accounts for the numbers. `place` is then the line that makes it."""
+    step: int = _detail(0)
+    tensor: str = _detail("")
+    knock_on_effects: int = _detail(0)
+    only_state: bool = _detail(False)
+    """Whether the gradients and the trained weights are equal throughout."""
+    subject: str = _detail("")
+    """What the mistake was made with, in the script's own words."""
+    source_line: str = _detail("")
+    other_draws: bool = _detail(False)
+    """Whether the runs had drawn different random numbers by then."""
+    other_tracker: bool = _detail(False)
+    """Whether all that set the runs apart by then was the RNG tracker that graphs need."""
+
+    @property
+    def cause(self) -> str:
+        return self.mistake or f"{self.tensor_kind} {self.symptom}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unstable(Failure):
+    """Two runs of the reference differ from each other."""
+
+    kind, is_about_graphs = "unstable", False
+    step: int = _detail(0)
+    """0 if they differ before the first step."""
+    tensor: str = _detail("")
+    tensor_kind: TensorKind | None = field(default=None, compare=False)
+    first_drift: float | None = _detail(None)
+    largest_drift: float | None = _detail(None)
+    """The largest relative errors in that step and in all measured ones, if they are finite."""
+    unseeded_lines: str = _detail("")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoReference(Failure):
+    """The reference is not finite, or has no gradient, so agreeing with it proves nothing."""
+
+    kind, is_about_graphs = "no reference", False
+    step: int = _detail(0)
+    not_finite: str = _detail("")
+    """The first such tensor. It is empty if the gradients are all zero."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoReplay(Failure):
+    """The graphed run, or a part of it, used no graph that matters."""
+
+    kind = "no replay"
+    part: str = _detail("")
+    eager_calls: int = _detail(0)
+    """How often that part ran without a graph."""
+    unrelated_site: str = _detail("")
+    """Where graphs were captured that were replayed, but affect nothing."""
+    gpu_queries: str = _detail("")
+    """The lines that call `torch.cuda.is_available()`, if graphs are emulated."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FreedMemory(Failure):
+    """A graph uses a tensor that has been freed. `place` is the line that freed it."""
+
+    kind = "freed memory"
+    size: int | None = _detail(None)
+    """In bytes."""
+    tensor: str = _detail("")
+    used_at: str = _detail("")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exceptional(Failure):
+    """A run raised an exception."""
+
+    kind = "raised"
+    exception: str = ""
+    """The name of its class."""
+    message: str = _detail("")
+
+    @property
+    def cause(self) -> str:
+        return f"{self.run or ''} {self.exception}".strip()
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostRead(Failure):
+    """Captured code waits for the device."""
+
+    kind = "host read"
+    source_line: str = _detail("")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NotEmulated(Failure):
+    """The case uses something that the CPU engine cannot emulate."""
+
+    kind, is_about_graphs = "emulation gap", False
+    feature: str = _detail("")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unusable(Failure):
+    """The input or the machine does not allow the check."""
+
+    kind, is_about_graphs = "usage", False
+    message: str = _detail("")
+    """It names the cause and the fix."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoStep(Failure):
+    """A run took no training step."""
+
+    kind, is_about_graphs = "no step", False
+    reference_steps: int = _detail(0)
+    """How many the first run took, if this is a later one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OtherStart(Failure):
+    """The runs start from different weights."""
+
+    kind, is_about_graphs = "other start", False
+    tensor: str = _detail("")
+    resumed_after: int = _detail(0)
+    """The step of the first run from whose weights a later one starts, if it does."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OtherSteps(Failure):
+    """The runs agree, but one takes more steps."""
+
+    kind, is_about_graphs = "other steps", False
+    reference_steps: int = _detail(0)
+    graphed_steps: int = _detail(0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OtherTraining(Failure):
+    """The runs differ before any graph is captured."""
+
+    kind, is_about_graphs = "other training", False
+    tensor_kind: TensorKind | None = None
+    tensor: str = _detail("")
+    step: int = _detail(0)
+    optimizer_settings: str = _detail("")
+    """Those that differ, each with both of its values."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeOut(Failure):
+    """A run took too long."""
+
+    kind = "time-out"
+    seconds: float = _detail(0.0)
+    steps_taken: int = _detail(0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Crash(Failure):
+    """A process ended without an exception."""
+
+    kind = "crash"
+    exit_code: int | None = _detail(None)
+    """It is negative for a signal, and None if it is not known."""
+
+
+_BY_KIND = {kind.kind: kind for kind in Failure.__subclasses__()}
+CAUSES = (
+    *get_args(Mistake),
+    *(f"{kind} {symptom}" for kind in get_args(TensorKind) for symptom in get_args(Symptom)),
+    *get_args(Symptom),
+    *_BY_KIND,
+)
+"""What a config's `cause` may be, besides `graphed` followed by the name of an exception."""
+_IN_FORMAT_2 = {
+    "amount": "knock_on_effects largest_drift eager_calls size reference_steps seconds exit_code",
+    "text": "source_line unseeded_lines message feature",
+    "step": "resumed_after graphed_steps steps_taken",
+    "tensor": "not_finite part",
+    "subject": "optimizer_settings",
+}
+"""Format 2 has the same few fields for all kinds. These are the fields that each stands for."""
+
+
+def plain(cause: str) -> str:
+    """Return a cause in lower case and with spaces, so that its spellings compare equal."""
+    return " ".join(cause.lower().replace("_", " ").replace("-", " ").split())
+
+
+def failure_from_json(data: dict[str, Any]) -> Failure:
+    """Return the failure that a journal of format 2 or later holds."""
+    kind, values = _BY_KIND[data["kind"]], dict(data)
+    for old, names in _IN_FORMAT_2.items() if "amount" in data else ():
+        values |= {name: data[old] for name in names.split() if data[old] is not None}
+    return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})
+
+
+def failure_from_cause(cause: str) -> Failure | None:
+    """Return the failure with this label, for a stored report that holds no more than that."""
+    tensor_kind, _, symptom = cause.partition(" ")
+    if not cause or cause in _BY_KIND:
+        return _BY_KIND[cause]() if cause else None
+    if cause in get_args(Mistake):
+        return WrongNumbers(mistake=cast(Mistake, cause))
+    if tensor_kind in get_args(TensorKind):
+        return WrongNumbers(tensor_kind=cast(Any, tensor_kind), symptom=cast(Symptom, symptom))
+    run, _, exception = cause.rpartition(" ")
+    return Exceptional(run=run or None, exception=exception)

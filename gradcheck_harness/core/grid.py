@@ -8,41 +8,23 @@ from functools import partial
 from itertools import combinations, product
 from typing import Any
 
-from .case import AXES, Case, axis_in, axis_of, flag_name
+from .axis import Axis, axis_in
+from .case import Case, Misfit, flag_name
+from .catalog import all_axes
 from .covering import covering_cases
 from .errors import UsageError
+from .expectation import Expectation, Planned
 from .ids import case_id, id_values
 from .limits import MAX_CASES, MAX_COMBINATIONS
-from .rules import Misfit, conflict, make_case
+from .rules import make_case
 
 Values = Mapping[str, list[Any]]
 
 
-@dataclass(frozen=True, slots=True)
-class Expectation:
-    """A failure that the config announces. With `raises`, it is an error holding that text."""
-
-    reason: str
-    raises: str = ""
-    causes: tuple[str, ...] = ()
-    """If any are given, the failure has one of them."""
-    capabilities: tuple[int, ...] = ()
-    """If any are given, a GPU of another major compute capability is expected to pass."""
-
-
-@dataclass(frozen=True, slots=True)
-class Planned:
-    """A case at its place in a run."""
-
-    case: Case
-    position: int = 0
-    expected: Expectation | None = None
-    ignored: tuple[str, ...] = ()
-    """The axes that were given a value for its grid, and have no effect on any case there."""
-
-
 @dataclass(frozen=True)
 class Grid:
+    """Lists of values by axis. Its cases are their product, or a covering choice from it."""
+
     values: Values
     origin: str = ""
     """Where it was written, for messages."""
@@ -56,13 +38,9 @@ class Grid:
     """Left out as `exclude` is, but only once the other cases are chosen."""
 
     def overridden(self, overrides: Values) -> "Grid":
-        values = {k: v for k, v in self.values.items() if axis_in(k) not in overrides}
-        if "order" in overrides:
-            implied: tuple[str, ...] = ("chunks", "microbatches", "schedule")
-        else:
-            implied = ("order",) if "schedule" in overrides else ()
-        for name in implied:
-            values.pop(name, None)
+        """Return the grid with the values of some flags in place of its own."""
+        replaced = {*overrides, *(name for key in overrides for name in _axis_of(key).replaces)}
+        values = {k: v for k, v in self.values.items() if axis_in(k) not in replaced}
         return replace(self, values=values | dict(overrides), flags=tuple(overrides))
 
 
@@ -95,8 +73,8 @@ def plan(grids: Sequence[Grid]) -> list[Planned]:
             ignored = tuple(
                 axis_in(name)
                 for name, values in grid.values.items()
-                if values != [axis_of(name).default]
-                and not any(map(axis_of(name).has_effect, cases))
+                if values != [_axis_of(name).default]
+                and not any(case.is_affected_by(axis_in(name)) for case in cases)
             )
             for case in cases:
                 item = Planned(case, len(planned), grid.expected, ignored)
@@ -153,13 +131,17 @@ def _prefix(grid: Grid) -> str:
 
 
 def _spelled_out(grid: Grid) -> dict[str, list[Any]]:
-    """Return the values in the order of the axes, with `all` as the ranks that it means."""
-    keys = sorted(grid.values, key=lambda key: list(AXES).index(axis_in(key)))
-    values = {key: grid.values[key] for key in keys}
-    if "all" in values.get("pp_rank", ()):
-        ranks = range(max(values.get("pp_size", [AXES["pp_size"].default])))
-        values["pp_rank"] = sorted({*ranks, *values["pp_rank"]} - {"all"})
-    return values
+    """Return the values in the order of the axes, with words such as `all` spelled out."""
+    keys = sorted(grid.values, key=lambda key: list(all_axes()).index(axis_in(key)))
+    expanding = {key: _axis_of(key).expands for key in keys}
+    return {
+        key: expand(grid.values) if expand else grid.values[key]
+        for key, expand in expanding.items()
+    }
+
+
+def _axis_of(key: str) -> Axis:
+    return all_axes()[axis_in(key)]
 
 
 def _size(grid: Grid) -> int:
@@ -177,7 +159,7 @@ def _size(grid: Grid) -> int:
 
 def _has_any(case: Case, key: str, options: list[Any]) -> bool:
     """A list of settings has an option if it has each of that option's parts."""
-    value, parts = getattr(case, axis_in(key)), axis_of(key).kind.parts
+    value, parts = case.value(axis_in(key)), _axis_of(key).kind.parts
     if parts is None or not value:
         return value in options
     return any(option and {*parts(option)} <= {*parts(value)} for option in options)
@@ -203,7 +185,7 @@ def _cases(grid: Grid, pairing: _Pairing) -> list[Case]:
 
     def build_runnable(row: dict[str, Any]) -> Case | None:
         case = build(row)
-        return None if case is None or conflict(case) else case
+        return None if case is None or case.why_refused() else case
 
     if grid.strength:
         return covering_cases(values, grid.strength, build_runnable, is_avoided)

@@ -4,12 +4,14 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from enum import IntEnum
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from .case import COUNTS, WHOLE_JOB, Case
-from .failure import Failure, TensorKind
+from .case import COUNTS
+from .catalog import DEFAULT_WORKLOAD, load_workload
+from .expectation import Expectation, Planned
+from .failure import Failure, TensorKind, failure_from_cause, failure_from_json
 from .gaps import Gap, distinct, gaps_from_json
-from .grid import Expectation, Planned
 
 FORMAT_VERSION = 3
 AT_END = "@end"
@@ -22,7 +24,6 @@ TensorStatus = Literal["ok", "mismatch", "nan", "missing"]
 
 WORST_FIRST: tuple[Status, ...] = ("fail", "xpass", "error", "unstable", "xfail", "pass", "skipped")
 TROUBLE: tuple[Status, ...] = ("fail", "xpass", "error", "unstable")
-_DEFAULT_SETTINGS = Case().settings()  # an axis that a stored result lacks came later
 
 
 class ExitCode(IntEnum):
@@ -113,34 +114,10 @@ class CaseResult:
         return self.failure.cause if self.failure else ""
 
     @property
-    def command(self) -> str:
-        """The user's, if the case is a program of theirs."""
-        return str(self.settings.get("command") or "")
-
-    @property
-    def is_job(self) -> bool:
-        return self.settings.get("workload") == "megatron"
-
-    @property
-    def is_program(self) -> bool:
-        return bool(self.command) or self.is_job
-
-    @property
-    def has_counts(self) -> bool:
-        return not self.command and not self.settings.get("megatron_job")
-
-    @property
-    def title(self) -> str:
-        return self.case if self.has_counts else self.command or WHOLE_JOB
-
-    def fails_like(self, other: "CaseResult") -> bool:
-        """A search runs programs only briefly, which tells no symptom."""
-        mine, theirs = self.failure, other.failure
-        if not (self.is_program and mine and theirs):
-            return mine == theirs
-        if mine.kind == "wrong numbers":
-            return mine.kind == theirs.kind
-        return mine == theirs and mine.place == theirs.place
+    def cell(self) -> tuple[Any, ...] | None:
+        """Its place in a report's table: its chunks, microbatches and layers, if it has them."""
+        counts = tuple(self.settings.get(name) for name in COUNTS)
+        return None if None in counts else counts
 
     def spoils_like(self, other: "CaseResult") -> bool:
         """Return whether the same tensors go wrong at the first step with any."""
@@ -218,7 +195,7 @@ class CaseResult:
 
     def to_json(self) -> dict[str, Any]:
         data = {field.name: getattr(self, field.name) for field in fields(self)}
-        failure = self.failure and asdict(self.failure)
+        failure = self.failure and self.failure.to_json()
         return data | {"failure": failure, "gaps": list(map(asdict, self.gaps))}
 
     @classmethod
@@ -226,17 +203,24 @@ class CaseResult:
         if data["status"] not in WORST_FIRST or not data["settings"].keys() >= set(COUNTS):
             raise ValueError(f"the status or settings of {data['case']} are not valid")
         if "failure" in data:
-            failure = data["failure"] and Failure(**data["failure"])
+            failure = data["failure"] and failure_from_json(data["failure"])
         else:  # format 1, which has only the label
-            failure = Failure.from_cause(data["cause"])
+            failure = failure_from_cause(data["cause"])
         typed = {
             "failure": failure,
-            "settings": _DEFAULT_SETTINGS | data["settings"],
+            "settings": _default_settings() | data["settings"],
             "tensors": [Compared(*tensor) for tensor in data["tensors"]],
             "differences": [TensorRow(*row) for row in data["differences"]],
             "gaps": gaps_from_json(data.get("gaps", ())),
         }
         return cls(**{name: value for name, value in data.items() if name != "cause"} | typed)
+
+
+@cache
+def _default_settings() -> dict[str, Any]:
+    """Return the values of the axes that a stored result lacks, because they came later."""
+    settings: dict[str, Any] = load_workload(DEFAULT_WORKLOAD).case_type().settings()
+    return settings
 
 
 def severity(row: TensorRow) -> float:

@@ -10,13 +10,6 @@ from typing import Any
 from .errors import UsageError, suggest
 from .limits import MAX_CASES, MAX_GRAPHS
 
-BUILT_IN_MODELS = ("transformer", "mlp", "linear", "ops", "grouped")
-WORKLOADS = {
-    "stack": "gradcheck_harness.workloads.stack.trainer:StackWorkload",
-    "script": "gradcheck_harness.workloads.script.trainer:ScriptWorkload",
-    "megatron": "gradcheck_harness.workloads.megatron.trainer:MegatronWorkload",
-}
-"""Where a worker finds each. No other package names one."""
 RELEASE = re.compile(r"\d+\.\d+\.\d+(\.post\d+|rc\d+)?")
 
 
@@ -31,6 +24,10 @@ class Kind:
     separator: str | None = "[,;]"
     parts: Callable[[str], tuple[str, ...]] | None = None
     """For a value that is a list of settings, which `NAME.part` keys of a grid may add up to."""
+    holds_secrets: bool = False
+    """Whether a value is a command or a list of flags, in which a secret may stand."""
+    from_python: Callable[[Any], object] = lambda given: given
+    """It turns an object that stands for one value, such as a function, into that value's text."""
 
     def read_all(self, raw: object, folder: Path) -> list[Any]:
         """Read one value, a list, or text such as `1, 2, 4` or `1-4`, without repeats."""
@@ -58,11 +55,10 @@ class Kind:
         return [self.read(str(number), folder) for number in range(low, high + 1)]
 
     def _texts(self, raw: object, folder: Path) -> Iterable[str]:
+        raw = self.from_python(raw)
         if isinstance(raw, range) and raw[MAX_CASES:]:
             raise UsageError(f"{raw} is over the limit of {MAX_CASES:,} cases. Shorten it.")
         if isinstance(raw, list | tuple | range):
-            if self is ORDER and raw and all(map(_is_order_entry, raw)):
-                return [",".join(map(str, raw))]
             return [text for item in raw for text in self._texts(item, folder)]
         if not isinstance(raw, str | int | float | os.PathLike):
             raise UsageError(f"{raw!r} is neither a value nor a list of values.")
@@ -82,6 +78,8 @@ def _whole(text: str) -> int:
 
 
 def whole(low: int, high: int) -> Kind:
+    """Return the kind of the whole numbers from `low` to `high`."""
+
     def read(text: str, _: Path) -> int:
         number = _whole(text)
         if not low <= number <= high:
@@ -92,6 +90,8 @@ def whole(low: int, high: int) -> Kind:
 
 
 def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Kind:
+    """Return the kind whose values are these words. `aliases` are other spellings of them."""
+
     def read(text: str, _: Path) -> str:
         word = re.sub(r"[- ]", "_", text.lower().removeprefix("torch."))
         word = (aliases or {}).get(word, word)
@@ -131,34 +131,7 @@ def _layers(text: str, folder: Path) -> tuple[int, ...]:
     return counts
 
 
-def _rank(text: str, folder: Path) -> int | str:
-    return "all" if text.lower() == "all" else int(whole(0, 1023).read(text, folder))
-
-
-def _is_order_entry(item: object) -> bool:
-    return bool(re.fullmatch(r"[+-]?\d{1,6}(\.[05]0*)?", str(item).strip()))
-
-
-def _order(text: str, _: Path) -> tuple[float, ...]:
-    if re.fullmatch(r"([FBW]\d{1,6}[\s,]*)+", text.upper()):
-        return tuple(
-            {"F": int(chunk), "B": -int(chunk), "W": -int(chunk) - 0.5}[letter]
-            for letter, chunk in re.findall(r"([FBW])(\d+)", text.upper())
-        )
-    entries = text.replace(",", " ").split()
-    if not entries or not all(map(_is_order_entry, entries)):
-        raise UsageError(f"{text!r} is not an order. Write one such as 1,2,-2,-1 or F1F2B2B1.")
-    return tuple(int(number) if number.is_integer() else number for number in map(float, entries))
-
-
-def _write_order(order: tuple[float, ...]) -> str:
-    return "".join(
-        f"{'F' if entry > 0 else 'B' if entry == int(entry) else 'W'}{abs(int(entry))}"
-        for entry in order
-    )
-
-
-def _path(text: str, folder: Path) -> str:
+def read_path(text: str, folder: Path) -> str:
     """Return the path from the working directory if it lies there: ids then suit any checkout."""
     if "\0" in text:
         raise UsageError(f"{text!r} is not a path.")
@@ -178,37 +151,7 @@ def _named_source(text: str) -> str | None:
 
 
 def _graph_source(text: str, folder: Path) -> str:
-    return _named_source(text) or _path(text, folder)
-
-
-def _model(text: str, folder: Path) -> str:
-    if text.lower() in BUILT_IN_MODELS:
-        return text.lower()
-    home, _, name = text.rpartition(":")
-    if home.endswith(".py") and name.isidentifier():
-        return f"{_path(home, folder)}:{name}"
-    if all(part.isidentifier() for part in (*home.split("."), name)):
-        return text
-    raise UsageError(
-        f"unknown model {text!r}. {suggest(text.lower(), BUILT_IN_MODELS)} "
-        "For your own layer write FILE.py:NAME or module:NAME."
-    )
-
-
-def _command(text: str, _: Path) -> str:
-    if not text or "\0" in text:
-        raise UsageError(f"{text!r} is not a command. Write one such as `python train.py`.")
-    return text
-
-
-def _entry(text: str, folder: Path) -> str:
-    if not text.endswith(".py"):
-        raise UsageError(f"{text!r} is no Python file. Give a path such as fork/pretrain_gpt.py.")
-    return _path(text, folder)
-
-
-def _workload(text: str, folder: Path) -> str:
-    return str(choice(*WORKLOADS).read(text, folder))
+    return _named_source(text) or read_path(text, folder)
 
 
 _DTYPE_ALIASES = {
@@ -221,14 +164,8 @@ _DTYPE_ALIASES = {
     "double": "fp64",
 }
 DTYPE = choice("auto", "bf16", "fp16", "fp32", "fp64", aliases=_DTYPE_ALIASES)
-WORKLOAD = Kind(_workload, choices=tuple(WORKLOADS))
 COUNT = whole(1, MAX_GRAPHS)
 FLAG = Kind(_flag, lambda value: str(value).lower(), choices=(False, True))
 FRACTION = Kind(_fraction, lambda value: repr(value) if value else "0")
 LAYERS = Kind(_layers, lambda counts: "+".join(map(str, counts)), has_ranges=True)
-RANK = Kind(_rank, has_ranges=True)
-ORDER = Kind(_order, _write_order, separator=";")
-COMMAND = Kind(_command, separator=None)
-ENTRY = Kind(_entry)
 GRAPH_SOURCE = Kind(_graph_source)
-MODEL = Kind(_model, choices=BUILT_IN_MODELS)

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.case import Case
 from ..sources.files import GraphSource
-from .machine import DEFAULT_DTYPES
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -44,12 +42,6 @@ class MemoryWatch:
 
 class Engine(ABC):
     device: torch.device
-
-    def dtype_name(self, case: Case) -> str:
-        return DEFAULT_DTYPES[self.device.type] if case.dtype == "auto" else case.dtype
-
-    def dtype(self, case: Case) -> torch.dtype:
-        return DTYPES[self.dtype_name(case)]
 
     @abstractmethod
     def graph_function(self, source: GraphSource) -> Callable[..., Any]:

@@ -7,8 +7,10 @@ import sys
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from .. import __version__
+from ..core.case import Case
 
 TE = "transformer_engine.pytorch"
 TE_PARTS = (
@@ -148,3 +150,9 @@ def _is_bare_wheel() -> bool:
         return not any(file.suffix == ".so" for file in metadata.files(TE_PARTS[0]) or ())
     except metadata.PackageNotFoundError:
         return True
+
+
+def settings_as_run(case: Case, device: str) -> dict[str, Any]:
+    """Return a case's settings, with the type that `auto` means on this kind of device."""
+    settings = case.settings()
+    return settings | ({"dtype": DEFAULT_DTYPES[device]} if settings["dtype"] == "auto" else {})

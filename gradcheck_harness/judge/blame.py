@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import get_args
 
-from ..core.failure import Failure, Mistake
+from ..core.failure import Mistake, WrongNumbers
 from ..core.results import AT_END, TensorRow
-from ..devices.engine import StrayWrite
+from ..core.wording import at
 from ..record.recorder import Remarks, Suspicion
 from ..record.recording import Recording
 from .compare import wide
@@ -48,27 +48,26 @@ def as_knock_on(row: TensorRow, blamed: int) -> TensorRow:
     return row._replace(diagnosis=f"knock-on: only rank {blamed}'s own gradients were wrong")
 
 
-def with_mistake(failure: Failure, graphed: Recording, steps: tuple[int, int]) -> Failure:
+def with_mistake(failure: WrongNumbers, graphed: Recording, steps: tuple[int, int]) -> WrongNumbers:
     """Name a mistake whose sign first showed just as the numbers parted.
 
     `steps` are the first to differ and the first to be wrong, which a tolerance sets apart.
     """
     remarks, timely = graphed.remarks[failure.rank], _timely(graphed, failure.rank, steps)
     fitting = [s for s in timely if _can_cause(s, failure, remarks)]
-    if not fitting and remarks.stray_write and remarks.stray_write.tensor:
-        return with_freed_tensor(replace(failure, mistake="freed tensor"), remarks.stray_write)
+    if not fitting and (write := remarks.stray_write) and write.tensor:
+        subject = f"{write.tensor}, which was freed{at(write.place)}"
+        return replace(failure, mistake="freed tensor", subject=subject, place=write.used_at)
     if not fitting:
         return failure
     found = min(fitting, key=lambda suspicion: get_args(Mistake).index(suspicion.mistake))
     return replace(
-        failure, mistake=found.mistake, subject=found.subject, place=found.place, text=found.line
+        failure,
+        mistake=found.mistake,
+        subject=found.subject,
+        place=found.place,
+        source_line=found.line,
     )
-
-
-def with_freed_tensor(failure: Failure, write: StrayWrite) -> Failure:
-    """Return the failure with the tensor that a graph used after it was freed, and both lines."""
-    freed = f", which was freed at {write.place}" if write.place else ", which has been freed"
-    return replace(failure, subject=write.tensor and write.tensor + freed, place=write.used_at)
 
 
 def _timely(graphed: Recording, rank: int, steps: tuple[int, int]) -> list[Suspicion]:
@@ -76,7 +75,7 @@ def _timely(graphed: Recording, rank: int, steps: tuple[int, int]) -> list[Suspi
     return [s for s in suspicions if steps[0] - _STEPS_TO_SHOW <= s.step <= steps[1]]
 
 
-def _can_cause(suspicion: Suspicion, failure: Failure, remarks: Remarks) -> bool:
+def _can_cause(suspicion: Suspicion, failure: WrongNumbers, remarks: Remarks) -> bool:
     if suspicion.mistake == "advanced buffer":
         attribute = failure.tensor.removesuffix(AT_END).rpartition(".")[2]
         return failure.tensor_kind == "state" and attribute in remarks.advanced_buffers

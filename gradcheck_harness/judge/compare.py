@@ -1,23 +1,29 @@
 """Comparing two runs, tensor by tensor. NaN never equals NaN, and None never equals zeros."""
 
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..core.failure import Failure
+from ..core.failure import NoReference
 from ..core.results import TensorRow
 from ..record.digest import Digest, unpacked
 from ..record.recorder import PAIRED_ROLES, Key
 from ..record.recording import Recording
 
-Rows = dict[Key, TensorRow]
-"""One step's tensors that are not exactly equal, in the order of their making."""
 _MAY_BE_INFINITE = ("state", "weight")  # on purpose, as an additive mask is
 _SAME_FORM_ONLY = ("optimizer", "copy", "loose", "replaced", "logged")
 """Another shape or type makes these another thing, such as a line that is run more often."""
 OF_THE_UPDATE = "the error is that of its update"
+
+
+class Difference(NamedTuple):
+    """One tensor that is not exactly equal in one step."""
+
+    key: Key
+    row: TensorRow
 
 
 def suspects(eager: Recording, other: Recording, step: int) -> dict[Key, TensorRow]:
@@ -74,17 +80,17 @@ def _unmeasured(step: int, key: Key, missing: bool, bad: bool) -> TensorRow:
     return row._replace(status="missing" if missing else "nan" if bad else "mismatch")
 
 
-def why_worthless(eager: Recording) -> Failure | None:
+def why_worthless(eager: Recording) -> NoReference | None:
     """Return why agreement with this run would prove nothing, or None."""
     idle = (step for step in eager.steps or [1] if not has_gradient(eager, step))
-    return first_not_finite(eager) or next((Failure("no reference", step=s) for s in idle), None)
+    return first_not_finite(eager) or next((NoReference(step=s) for s in idle), None)
 
 
-def first_not_finite(eager: Recording) -> Failure | None:
+def first_not_finite(eager: Recording) -> NoReference | None:
     for step in eager.steps:
         for key, digest in eager.digests(step).items():
             if digest and key.role != "later" and _is_bad(key, digest.peak):
-                return Failure("no reference", step=step, rank=key.rank, tensor=key.name)
+                return NoReference(step=step, rank=key.rank, not_finite=key.name)
     return None
 
 
@@ -98,11 +104,13 @@ def has_gradient(run: Recording, step: int) -> bool:
     return any(digest.peak for digest in gradients) and not any(map(_overflowed, gradients))
 
 
-def differences(eager: Recording, other: Recording, step: int, tolerance: float) -> Rows:
+def differences(
+    eager: Recording, other: Recording, step: int, tolerance: float
+) -> list[Difference]:
     """Measure the step's suspects. One stays wrong if the tensors at hand do not show it so:
     they may come from a second run, which need not go wrong in the same way."""
     if not (rows := suspects(eager, other, step)):
-        return rows
+        return []
     ours, theirs = eager.whole(step), other.whole(step)
     for key in rows:
         expected, later = ours.get(key), key._replace(role="later")
@@ -114,7 +122,8 @@ def differences(eager: Recording, other: Recording, step: int, tolerance: float)
         if later in theirs and (row is None or row.status == "ok"):
             row = compare(step, key, expected, theirs[later], tolerance) or row
         rows[key] = row or rows[key]
-    return _without_idle_starts(rows, eager.digests(step)) if step == 1 else rows
+    rows = _without_idle_starts(rows, eager.digests(step)) if step == 1 else rows
+    return [Difference(key, row) for key, row in rows.items()]
 
 
 def _with_update(
@@ -145,7 +154,7 @@ def _update(run: Recording, step: int, key: Key) -> Tensor | None:
     return wide(after) - wide(before)
 
 
-def _without_idle_starts(rows: Rows, eager: Container[Key]) -> Rows:
+def _without_idle_starts(rows: dict[Key, TensorRow], eager: Container[Key]) -> dict[Key, TensorRow]:
     """Drop state that differs before the first step to no effect, or that eager makes lazily."""
     felt = any(
         row.status != "ok"
@@ -156,14 +165,10 @@ def _without_idle_starts(rows: Rows, eager: Container[Key]) -> Rows:
     return {k: row for k, row in rows.items() if k.role != "initial" or (felt and k in eager)}
 
 
-def wrong_rows(
-    eager: Recording, other: Recording, tolerance: float, steps: Iterable[int] | None = None
-) -> Iterator[TensorRow]:
-    """Yield what is wrong in these steps or in all, measured where the tensors were kept."""
-    every = max(eager.steps, other.steps, key=len)
-    for step in every if steps is None else steps:
-        rows = differences(eager, other, step, tolerance)
-        yield from (row for row in rows.values() if row.status != "ok")
+def wrong_tensors(eager: Recording, other: Recording, tolerance: float) -> Iterator[Difference]:
+    """Yield what is wrong in the steps that both runs took, measured where tensors were kept."""
+    for step in min(eager.steps, other.steps, key=len):
+        yield from (d for d in differences(eager, other, step, tolerance) if d.row.status != "ok")
 
 
 def compare(

@@ -8,20 +8,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.failure import Failure, Symptom
+from ..core.failure import Symptom, WrongNumbers
 from ..core.results import TensorRow
+from ..core.wording import OVERWRITTEN, tensor_name
 from ..record.recorder import PAIRED_ROLES, Key
 from ..record.recording import Recording
 from .compare import compare, same_form, wide
 from .fit import constant_factor, whole_mix
-from .wording import OVERWRITTEN, tensor_name
 
 _LONG_SUM_ERROR = 1e-6  # in fp32, the order of a sum matters more than the last bit
 _MOST_PARTS = 256
 _TRAINED = ("param_grad", "weight")
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     symptom: Symptom
     text: str
 
@@ -37,15 +37,15 @@ class Evidence(NamedTuple):
     """The unit of rounding, or None for that of each tensor's type."""
 
 
-_OVERWRITTEN = Finding("overwritten", OVERWRITTEN)
-_UNEXPLAINED = Finding("wrong values", "unexplained")
-_NOT_MEASURED = Finding("wrong values", "its digest differs; too large to measure")
-_ERRATIC = Finding("erratic", "wrong in one graphed run and right in the next, as in a race")
+_OVERWRITTEN = Diagnosis("overwritten", OVERWRITTEN)
+_UNEXPLAINED = Diagnosis("wrong values", "unexplained")
+_NOT_MEASURED = Diagnosis("wrong values", "its digest differs; too large to measure")
+_ERRATIC = Diagnosis("erratic", "wrong in one graphed run and right in the next, as in a race")
 
 
 def diagnose(
     rows: Sequence[tuple[Key, TensorRow]], evidence: Evidence
-) -> tuple[Failure, list[TensorRow]]:
+) -> tuple[WrongNumbers, list[TensorRow]]:
     """Return the failure, and the rows with their diagnoses. They come in order of making."""
     reader = _Reader(evidence)
     wrong = [(key, row) for key, row in rows if row.status != "ok"]
@@ -56,7 +56,7 @@ def diagnose(
         if any(r.kind == "param_grad" for _, r in wrong if r.step == diverged)
         else "weights"
     )
-    findings: dict[TensorRow, Finding] = {}
+    diagnoses: dict[TensorRow, Diagnosis] = {}
     upstream: dict[tuple[int, int], TensorRow] = {}  # by step and rank: the first that fed others
     wrong_gradients = {(row.step, row.rank) for _, row in wrong if row.kind == "param_grad"}
     wrong_training = {row.step for _, row in wrong if row.kind in _TRAINED}
@@ -65,23 +65,25 @@ def diagnose(
         since = first_steps.setdefault((key.stem, key.rank), row.step)
         if row.step > diverged:
             text = f"knock-on: the {trained} of step {diverged} were wrong"
-            findings[row] = Finding("knock-on", text)
+            diagnoses[row] = Diagnosis("knock-on", text)
             continue
         if row.kind == "weight" and (row.step, row.rank) in wrong_gradients:
-            findings[row] = Finding("knock-on", "knock-on: this step's gradients were wrong")
+            diagnoses[row] = Diagnosis("knock-on", "knock-on: this step's gradients were wrong")
             continue
         if key.role in PAIRED_ROLES:
             is_state = row.kind != "weight"
             if is_state and row.step in wrong_training and row is not first:
-                findings[row] = Finding("knock-on", f"knock-on: this step's {trained} were wrong")
+                diagnoses[row] = Diagnosis(
+                    "knock-on", f"knock-on: this step's {trained} were wrong"
+                )
             elif since < row.step and key.role != "logged":
-                findings[row] = Finding("knock-on", f"knock-on: it was wrong at step {since}")
+                diagnoses[row] = Diagnosis("knock-on", f"knock-on: it was wrong at step {since}")
             else:
-                findings[row] = reader.explain(key, row, None)
+                diagnoses[row] = reader.explain(key, row, None)
             continue
-        findings[row] = reader.explain(key, row, upstream.get((row.step, row.rank)))
+        diagnoses[row] = reader.explain(key, row, upstream.get((row.step, row.rank)))
         feeds_others = row.kind in ("output", "input_grad") or key.role == "initial"
-        if feeds_others and findings[row] != _OVERWRITTEN:
+        if feeds_others and diagnoses[row] != _OVERWRITTEN:
             upstream.setdefault((row.step, row.rank), row)
 
     varying = evidence.asked.remarks[first.rank].varying_python
@@ -90,25 +92,24 @@ def diagnose(
     )
     if first.kind == "output" and variation:
         text = f"Python state or control flow was frozen at capture: {variation}"
-        findings[first] = Finding("frozen Python", text)
+        diagnoses[first] = Diagnosis("frozen Python", text)
     # Adding to a gradient that aliases a graph's buffer damages whatever lives there by then.
     aliased = (
         row
-        for row, finding in findings.items()
-        if row.kind == "param_grad" and finding.symptom == "overwritten"
+        for row, diagnosis in diagnoses.items()
+        if row.kind == "param_grad" and diagnosis.symptom == "overwritten"
     )
-    culprit = next(aliased, first) if findings[first].symptom == "wrong values" else first
-    failure = Failure(
-        "wrong numbers",
-        culprit.kind,
-        findings[culprit].symptom,
+    culprit = next(aliased, first) if diagnoses[first].symptom == "wrong values" else first
+    failure = WrongNumbers(
+        tensor_kind=culprit.kind,
+        symptom=diagnoses[culprit].symptom,
         step=culprit.step,
         rank=culprit.rank,
         tensor=culprit.tensor,
-        amount=sum(finding.symptom == "knock-on" for finding in findings.values()),
+        knock_on_effects=sum(diagnosis.symptom == "knock-on" for diagnosis in diagnoses.values()),
     )
     return failure, [
-        row._replace(diagnosis=findings[row].text) if row in findings else row for _, row in rows
+        row._replace(diagnosis=diagnoses[row].text) if row in diagnoses else row for _, row in rows
     ]
 
 
@@ -117,12 +118,12 @@ class _Reader:
         self._eager, self._graphed, self._asked = evidence[:3]
         self._overwritten, self._given_eps = cache(evidence.overwritten), evidence.eps
 
-    def explain(self, key: Key, row: TensorRow, upstream: TensorRow | None) -> Finding:
+    def explain(self, key: Key, row: TensorRow, upstream: TensorRow | None) -> Diagnosis:
         expected = self._eager.whole(row.step).get(key)
         graphed = self._graphed.whole(row.step)
         actual = graphed.get(key)
         if row.status == "missing":
-            return Finding("lost", "never produced")
+            return Diagnosis("lost", "never produced")
         is_paired = key.role in PAIRED_ROLES
         if (expected is None and actual is None) or (
             is_paired and (expected is None or actual is None)
@@ -132,20 +133,20 @@ class _Reader:
             later = graphed.get(key._replace(role="later"), actual)
             return _OVERWRITTEN if compare(row.step, key, expected, later, 0) else _ERRATIC
         if expected is None or actual is None:
-            return Finding("surplus", "produced only by the graph")
+            return Diagnosis("surplus", "produced only by the graph")
         if not same_form(expected, actual):
-            return Finding("wrong type", f"{actual.dtype} {list(actual.shape)} in the graph")
+            return Diagnosis("wrong type", f"{actual.dtype} {list(actual.shape)} in the graph")
         if key.role == "initial":
-            return Finding(
+            return Diagnosis(
                 "advanced", "a buffer that warm-up advanced; restore it in `after_capture`"
             )
         if key.role == "hook_calls":
             ours, theirs = next((a, b) for a, b in zip(expected, actual, strict=True) if a != b)
-            return Finding("hooks", f"an accumulation hook fired {theirs} times, not {ours}")
+            return Diagnosis("hooks", f"an accumulation hook fired {theirs} times, not {ours}")
         if key.role == "logged":
             index = int((actual - expected).abs().nan_to_num(math.inf).argmax())
             ours, theirs = _told_apart(float(expected[index]), float(actual[index]))
-            return Finding("wrong values", f"{theirs} with graphs against {ours} without")
+            return Diagnosis("wrong values", f"{theirs} with graphs against {ours} without")
 
         own_eps = torch.finfo(expected.dtype).eps if expected.is_floating_point() else 0.0
         self._eps = self._given_eps or own_eps
@@ -158,40 +159,45 @@ class _Reader:
         if row.kind == "param_grad" and (found is None or found.symptom != "lost"):
             remarks = self._overwritten(row.step).remarks[row.rank]
             if (row.step, row.tensor) in remarks.overwritten:
-                return Finding("overwritten", OVERWRITTEN + (f": {found.text}" if found else ""))
+                return Diagnosis("overwritten", OVERWRITTEN + (f": {found.text}" if found else ""))
         if found:
             return found
         if upstream:
-            return Finding("knock-on", f"knock-on: {tensor_name(upstream)} was already wrong")
+            return Diagnosis(
+                "knock-on",
+                f"knock-on: {tensor_name(upstream.tensor, upstream.kind)} was already wrong",
+            )
         return self._unexplained(row)
 
-    def _unexplained(self, row: TensorRow) -> Finding:
+    def _unexplained(self, row: TensorRow) -> Diagnosis:
         if row.diagnosis:
             return _UNEXPLAINED._replace(text=row.diagnosis)
         if row.rel_error is not None and row.rel_error <= max(self._eps, _LONG_SUM_ERROR):
             return _UNEXPLAINED._replace(text="a rounding-sized difference")
         return _UNEXPLAINED
 
-    def _update(self, key: Key, row: TensorRow, actual: Tensor, expected: Tensor) -> Finding:
+    def _update(self, key: Key, row: TensorRow, actual: Tensor, expected: Tensor) -> Diagnosis:
         """Explain a weight whose gradient was right."""
         for _, before in self._previous(key, row.step, len(actual)):
             if not (update := actual - before).any():
-                return Finding("lost", "not updated")
+                return Diagnosis("lost", "not updated")
             eps = self._eps * float(actual.norm() / update.norm())  # the weight is what is rounded
             if (factor := constant_factor(update, expected - before, eps)) is not None:
-                return Finding("scaled", f"its update is scaled by {factor:.{_digits(factor)}g}")
+                return Diagnosis("scaled", f"its update is scaled by {factor:.{_digits(factor)}g}")
         return self._unexplained(row)
 
-    def _fit(self, key: Key, step: int, actual: Tensor, expected: Tensor) -> Finding | None:
+    def _fit(self, key: Key, step: int, actual: Tensor, expected: Tensor) -> Diagnosis | None:
         shares = self._shares(key, step)
         own = shares or [expected]
         counts = whole_mix(actual, expected, own, self._eps)
         if counts and shares and (len(set(counts)) > 1 or counts[0] == 0):
             return _miscount(counts)
         if not actual.any():
-            return Finding("lost", "all zeros")
+            return Diagnosis("lost", "all zeros")
         if (factor := constant_factor(actual, expected, self._eps)) is not None:
-            return Finding("scaled", f"scaled by a constant factor of {factor:.{_digits(factor)}g}")
+            return Diagnosis(
+                "scaled", f"scaled by a constant factor of {factor:.{_digits(factor)}g}"
+            )
         for find in (self._previous, self._peers):
             if not (others := find(key, step, len(actual))):
                 continue
@@ -232,20 +238,20 @@ def _digits(factor: float) -> int:
     return max(4, 2 - math.floor(math.log10(abs(abs(factor) - 1) or 1)))
 
 
-def _mixed_in(key: Key, step: int, used: Sequence[str], with_own: bool) -> Finding:
+def _mixed_in(key: Key, step: int, used: Sequence[str], with_own: bool) -> Diagnosis:
     if used == [key.name]:
         how = "added to" if with_own else "in place of"
-        return Finding("stale", f"stale: the value of step {step - 1} {how} this step's")
+        return Diagnosis("stale", f"stale: the value of step {step - 1} {how} this step's")
     names = " and ".join(dict.fromkeys(used))
     noun = "another layer's gradient" if key.kind == "param_grad" else "another tensor's value"
-    return Finding("foreign", f"{'mixed with ' if with_own else ''}{noun}, that of {names}")
+    return Diagnosis("foreign", f"{'mixed with ' if with_own else ''}{noun}, that of {names}")
 
 
-def _miscount(counts: Sequence[int]) -> Finding:
+def _miscount(counts: Sequence[int]) -> Diagnosis:
     clauses = []
     for count in sorted(set(counts) - {1}):
         numbers = [str(number) for number, found in enumerate(counts, 1) if found == count]
         which = f"microbatch{'es' if len(numbers) > 1 else ''} {', '.join(numbers)}"
         times = "twice" if count == 2 else f"{count} times"
         clauses.append(f"lost {which}" if count == 0 else f"counted {which} {times}")
-    return Finding("lost" if set(counts) <= {0, 1} else "miscounted", " and ".join(clauses))
+    return Diagnosis("lost" if set(counts) <= {0, 1} else "miscounted", " and ".join(clauses))

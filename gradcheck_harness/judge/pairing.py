@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterator
 
 from ..core.gaps import Gap
 from ..core.results import LOGGED
+from ..core.wording import some_of
 from ..record.recorder import PAIRED_ROLES, Key
 from ..record.recording import Recording
-from ..workloads.script.wording import some_of
 from . import compare
 
 _OUTSIDE_MODULES = ("copy", "loose")
@@ -48,33 +48,27 @@ def used_by_one_run(eager: Recording, graphed: Recording) -> set[str]:
 
 def unrepeatable(eager: Recording, again: Recording, tolerance: float) -> set[str]:
     """Return the names of the state and the logged values that differ between two eager runs."""
-    steps = min(eager.steps, again.steps, key=len)
-    return {
-        key.stem
-        for step in steps
-        for key, row in compare.differences(eager, again, step, tolerance).items()
-        if key.role in PAIRED_ROLES and key.role != "final" and row.status != "ok"
-    }
+    wrong = compare.wrong_tensors(eager, again, tolerance)
+    return {key.stem for key, _ in wrong if key.role in PAIRED_ROLES - {"final"}}
 
 
-def gaps(
-    eager: Recording, graphed: Recording, unrepeated: Collection[str], tolerance: float
-) -> list[Gap]:
-    """Return a gap for each reason why something that training produces has no verdict."""
-    names: dict[Gap, dict[str, None]] = {_UNREPEATABLE: dict.fromkeys(sorted(unrepeated))}
+def unrepeatable_gaps(names: Collection[str]) -> list[Gap]:
+    """Return the gap for the tensors that were left out because two eager runs differ in them."""
+    return [_filled(_UNREPEATABLE, sorted(names))] if names else []
+
+
+def gaps(eager: Recording, graphed: Recording, tolerance: float) -> list[Gap]:
+    """Return a gap for each other reason why something that training produces has no verdict."""
+    names: dict[Gap, dict[str, None]] = {}
     for key, gap in (*_of_one_run(eager, graphed), *_by_step(eager, graphed, tolerance)):
-        if key.stem not in unrepeated:
-            names.setdefault(gap, {})[key.stem] = None
-    return [
-        Gap(gap.kind, gap.text.format(some_of(list(map(_in_words, found)))))
-        for gap, found in names.items()
-        if found
-    ]
+        names.setdefault(gap, {})[key.stem] = None
+    return [_filled(gap, found) for gap, found in names.items()]
 
 
 def _of_one_run(eager: Recording, graphed: Recording) -> Iterator[tuple[Key, Gap]]:
     """Yield the tensors that change in one run, and that the other run lacks or leaves alone."""
     ours, theirs = ({(key.stem, key.rank) for key in run.spans()} for run in (eager, graphed))
+    of_one_run = used_by_one_run(eager, graphed)
     for name, run, of_other in ("eager", eager, theirs), ("graphed", graphed, ours):
         for key in run.spans():
             if key.role not in PAIRED_ROLES - {"logged", "replaced"} or key.stem not in run.changed:
@@ -82,7 +76,7 @@ def _of_one_run(eager: Recording, graphed: Recording) -> Iterator[tuple[Key, Gap
             if (key.stem, key.rank) not in of_other:
                 if key.role != "loose":
                     yield key, _unpaired(f"Only the {name} run has {{}}.")
-            elif key.stem in eager.ignored and (key.role == "copy" or run is eager):
+            elif key.stem in of_one_run and (key.role == "copy" or run is eager):
                 yield key, _unpaired(f"Only the {name} run changes {{}}.")
 
 
@@ -126,5 +120,6 @@ def _is_missed(key: Key, step: int, graphed: Recording, eager_reads_it: bool) ->
     return step >= remarks.read_after_replay.get(key.name, math.inf) and not is_warm_up
 
 
-def _in_words(name: str) -> str:
-    return f"the values {name}" if name.startswith(LOGGED) else name
+def _filled(gap: Gap, names: Collection[str]) -> Gap:
+    words = [f"the values {name}" if name.startswith(LOGGED) else name for name in names]
+    return Gap(gap.kind, gap.text.format(some_of(words)))

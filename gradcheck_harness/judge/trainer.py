@@ -1,75 +1,127 @@
 """The seam between what trains and what judges."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, TypeVar
 
 from ..core.case import Case
-from ..core.failure import Run
+from ..core.failure import Failure, WrongNumbers
 from ..core.launch import Launch
+from ..core.reference import Run
 from ..core.results import CaseResult
 from ..devices.engine import Engine
-from ..record.recorder import Recorder, Request
+from ..record.recorder import Question, Request
 from ..record.recording import Recording
-from ..sources.files import GraphSource
-from .trial import Progress
+from . import compare
+from .compare import Difference
+
+Progress = Callable[[Run, int], None]
+"""It is called with 0 as each run starts, and then from time to time with the run's step."""
+CaseT = TypeVar("CaseT", bound=Case)
 
 
-class Workload:
-    """One per worker process. It is a `Loop` or a `Program`."""
+@dataclass(frozen=True)
+class Assignment:
+    """What a trainer is given with a case."""
+
+    source: Any
+    """The case's `GraphSource`, or None if it calls no graph.py."""
+    launch: Launch
+    progress: Progress
+
+
+class Trainer(ABC, Generic[CaseT]):
+    """The part of a workload that runs in a worker. A worker has one for all its cases.
+
+    Only `record` must be written. The defaults of the rest suit runs that are cheap and that
+    repeat themselves, and `process.command.trainer` has those for runs of someone else's program.
+    """
+
+    questions: ClassVar[frozenset[Question]] = frozenset()
+    """Those that its runs can answer."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self.assignment: Assignment
 
-    def ranks(self, case: Case) -> int:
-        """Return how many processes the worker forks for the case. Several find each other by
-        `RANK`, `WORLD_SIZE` and the `file://` address in `GRADCHECK_RENDEZVOUS`."""
-        return 1
+    @abstractmethod
+    def record(self, case: CaseT, run: Run, request: Request) -> Recording:
+        """Train once, and leave no process behind.
 
-    def fingerprint(self, case: Case) -> str:
+        Raise `Raised` if the run fails or hangs, and `Unsupported` if the case cannot run here.
+        """
+
+    def record_all(
+        self, runs: list[tuple[CaseT, Run]], request: Request
+    ) -> Generator[Recording, None, None]:
+        """Yield the recordings of several runs in their order. They may train side by side."""
+        return (self.record(case, run, request) for case, run in runs)
+
+    def begin(self, case: CaseT, assignment: Assignment) -> None:
+        """Prepare for a case, and forget what the runs of an earlier one have shown."""
+        self.assignment = assignment
+
+    def finish(self, result: CaseResult) -> CaseResult:
+        """Return the case's result, whatever its status, with anything that the trainer adds."""
+        return result
+
+    def first_request(self, case: CaseT) -> Request:
+        """Return what the first two runs keep. Digests cannot apply a tolerance."""
+        return Request(range(1, case.steps + 1) if case.tolerance else range(0))
+
+    def plan_repeat(
+        self, request: Request, runs: tuple[Recording, Recording], listed: list[int], first: int
+    ) -> tuple[Request, list[int]]:
+        """Return the request of the runs that measure a difference, and the steps to report.
+
+        `listed` are the steps that deserve rows, and `first` is the first wrong one.
+        """
+        return replace(request, whole=request.whole or listed, about=listed), listed
+
+    def why_incomparable(self, reference: Recording, graphed: Recording) -> Failure | None:
+        """Return why the two runs cannot be compared at all, or None."""
+        return None
+
+    def why_other_training(
+        self, reference: Recording, graphed: Recording, first: Difference
+    ) -> Failure | None:
+        """Return why the first difference is not due to graphs, or None."""
+        return None
+
+    def why_worthless(
+        self, reference: Recording, graphed: Recording, first: Difference | None
+    ) -> Failure | None:
+        """Return why a comparison with this reference proves nothing, or None."""
+        return compare.why_worthless(reference)
+
+    def rounding_unit(self, case: CaseT) -> float | None:
+        """Return the relative size of one rounding, or None for that of each tensor's type."""
+        return None
+
+    def explain(
+        self, failure: WrongNumbers, reference: Recording, graphed: Recording, first: Difference
+    ) -> WrongNumbers:
+        """Return the failure with whatever only this workload can tell of it."""
+        return failure
+
+    def describe_pass(
+        self, result: CaseResult, reference: Recording, graphed: Recording, reseeded: bool
+    ) -> CaseResult:
+        """Return a passing result with what was compared, and with the gaps in that."""
+        return result
+
+    def is_brief(self) -> bool:
+        """Return whether it is enough to know that the runs differ, without any further run."""
+        return False
+
+    def fingerprint(self, case: CaseT) -> str:
         """Find the case's `loaded_code`, and return its SHA-256 if it is the user's."""
         return ""
 
     def warm_up(self) -> None:
         """Pay what a first case would wait for. Capture nothing: the process must stay fresh."""
 
-    def reproducer(self, case: Case, source: GraphSource, result: CaseResult) -> str | None:
-        """Return a script that runs the case without the harness, and can show that result."""
+    def reproducer(self, case: CaseT, source: Any, result: CaseResult) -> str | None:
+        """Return a script that shows the result without the harness, if one can be written."""
         return None
-
-
-class Loop(Workload, ABC):
-    """Trains in the worker. tests/workloads/test_conformance.py holds each to these rules."""
-
-    @abstractmethod
-    def train(self, case: Case, source: GraphSource, graphs: bool, recorder: Recorder) -> None:
-        """Train rank `recorder.rank` for `case.steps` steps, or raise `Unsupported`.
-
-        The same arguments give the same numbers, whatever ran before and whatever the recorder
-        keeps or asks. Fewer steps give the first steps of more. Without graphs, neither the
-        source nor a graphing axis has any effect.
-        """
-
-
-class Program(Workload, ABC):
-    """Trains in processes of its own, and by rules of its own: the judge assumes none of them."""
-
-    @abstractmethod
-    def begin(self, case: Case, launch: Launch, source: GraphSource | None) -> None:
-        """Forget what the runs of an earlier case have shown."""
-
-    @abstractmethod
-    def with_files(self, result: CaseResult) -> CaseResult:
-        """Return the result with how files were protected, and what the runs tried to write."""
-
-    @abstractmethod
-    def record(
-        self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
-    ) -> Recording:
-        """Run it once and leave no process behind. Raise `Raised` if it fails or hangs."""
-
-    def record_both(
-        self, case: Case, launch: Launch, request: Request, progress: Progress
-    ) -> Generator[Recording, None, None]:
-        """Yield the eager run and then the graphed one. Closing it leaves no process behind."""
-        yield self.record(case, launch, "eager", request, progress)
-        yield self.record(case, launch, "graphed", request, progress)

@@ -1,98 +1,290 @@
-"""From two runs of a case to its verdict. Subclasses know how to get the runs."""
+"""The trial of a case: does its graphed run give the same numbers as its reference?"""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 from ..core.case import Case
-from ..core.failure import Failure, Run
+from ..core.errors import Unsupported
+from ..core.failure import Failure, FreedMemory, NoReplay, NoStep, Unstable, WrongNumbers
+from ..core.gaps import Gap
+from ..core.reference import GRAPHED, Run
 from ..core.results import CaseResult, TensorRow
-from ..record.recorder import Key
+from ..core.wording import on_rank, some_of
+from ..core.workload import failed, workload_of
+from ..record.exceptions import Raised
+from ..record.recorder import PAIRED_ROLES, Request
 from ..record.recording import Recording, compared_tensors
-from . import compare
+from . import alignment, blame, compare, pairing
+from .compare import Difference
+from .diagnosis import Evidence, diagnose
 from .listing import listed_steps
-from .wording import on_rank
+from .trainer import Trainer
 
-Progress = Callable[[Run, int], None]
-Rows = list[tuple[Key, TensorRow]]
+_MOST_SITES = 4  # Testing whether anything depends on the graphs of one site takes a run.
 
 
-class Trial(ABC):
-    def __init__(self, case: Case, progress: Progress) -> None:
-        self.case, self.progress = case, progress
+class Trial:
+    """It records both runs, and after a difference as many more as it takes to explain it."""
+
+    def __init__(self, trainer: Trainer[Any], case: Case, passed: CaseResult) -> None:
+        """`passed` is the case's result before anything is known of it."""
+        self._trainer, self._case, self._passed = trainer, case, passed
+        self._method = workload_of(case).reference(case)
+        self._request = trainer.first_request(case)
+        self._repeated_draw = ""
+        """The site of a graph whose replays repeat their random numbers."""
+        self._unrepeatable: set[str] = set()
+        self._reference: Recording
+        self._graphed: Recording
         self.poisoned = False
-        """Whether it left this process unfit for another case."""
+        """Whether a run has left this process unfit for another case."""
 
-    @abstractmethod
-    def judge(self, passed: CaseResult) -> CaseResult:
+    def judge(self) -> CaseResult:
         """Return the result, or raise `Raised` or `Unsupported`."""
+        self._reference, self._graphed = self._comparable_runs()
+        may_reseed = True
+        while first := self._first_wrong(self._reference, self._graphed):
+            if may_reseed and alignment.streams_differ(self._reference, self._graphed, first):
+                may_reseed = False
+                self._reseed()
+            elif result := self._verdict_on_difference(first):
+                return result
+        return self._verdict_on_equal_runs()
 
-    def steps_to_list(self, eager: Recording, graphed: Recording) -> list[int]:
-        steps, tolerance = max(eager.steps, graphed.steps, key=len), self.case.tolerance
-        by_step = (compare.differences(eager, graphed, step, tolerance) for step in steps)
-        return listed_steps(steps, chain.from_iterable(rows.values() for rows in by_step))
+    def _case_of(self, run: Run) -> Case:
+        return self._case if run.graphs else self._method.case_for(self._case)
 
-    def rows(self, eager: Recording, graphed: Recording, steps: Sequence[int]) -> Rows:
-        by_step = (compare.differences(eager, graphed, step, self.case.tolerance) for step in steps)
-        return [pair for found in by_step for pair in found.items()]
+    def _record(self, run: Run, request: Request, **changes: Any) -> Recording:
+        return self._trainer.record(self._case_of(run), run, replace(request, **changes))
 
-    def compared(
-        self,
-        result: CaseResult,
-        eager: Recording,
-        graphed: Recording,
-        listed: list[int],
-        rows: Rows,
-    ) -> CaseResult:
-        """Return the result with all that the two runs show, and no verdict yet."""
-        idle = {key[:3] for key in compare.suspects(eager, graphed, 1)} - {k[:3] for k, _ in rows}
-        tensors = compared_tensors(eager, graphed, {key for key, _ in rows})
-        ranks = len(graphed.remarks)
-        differences = [row for _, row in rows]
-        inexact = differences and all(row.status == "ok" for row in differences)
-        return replace(
-            result,
-            reason=f"Equal within the tolerance of {self.case.tolerance}, not exactly."
-            * bool(inexact),
+    def _ask(self, request: Request, **changes: Any) -> Recording | None:
+        """Run the graphs again for evidence. If that fails, the verdict stands without it."""
+        if changes["question"] in self._trainer.questions:
+            try:
+                return self._record(GRAPHED, request, **changes)
+            except (Raised, Unsupported):
+                self.poisoned = True
+        return None
+
+    def _comparable_runs(self) -> tuple[Recording, Recording]:
+        runs = [(self._case_of(run), run) for run in (self._method.run, GRAPHED)]
+        with closing(self._trainer.record_all(runs, self._request)) as recordings:
+            reference = next(recordings)
+            _require(None if reference.steps else NoStep(run=self._method.name), reference)
+            graphed = next(recordings)
+        _require(alignment.other_beginning(reference, graphed, GRAPHED), graphed)
+        _require(self._trainer.why_incomparable(reference, graphed), graphed)
+        if not (common := alignment.common_steps(reference, graphed)):
+            _require(alignment.other_steps(reference, graphed), graphed)
+        reference.end_at(common)
+        graphed.end_at(common)
+        reference.ignored = pairing.used_by_one_run(reference, graphed) | self._unrepeatable
+        return reference, graphed
+
+    def _reseed(self) -> None:
+        """Record both runs with a new seed at each step, unless that turns out to hide a fault."""
+        self._request = replace(self._request, reseed=True)
+        runs = self._comparable_runs()
+        if (site := alignment.repeated_draw(*runs)) and not self._first_wrong(*runs):
+            self._request, self._repeated_draw = replace(self._request, reseed=False), site
+        else:
+            self._reference, self._graphed = runs
+
+    def _first_wrong(self, reference: Recording, other: Recording) -> Difference | None:
+        return next(compare.wrong_tensors(reference, other, self._case.tolerance), None)
+
+    def _listed_steps(self) -> list[int]:
+        steps = self._reference.steps
+        return listed_steps(steps, (row for _, row in self._differences(steps)))
+
+    def _differences(self, steps: Sequence[int]) -> "chain[Difference]":
+        runs, tolerance = (self._reference, self._graphed), self._case.tolerance
+        return chain.from_iterable(compare.differences(*runs, step, tolerance) for step in steps)
+
+    def _compared(self, listed: list[int]) -> tuple[CaseResult, list[Difference]]:
+        """Return the result with all that the two runs show in these steps, but no verdict."""
+        reference, graphed, found = self._reference, self._graphed, list(self._differences(listed))
+        # State that differs before the first step, to no effect, was not really compared.
+        idle = {key[:3] for key in compare.suspects(reference, graphed, 1)}
+        idle -= {key[:3] for key, _ in found}
+        tensors = compared_tensors(reference, graphed, {key for key, _ in found})
+        rows, ranks = [row for _, row in found], len(graphed.remarks)
+        is_inexact = rows and all(row.status == "ok" for row in rows)
+        inexact = f"Equal within the tolerance of {self._case.tolerance}, not exactly."
+        result = replace(
+            self._passed,
+            reason=inexact if is_inexact else "",
             ranks=ranks,
             tensors=[t for t in tensors if (t.name, t.kind, t.rank) not in idle],
-            differences=differences,
-            listed_steps=listed if len(listed) < max(len(eager.steps), len(graphed.steps)) else [],
+            differences=rows,
+            listed_steps=listed if len(listed) < len(reference.steps) else [],
             replays={
                 on_rank(part, rank, ranks): count
                 for rank, remarks in enumerate(graphed.remarks)
                 for part, count in remarks.replays.items()
             },
         )
+        return result, found
+
+    def _verdict_on_equal_runs(self) -> CaseResult:
+        reference, graphed = self._reference, self._graphed
+        result, _ = self._compared(self._listed_steps())
+        if failure := (
+            alignment.other_steps(reference, graphed)
+            or self._trainer.why_worthless(reference, graphed, None)
+            or self._freed_memory()
+            or alignment.why_unproved(graphed)
+        ):
+            return failed(result, failure)
+        gaps = self._unrelated_graphs() + pairing.unrepeatable_gaps(self._unrepeatable)
+        result = self._trainer.describe_pass(result, reference, graphed, self._request.reseed)
+        ranks = [*reference.remarks, *graphed.remarks]
+        sentences = dict.fromkeys([result.reason, *(note for rank in ranks for note in rank.notes)])
+        result = replace(result, reason=" ".join(sentences).strip())
+        return result.with_gaps([*(gap for rank in ranks for gap in rank.gaps), *gaps])
+
+    def _freed_memory(self) -> Failure | None:
+        if not any(remarks.stray_write for remarks in self._graphed.remarks):
+            return None
+        traced = self._ask(Request(), question="frees") or self._graphed
+        writes = (
+            FreedMemory(rank=rank, **remarks.stray_write._asdict())
+            for recording in (traced, self._graphed)
+            for rank, remarks in enumerate(recording.remarks)
+            if remarks.stray_write
+        )
+        return next(writes)
+
+    def _unrelated_graphs(self) -> list[Gap]:
+        """Return a gap for each site whose graphs affect nothing. Raise if that holds for all."""
+        ranks = self._graphed.remarks
+        sites = list(dict.fromkeys(site for rank in ranks for site in rank.unproved_graphs))
+        tested, untested = sites[:_MOST_SITES], sites[_MOST_SITES:]
+        unrelated = [site for site in tested if not self._depends_on(site)]
+        if tested and unrelated == tested and not any(rank.any_graph_trains for rank in ranks):
+            _require(NoReplay(unrelated_site=unrelated[0]), self._graphed)
+        texts = [
+            f"Nothing that was compared depends on the graphs captured at {s}." for s in unrelated
+        ]
+        if untested:
+            texts.append(
+                f"Whether anything depends on the graphs of {some_of(untested)} was not tested."
+            )
+        return [Gap("unrelated graph", text) for text in texts]
+
+    def _depends_on(self, site: str) -> bool:
+        """Return whether the comparison notices it when the replays of these graphs do nothing."""
+        try:
+            without = self._record(GRAPHED, self._request, skipped_graphs=site)
+        except Raised:
+            return True
+        wrong = compare.wrong_tensors(self._reference, without, self._case.tolerance)
+        has_all_steps = len(without.steps) >= len(self._reference.steps)
+        return not has_all_steps or any(key.role != "loose" for key, _ in wrong)
+
+    def _verdict_on_difference(self, first: Difference) -> CaseResult | None:
+        """Return the verdict, or None if the first wrong value is one that no two runs share."""
+        runs, trainer = (self._reference, self._graphed), self._trainer
+        bare = replace(self._passed, ranks=len(self._graphed.remarks))
+        listed, row = self._listed_steps(), first.row
+        if failure := trainer.why_worthless(*runs, first) or self._only_freed_state(listed):
+            return failed(self._compared(listed)[0], failure)
+        if trainer.is_brief():
+            wrong = WrongNumbers(
+                tensor_kind=row.kind, symptom="wrong values", rank=row.rank, tensor=row.tensor
+            )
+            failure = trainer.why_other_training(*runs, first) or wrong
+            return failed(replace(bare, differences=[row]), failure)
+        request, listed = trainer.plan_repeat(self._request, runs, listed, row.step)
+        repeat = self._record(self._method.repeat, request, question="shares")
+        self._unrepeatable |= pairing.unrepeatable(self._reference, repeat, self._case.tolerance)
+        self._reference.ignored = {*self._reference.ignored, *self._unrepeatable}
+        if failure := self._instability(repeat, request):
+            return failed(self._compared(listed)[0] if self._request.whole else bare, failure)
+        if first.key.stem in self._unrepeatable and first.key.role in PAIRED_ROLES:
+            return None
+        if failure := trainer.why_other_training(*runs, first):
+            return failed(bare, failure)
+        return self._diagnosed(first, repeat, request, listed)
+
+    def _only_freed_state(self, listed: list[int]) -> Failure | None:
+        """Return the failure if all that differs is state whose memory a graph has written to."""
+        is_state = (key.role in ("initial", "attribute") for key, _ in self._differences(listed))
+        return self._freed_memory() if all(is_state) else None
+
+    def _instability(self, repeat: Recording, request: Request) -> Failure | None:
+        """Return the failure if the reference's second run differs from its first."""
+        reference, tolerance = self._reference, self._case.tolerance
+        lines = "; ".join(dict.fromkeys(line for rank in repeat.remarks for line in rank.unseeded))
+        if failure := alignment.other_beginning(reference, repeat, self._method.repeat):
+            return failure
+        if start := alignment.other_start(reference, repeat):
+            return Unstable(tensor=start.tensor, rank=start.rank, unseeded_lines=lines)
+        if not (first := self._first_wrong(reference, repeat)):
+            return None
+        if not self._request.whole:  # The first run kept no tensors to measure the drift by.
+            reference = self._record(self._method.repeat, request)
+            reference.ignored = self._reference.ignored
+        drift = [row for _, row in compare.wrong_tensors(reference, repeat, tolerance)]
+        drift = [row for row in drift if row.max_abs_error is not None or row.status != "mismatch"]
+        return Unstable(
+            step=first.row.step,
+            rank=first.row.rank,
+            tensor=first.row.tensor,
+            tensor_kind=first.row.kind,
+            first_drift=_largest_error([row for row in drift if row.step == first.row.step]),
+            largest_drift=_largest_error(drift),
+            unseeded_lines=lines,
+        )
+
+    def _diagnosed(
+        self, first: Difference, repeat: Recording, request: Request, listed: list[int]
+    ) -> CaseResult:
+        """Return the result of wrong numbers, with each tensor's diagnosis and any known cause."""
+        watched, step = self._ask(request, question="mistakes"), first.row.step
+        if not self._request.whole:  # Only digests were kept, so both runs lend their tensors.
+            watched = watched or self._record(GRAPHED, request)
+            self._reference = self._reference.with_tensors_of(repeat)
+            self._graphed = self._graphed.with_tensors_of(watched)
+        reference, graphed = self._reference, self._graphed
+        watched = watched or graphed
+        result, found = self._compared(listed)
+        rank, right_ranks = blame.first_rank(repeat, watched, result.wrong)
+        found.sort(key=lambda difference: (difference.row.step, difference.row.rank != rank))
+
+        def overwrites_in(step: int) -> Recording:
+            asked = self._ask(Request(about=[step], last_step=step), question="overwrites")
+            return asked or Recording(result.ranks)
+
+        unit = self._trainer.rounding_unit(self._case)
+        failure, rows = diagnose(found, Evidence(reference, graphed, repeat, overwrites_in, unit))
+        rows = [
+            blame.as_knock_on(row, rank) if row.rank in right_ranks and row.step == step else row
+            for row in rows
+        ]
+        failure = blame.with_mistake(failure, watched, (rows[0].step, step))
+        if self._repeated_draw:
+            failure = replace(failure, mistake="repeated draw", place=self._repeated_draw)
+        all_wrong = compare.wrong_tensors(reference, graphed, self._case.tolerance)
+        failure = replace(
+            failure,
+            only_state=all(row.kind in ("state", "output") for _, row in all_wrong),
+            other_draws=alignment.streams_differ(reference, graphed, first),
+        )
+        failure = self._trainer.explain(failure, reference, graphed, first)
+        return failed(replace(result, differences=rows), failure)
 
 
-def with_notes(result: CaseResult, *runs: Recording) -> CaseResult:
-    """Return a pass with the notes and the gaps that the ranks of these runs reported."""
-    ranks = [rank for run in runs for rank in run.remarks]
-    notes = [note for rank in ranks for note in rank.notes]
-    noted = replace(result, reason=" ".join(dict.fromkeys([result.reason, *notes])).strip())
-    return noted.with_gaps(gap for rank in ranks for gap in rank.gaps)
+def _require(failure: Failure | None, run: Recording) -> None:
+    """End the trial with the failure, if there is one, and with the last output of the run."""
+    if failure:
+        raise Raised(failure, run.output, len(run.remarks))
 
 
-def why_unproved(graphed: Recording) -> Failure | None:
-    """Two eager runs that agree are no verdict."""
-    if not any(remarks.replays.total() for remarks in graphed.remarks):
-        return Failure("no replay")
-    for rank, remarks in enumerate(graphed.remarks):
-        for part, calls in remarks.unreplayed.items():
-            return Failure("no replay", rank=rank, tensor=part, amount=calls)
-    return None
-
-
-def writes_astray(graphed: Recording) -> bool:
-    return any(remarks.stray_write for remarks in graphed.remarks)
-
-
-def unstable(first: TensorRow, drift: Sequence[TensorRow]) -> Failure:
-    """`first` is where two eager runs part, and `drift` all that was measured between two."""
-    sizes = [row.rel_error for row in drift if row.rel_error is not None]
-    largest = max(sizes) if sizes and len(sizes) == len(drift) else None
-    return Failure(
-        "unstable", step=first.step, rank=first.rank, tensor=first.tensor, amount=largest
-    )
+def _largest_error(rows: Sequence[TensorRow]) -> float | None:
+    """Return the largest relative error, or None if there is none or if one is not finite."""
+    sizes = [row.rel_error for row in rows if row.rel_error is not None]
+    return max(sizes) if sizes and len(sizes) == len(rows) else None

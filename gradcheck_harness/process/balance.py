@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..core.case import Case
 from ..core.errors import UsageError
-from ..core.estimates import cost
-from ..core.grid import Planned
+from ..core.expectation import Planned
+from ..core.workload import workload_of
 
 
 def batches(cases: Iterable[Case]) -> Iterator[list[Case]]:
@@ -14,8 +14,8 @@ def batches(cases: Iterable[Case]) -> Iterator[list[Case]]:
     groups: dict[int, list[Case]] = {}
     for case in cases:
         # The hash alone keeps this small; a collision would only put two batches together.
-        groups.setdefault(hash(case.eager_twin()), []).append(case)
-    yield from sorted(groups.values(), key=lambda group: cost(group[0]), reverse=True)
+        groups.setdefault(hash(workload_of(case).reference(case).case_for(case)), []).append(case)
+    yield from sorted(groups.values(), key=lambda group: group[0].cost, reverse=True)
 
 
 def parse_shard(text: str) -> tuple[int, int]:
@@ -29,7 +29,7 @@ def shard(planned: Sequence[Planned], index: int, count: int) -> list[Planned]:
     """Return one shard. Shards differ by one case at most, and little in time."""
     if count > len(planned):
         raise UsageError(f"{count} shards of {len(planned)} cases leave some empty. Use fewer.")
-    ranked = sorted(planned, key=lambda item: cost(item.case), reverse=True)
+    ranked = sorted(planned, key=lambda item: item.case.cost, reverse=True)
     # Dealt back and forth, so that no shard always gets the longest of a round.
     seats = index - 1, 2 * count - index
     mine = [item for rank, item in enumerate(ranked) if rank % (2 * count) in seats]

@@ -27,7 +27,7 @@ class Confirmer:
             return self._conclude(case, result)
         if result.status not in BAD or fresh:
             return [(case, result)], []
-        return self._triage((result.failure, case.graph_source, case.model), [(case, result)])
+        return self._triage((result.failure, case.source, case.value("model")), [(case, result)])
 
     def _conclude(self, case: Case, result: CaseResult) -> tuple[list[Outcome], list[Case]]:
         group, first, passed_once = self._on_trial.pop(case)

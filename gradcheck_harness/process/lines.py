@@ -5,7 +5,7 @@ from collections.abc import Collection
 from types import FrameType
 from typing import Any
 
-from ..core.failure import Run
+from ..core.reference import Run
 
 
 class LineWatch:
@@ -19,11 +19,12 @@ class LineWatch:
 
     def enter(self, run: Run) -> None:
         if self._wanted:
-            is_needed = run == "graphed" and not self._wanted <= self._seen
+            is_needed = run.graphs and not self._wanted <= self._seen
             sys.settrace(self._on_call if is_needed else None)
 
     def end(self) -> frozenset[int]:
-        self.enter("eager")
+        if self._wanted:
+            sys.settrace(None)
         return frozenset(self._seen)
 
     def _on_call(self, frame: FrameType, *_: object) -> Any:

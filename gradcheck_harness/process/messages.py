@@ -3,7 +3,7 @@
 from typing import Any, Literal, NamedTuple
 
 from ..core.case import Case
-from ..core.failure import Run
+from ..core.reference import Run
 
 IN_WORKER = "GRADCHECK_IN_WORKER"
 
@@ -26,17 +26,15 @@ class Ended(NamedTuple):
     pids: tuple[int, ...]
 
 
-class Job(NamedTuple):
+class Task(NamedTuple):
     """Work for a worker. All but `warm up` are answered with a `Reply`."""
 
-    task: Literal["check", "fingerprint", "reproducer", "run script", "warm up"]
-    workload: str
-    """`module:class`."""
+    action: Literal["check", "fingerprint", "reproducer", "run script", "warm up"]
     case: Case
     source: Any
     """A `GraphSource`, or None for a case that uses none."""
     extra: Any = None
-    """For the check of a program, its `Launch`; for a fingerprint, all cases whose models lie in
+    """For a check, its `Launch`; for a fingerprint, all cases whose models lie in
     one file; for a reproducer, the result to show; for a script, its path."""
     lines: frozenset[int] = frozenset()
     """For a check, the lines of the source to look out for."""

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ..core.case import Case
-from ..core.estimates import elements_per_step
 from ..core.limits import STEPS_IN_MEMORY
 from ..devices import machine
 from ..devices.machine import Gpu
@@ -20,7 +19,7 @@ def place_workers(
     cores = machine.usable_cores()
     if not gpus:
         return [None] * (jobs or cores), {}
-    sizes = (elements_per_step(case) * min(case.steps, STEPS_IN_MEMORY + 1) for case in cases)
+    sizes = (case.elements_per_step * min(case.steps, STEPS_IN_MEMORY + 1) for case in cases)
     need = _BYTES_PER_WORKER + _BYTES_PER_ELEMENT * max(sizes, default=0)
     turns = [gpus[(first_gpu + turn) % len(gpus)] for turn in range(len(gpus))]
     if jobs:

@@ -7,27 +7,25 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from ..core.case import Case
 from ..core.errors import UsageError, suggest
-from ..core.estimates import processes
 from ..core.ids import case_id
 from ..core.launch import Launch
 from ..core.limits import DEFAULT_TIMEOUT, MAX_JOBS
 from ..core.results import CaseResult, RunInfo
-from ..core.values import WORKLOADS
+from ..core.workload import failed, workload_of
 from ..devices import machine
-from ..judge.wording import failed
 from ..sources import files as sources
 from ..sources.statements import Statement
 from ..sources.surroundings import unused_changes
-from ..workloads.megatron.of_case import variables_to_import_with
 from .balance import batches
 from .confirm import Confirmer, Outcome
-from .messages import Job, Reply, Stepped
+from .messages import Reply, Stepped, Task
 from .placement import place_workers
 from .processes import ForkServer, ServerDied, Worker, fork_server
 from .spares import Spares
@@ -80,7 +78,6 @@ class Pool:
         self._in_place = in_place
         self._preload: tuple[str, ...] = ()
         self._variables: dict[str, str] = {}
-        self._needs_te = False
         self._models: dict[str, str] = {}
         self._unused: dict[str, list[str]] = {}
         self._orphaned: set[Case] = set()
@@ -110,29 +107,30 @@ class Pool:
 
     def prepare(self, cases: Sequence[Case]) -> RunInfo:
         """Fetch and load all that the cases name, so that bad input stops a run at its start."""
-        for name in dict.fromkeys(case.graph_source for case in cases if case.uses_graph_source):
-            self.source(name)
-        # A command imports what it likes. A function is spared the compiler, as optimizers need it.
-        self._needs_te |= bool(self.sources) or any(not case.command for case in cases)
-        preload = (machine.TE,) if self._needs_te else ("torch._dynamo",) if self._function else ()
-        variables = variables_to_import_with(cases)
+        for case in {case.source: case for case in cases}.values():
+            self.source_of(case)
+        workloads = list(dict.fromkeys(map(workload_of, cases)))
+        wanted = (w.preloaded_modules(self._function is not None) for w in workloads)
+        preload = tuple(dict.fromkeys(chain(self._preload, *wanted)))
+        variables = workloads[0].import_variables(cases) if len(workloads) == 1 else {}
         if not self._slots or (preload, variables) != (self._preload, self._variables):
             self.close()
             self._preload, self._variables = preload, variables
             self._server = fork_server(self._device, preload, variables)
-            # Commands may share ports and files, and each takes the whole machine.
-            jobs = self._jobs or (1 if any(case.command for case in cases) else None)
+            jobs = self._jobs or min(
+                filter(None, (w.default_jobs for w in workloads)), default=None
+            )
             places, room = place_workers(self._server.gpus, cases, jobs, self.first_gpu)
             self._slots = [_Slot(gpu) for gpu in places]
             self._spares = Spares(room, self._fork)
-        self._processes = sum(map(processes, cases))
+        self._processes = sum(case.processes for case in cases)
         by_file: dict[str, dict[str, Case]] = {}
         for case in (c for c in cases if c.loaded_code and c.loaded_code not in self._models):
             by_file.setdefault(case.loaded_code.rsplit(":", 1)[0], {})[case.loaded_code] = case
         for file, models in by_file.items():
             self.on_load(file)
-            job = self._job("fingerprint", next(iter(models.values())), list(models.values()))
-            self._models |= zip(models, self._ask(job, f"load the model {file}"), strict=True)
+            task = self._task("fingerprint", next(iter(models.values())), list(models.values()))
+            self._models |= zip(models, self._ask(task, f"load the model {file}"), strict=True)
         gpus = self._server.gpus
         return RunInfo(
             engine="cuda" if gpus else "cpu",
@@ -148,6 +146,10 @@ class Pool:
             self.sources[name] = sources.resolve(name, self._folder)
         return self.sources[name]
 
+    def source_of(self, case: Case) -> sources.GraphSource | None:
+        """Return the graph.py that a case calls, if any."""
+        return self.source(case.source) if case.source else None
+
     def unused_changes(self, source: str) -> list[str]:
         if source not in self._unused:
             self._unused[source] = unused_changes(source, self._folder)
@@ -155,7 +157,7 @@ class Pool:
 
     def results(self, cases: Iterable[Case], confirm: bool = True) -> dict[Case, CaseResult]:
         distinct = dict.fromkeys(cases)
-        self._processes = sum(map(processes, distinct))
+        self._processes = sum(case.processes for case in distinct)
         return dict(self.run(batches(distinct), confirm))
 
     def run(
@@ -175,7 +177,7 @@ class Pool:
                     return
                 final = []
                 for case, result, fresh in self._collect():
-                    trusted = fresh or not confirm or case.is_program  # whose processes are new
+                    trusted = fresh or not confirm or not workload_of(case).trains_in_worker
                     done, again = confirmer.review(case, result, trusted)
                     final += done
                     need_fresh += again
@@ -187,31 +189,33 @@ class Pool:
 
     def reproducer(self, case: Case, result: CaseResult) -> str | None:
         """Return a script that shows the result without the harness, if the workload has one."""
-        script: str | None = self._ask(self._job("reproducer", case, result), "write a script")
+        script: str | None = self._ask(self._task("reproducer", case, result), "write a script")
         return script
 
     def run_script(self, case: Case, path: Path) -> tuple[int, str]:
         """Run a reproducer in a fresh worker. Return its exit code and its last line."""
         try:
-            code, line = self._ask(self._job("run script", case, str(path)), "finish")
+            code, line = self._ask(self._task("run script", case, str(path)), "finish")
         except UsageError as crash:
             return 1, str(crash)
         return code, line
 
-    def _job(self, task: Any, case: Case, extra: object = None) -> Job:
-        source = self.source(case.graph_source) if case.uses_graph_source else None
-        if case.is_program and task == "check":
-            gpus, logs = tuple(gpu.id for gpu in self._server.gpus), self.logs(case)
-            extra = Launch(
-                *(dict(os.environ), gpus, self._timeout, logs, self._function),
-                in_place=self._in_place,
-                brief=self._brief,
-                imported_with=tuple(self._variables),
-                has_room_for_both=2 * self._processes <= self.jobs,
-            )
-        watched = () if case.is_program else self.unreached.get(case.graph_source, ())
+    def _task(self, action: Any, case: Case, extra: object = None) -> Task:
+        return Task(action, case, self.source_of(case), extra)
+
+    def _check_task(self, case: Case) -> Task:
+        gpus, logs = tuple(gpu.id for gpu in self._server.gpus), self.logs(case)
+        launch = Launch(
+            *(dict(os.environ), gpus, self._timeout, logs, self._function),
+            in_place=self._in_place,
+            brief=self._brief,
+            imported_with=tuple(self._variables),
+            has_room_for_both=2 * self._processes <= self.jobs,
+        )
+        is_traceable = case.source and workload_of(case).trains_in_worker
+        watched = self.unreached.get(str(case.source), ()) if is_traceable else ()
         lines = frozenset(line for statement in watched for line in statement.lines)
-        return Job(task, WORKLOADS[case.workload], case, source, extra, lines)
+        return self._task("check", case, launch)._replace(lines=lines)
 
     def _fork(self, gpu: machine.Gpu | None) -> Worker:
         with suppress(ServerDied):
@@ -219,10 +223,10 @@ class Pool:
         self._server, self._stopped = fork_server(self._device, self._preload, self._variables), []
         return Worker(self._server, gpu, self._folder)
 
-    def _ask(self, job: Job, purpose: str) -> Any:
-        """Have a job done in a process of its own."""
+    def _ask(self, task: Task, purpose: str) -> Any:
+        """Have a task done in a process of its own."""
         worker = self._fork(self._slots[0].gpu)
-        worker.send(job)
+        worker.send(task)
         deadline = time.monotonic() + max(self._timeout, DEFAULT_TIMEOUT)
         while not worker.channel.poll(_ROLL_CALL_SECONDS) and not worker.server.ended(worker.pid):
             if time.monotonic() > deadline:
@@ -251,25 +255,24 @@ class Pool:
         if not slot.queue or not self._has_room_for(slot.queue[0]):
             return
         case = slot.queue.popleft()
-        warm_up = self._job("warm up", case)
+        warm_up = self._task("warm up", case)
         worker = slot.worker or self._spares.take(slot.gpu, warm_up)
         self._start(slot, worker, case)
         # Not while any worker starts, since the driver makes contexts one after another.
-        if not any(s.running and s.worker and s.worker.jobs_sent == 1 for s in self._slots):
+        if not any(s.running and s.worker and s.worker.tasks_sent == 1 for s in self._slots):
             self._spares.refill(slot.gpu, warm_up)
 
     def _has_room_for(self, case: Case) -> bool:
         """Each rank takes the core and the memory of a worker."""
-        busy = sum(processes(slot.running) for slot in self._slots if slot.running)
-        return not busy or busy + processes(case) <= self.jobs
+        busy = sum(slot.running.processes for slot in self._slots if slot.running)
+        return not busy or busy + case.processes <= self.jobs
 
     def _start(self, slot: _Slot, worker: Worker | None, case: Case) -> None:
         slot.worker = worker or self._fork(slot.gpu)
-        start = _CUDA_START_SECONDS if slot.gpu and not slot.worker.jobs_sent else 0
-        # A program's worker times each of its runs.
-        seconds = math.inf if case.is_program else self._timeout + start
+        start = _CUDA_START_SECONDS if slot.gpu and not slot.worker.tasks_sent else 0
+        seconds = self._timeout + start if workload_of(case).trains_in_worker else math.inf
         slot.running, slot.deadline = case, time.monotonic() + seconds
-        slot.worker.send(self._job("check", case))
+        slot.worker.send(self._check_task(case))
 
     def _collect(self) -> Iterator[tuple[Case, CaseResult, bool]]:
         """Wait for answers or time-outs. Yield each with whether its process was fresh."""
@@ -297,18 +300,23 @@ class Pool:
                     self._orphaned.add(case)
                     self._start(slot, None, case)
                     continue
-                yield case, self._of_case(reply, case), worker.jobs_sent == 1
+                settings = machine.settings_as_run(case, "cuda" if self._server.gpus else "cpu")
+                yield (
+                    case,
+                    replace(reply, case=case_id(case), settings=settings),
+                    worker.tasks_sent == 1,
+                )
             elif reply.value is None:
                 self._retire(slot)
                 self._start(slot, None, case)
             else:
                 slot.running = None
                 if reply.lines and reply.value.status in ("pass", "fail"):
-                    left = self.unreached[case.graph_source]
+                    left = self.unreached[str(case.source)]
                     left[:] = (each for each in left if reply.lines.isdisjoint(each.lines))
-                if reply.poisoned or worker.jobs_sent >= _CASES_PER_WORKER:
+                if reply.poisoned or worker.tasks_sent >= _CASES_PER_WORKER:
                     self._retire(slot)
-                yield case, reply.value, worker.jobs_sent == 1
+                yield case, reply.value, worker.tasks_sent == 1
 
     def _receive(self, worker: Worker, timed_out: bool) -> Reply | Stepped | CaseResult:
         """Return the worker's message, or a result that says how it was lost."""
@@ -318,12 +326,6 @@ class Pool:
                 return message
         failure, output = worker.autopsy(self._timeout if timed_out else None)
         return failed(CaseResult("", "error", traceback=output), failure)
-
-    def _of_case(self, lost: CaseResult, case: Case) -> CaseResult:
-        settings = case.settings()
-        if settings["dtype"] == "auto":
-            settings["dtype"] = machine.DEFAULT_DTYPES["cuda" if self._server.gpus else "cpu"]
-        return replace(lost, case=case_id(case), settings=settings)
 
     def _retire(self, slot: _Slot) -> None:
         worker, slot.worker, slot.running = slot.worker, None, None

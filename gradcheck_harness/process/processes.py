@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import IO
 
 from ..core.errors import UsageError
-from ..core.failure import Failure, Run
+from ..core.failure import Crash, Failure, TimeOut
+from ..core.reference import Run
 from ..devices.machine import Gpu, numeric_environment
-from .messages import IN_WORKER, Ended, Fork, Job, Kill
+from .messages import IN_WORKER, Ended, Fork, Kill, Task
 
 _LOG_TAIL_BYTES = 4000
 # glibc would otherwise map and unmap every large tensor, and a third of the time goes to faults.
@@ -122,7 +123,7 @@ class Worker:
         self.server = server
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `stop`
         self.channel, theirs = Pipe()
-        self.jobs_sent = 0
+        self.tasks_sent = 0
         self.run: Run | None = None
         """The run that its case has reached."""
         environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": gpu.id} if gpu else {})
@@ -132,12 +133,12 @@ class Worker:
             self.pid = server.fork(request, theirs.fileno(), self._log.fileno())
             unless_forked.pop_all()
 
-    def send(self, job: Job) -> None:
-        self.jobs_sent += job.task != "warm up"
+    def send(self, task: Task) -> None:
+        self.tasks_sent += task.action != "warm up"
         self.run = None
         self._log.truncate(0)
         with suppress(OSError):  # a dead worker shows when its answer is read
-            self.channel.send(job)
+            self.channel.send(task)
 
     def stop(self) -> None:
         """Kill it without waiting: a GPU takes a second to let a process go."""
@@ -159,9 +160,10 @@ class Worker:
         self._close()
         frame = re.search(r'most recent call first\):\n\s+File "(.+)", line (\d+)', output)
         place = f"{Path(frame[1]).name}:{frame[2]}" if frame else ""
+        run = self.run.name if self.run else None
         if timed_out_after is not None:
-            return Failure("time-out", run=self.run, place=place, amount=timed_out_after), output
-        return Failure("crash", run=self.run, place=place, amount=code), output
+            return TimeOut(run=run, place=place, seconds=timed_out_after), output
+        return Crash(run=run, place=place, exit_code=code), output
 
 
 def _tail(log: IO[bytes]) -> str:

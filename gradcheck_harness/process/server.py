@@ -5,6 +5,7 @@ worker whenever the controller asks. It ends, with all its workers, when the con
 the socket closes, even by `kill -9`.
 """
 
+import ctypes
 import faulthandler
 import gc
 import os
@@ -20,9 +21,11 @@ from multiprocessing.reduction import recv_handle
 from typing import NoReturn
 
 from ..core.errors import UsageError
-from ..core.values import WORKLOADS
+from ..core.workload import all_workloads
 from ..devices.startup import load_engine
 from .messages import IN_WORKER, Ended, Fork, Kill
+
+_PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
@@ -36,8 +39,8 @@ def main() -> None:
         return
     from . import worker
 
-    for path in WORKLOADS.values():
-        pkgutil.resolve_name(path)  # so that no worker has to import it
+    for workload in all_workloads():
+        pkgutil.resolve_name(workload.trainer)  # so that no worker has to import it
 
     serve = partial(worker.serve, make_engine)
     gc.freeze()  # collections in workers then skip the millions of objects made by the imports
@@ -78,11 +81,10 @@ def _kill(request: Kill, children: set[int]) -> list[int]:
 def _become_worker(
     request: Fork, channel: Connection, log: int, serve: Callable[[Connection], None]
 ) -> NoReturn:
-    from .ranks import die_with_parent
-
     try:
         os.setpgid(0, 0)
-        die_with_parent()
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.dup2(log, 1)
         os.dup2(log, 2)
         faulthandler.register(signal.SIGUSR1)  # lets the controller ask where a case hangs

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 
 from ..devices.machine import Gpu
-from .messages import Job
+from .messages import Task
 from .processes import Worker
 
 
@@ -20,12 +20,12 @@ class Spares:
         self._ready: defaultdict[Gpu, deque[Worker]] = defaultdict(deque)
         self._used: Counter[Gpu] = Counter()
 
-    def refill(self, gpu: Gpu | None, warm_up: Job) -> None:
+    def refill(self, gpu: Gpu | None, warm_up: Task) -> None:
         while gpu and len(self._ready[gpu]) < min(1 + self._used[gpu], self._room[gpu]):
             self._ready[gpu].append(worker := self._start(gpu))
             worker.send(warm_up)
 
-    def take(self, gpu: Gpu | None, warm_up: Job) -> Worker | None:
+    def take(self, gpu: Gpu | None, warm_up: Task) -> Worker | None:
         """Return the spare that has had longest to get ready, if there is one."""
         if not gpu or not self._ready[gpu]:
             return None

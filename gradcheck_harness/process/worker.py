@@ -8,17 +8,18 @@ from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from functools import cache
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 
 from ..core.errors import UsageError
-from ..core.failure import Run
+from ..core.reference import Run
+from ..core.workload import workload_of
 from ..devices.engine import Engine
-from ..judge.checker import Checker
-from ..judge.trainer import Workload
+from ..judge.checker import check
+from ..judge.trainer import Assignment, Trainer
 from .lines import LineWatch
-from .messages import Job, Reply, Stepped
-from .ranks import run_ranks
+from .messages import Reply, Stepped, Task
 
 
 def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
@@ -26,34 +27,37 @@ def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
         watch.enter(run)
         channel.send(Stepped(run, step))
 
+    gc.disable()  # Before TE 2.7, a collection during capture could free a graph and break it.
     engine, watch = make_engine(), LineWatch()
-    checker = Checker(run_ranks, progress)
-    load: Callable[[str], Workload] = cache(lambda path: pkgutil.resolve_name(path)(engine))
+    load: Callable[[str], Trainer[Any]] = cache(lambda path: pkgutil.resolve_name(path)(engine))
     while True:
-        job: Job = channel.recv()
-        workload = load(job.workload)
-        if job.task == "warm up":
-            with suppress(Exception):  # a case will meet the same, and report it
-                workload.warm_up()
-        elif job.task != "check":
-            channel.send(Reply(_answer(workload, job)))
-        elif (job.extra or workload.ranks(job.case) > 1) and torch.cuda.is_initialized():
-            channel.send(Reply(None))  # ranks and programs are forked, which CUDA does not survive
+        task: Task = channel.recv()
+        workload = workload_of(task.case)
+        trainer = load(workload.trainer)
+        if task.action == "warm up":
+            with suppress(Exception):  # A case will meet the same error, and report it.
+                trainer.warm_up()
+        elif task.action != "check":
+            channel.send(Reply(_answer(trainer, task)))
+        elif not workload.trains_in_worker and torch.cuda.is_initialized():
+            channel.send(Reply(None))  # Its runs are forked, which CUDA does not survive.
         else:
-            watch.begin(job.source.origin if job.lines else "", job.lines)
-            result = checker.check(workload, job.case, job.source, job.extra)
-            channel.send(Reply(result, checker.poisoned, watch.end()))
+            watch.begin(task.source.origin if task.lines else "", task.lines)
+            result, poisoned = check(
+                trainer, task.case, Assignment(task.source, task.extra, progress)
+            )
+            channel.send(Reply(result, poisoned, watch.end()))
         gc.collect()
         engine.release_memory()
 
 
-def _answer(workload: Workload, job: Job) -> object:
+def _answer(trainer: Trainer[Any], task: Task) -> object:
     try:
-        if job.task == "reproducer":
-            return workload.reproducer(job.case, job.source, job.extra)
-        if job.task == "run script":
-            return _run_script(job.extra)
-        return list(map(workload.fingerprint, job.extra))
+        if task.action == "reproducer":
+            return trainer.reproducer(task.case, task.source, task.extra)
+        if task.action == "run script":
+            return _run_script(task.extra)
+        return list(map(trainer.fingerprint, task.extra))
     except UsageError as error:
         return error
 

@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 
 from ..core.errors import UsageError
-from ..core.failure import Failure, Run
+from ..core.failure import Exceptional, Failure, HostRead, NotEmulated, Unusable
 from ..core.redaction import redact
+from ..core.reference import Run
 from ..devices.emulation.errors import EmulationGap, Refused
 
 _HOST_READ = ("not permitted when stream is capturing", "Cannot copy between CPU and CUDA")
@@ -62,7 +63,7 @@ def as_data(error: BaseException, run: Run, tested_file: str = "", rank: int = 0
     trace, outer = "".join(traceback.format_exception(error)), error.__traceback__
     error = root_cause(error)
     if isinstance(error, UsageError):
-        return Raised(Failure("usage", run=run, rank=rank, text=str(error)), trace)
+        return Raised(Unusable(run=run.name, rank=rank, message=str(error)), trace)
     frames = traceback.extract_tb(error.__traceback__)
     # A cause that a library has caught holds none of its callers' frames.
     stack = [*traceback.extract_tb(outer), *frames]
@@ -71,14 +72,14 @@ def as_data(error: BaseException, run: Run, tested_file: str = "", rank: int = 0
     place = f"{Path(frame.filename).name}:{frame.lineno}"
     message = redact(str(error)).strip().partition("\n")[0][:400] or frame.line or ""
     if isinstance(error, EmulationGap):
-        failure = Failure("emulation gap", text=message)
+        failure: Failure = NotEmulated(feature=message)
     elif frames[-1].filename.startswith(_EMULATION) and not isinstance(
         error, Refused | AttributeError
     ):
-        failure = Failure("emulation gap", text=f"what raised {type(error).__name__} ({message})")
+        failure = NotEmulated(feature=f"what raised {type(error).__name__} ({message})")
     # CUDA's errors are all of one class, so only their words tell them apart.
     elif any(text in message for text in _HOST_READ):
-        failure = Failure("host read", run=run, text=frame.line or "")
+        failure = HostRead(run=run.name, source_line=frame.line or "")
     else:
-        failure = Failure("raised", run=run, exception=type(error).__name__, text=message)
+        failure = Exceptional(run=run.name, exception=type(error).__name__, message=message)
     return Raised(replace(failure, rank=rank, place=place), trace)

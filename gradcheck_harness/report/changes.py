@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from ..core.case import Case
 from ..core.gaps import Gap, distinct
 from ..core.results import CaseResult, ExitCode, RunInfo
-from ..workloads.script.wording import counted, some_of
+from ..core.wording import counted, some_of
+from ..core.workload import fails_alike
 
 Change = Literal["new", "changed", "fixed", "same", "unchecked"]
 CHANGES: tuple[Change, ...] = ("new", "changed", "fixed", "same", "unchecked")
@@ -36,7 +37,7 @@ class Pair(NamedTuple):
             return "unchecked"
         if is_broken(base) != is_broken(head):
             return "new" if is_broken(head) else "fixed"
-        return "same" if base.fails_like(head) and base.spoils_like(head) else "changed"
+        return "same" if fails_alike(base, head) and base.spoils_like(head) else "changed"
 
 
 def _why_no_verdict(pair: Pair) -> str:
@@ -93,7 +94,9 @@ class Difference:
 
     @property
     def had_fp8(self) -> bool:
-        return any(pair.case.quantized and has_verdict(pair.head) for pair in self.pairs)
+        return any(
+            pair.case.value("recipe") != "none" and has_verdict(pair.head) for pair in self.pairs
+        )
 
     @property
     def lacks_fp8(self) -> bool:

@@ -4,14 +4,14 @@ import json
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from io import StringIO
 from typing import NamedTuple
 
 from ..core.ids import case_id
 from ..core.redaction import redacted
 from ..core.results import ExitCode
-from ..workloads.script.wording import counted
+from ..core.wording import counted
 from .changes import CHANGES, Difference, Example, SourceLine
 from .text import bullets, fenced, markdown
 
@@ -122,7 +122,7 @@ def _examples(examples: Sequence[Example], engine: str) -> list[Block]:
     found = []
     for case, result, count, known in examples[:_SHOWN_KINDS]:
         reason = f"{counted(count, 'case')}, such as: {result.reason.rstrip('. ')}. {known}"
-        plain, source = case_id(replace(case, graph_source="installed")), case.graph_source
+        plain, source = case_id(case.with_source("installed")), str(case.source)
         words = "--device", engine, "--graph-source", source, "--case", plain
         command = f"gradcheck verify {shlex.join(words)}"
         found += [Block("text", [reason.strip()]), Block("sh", [command])]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..core.case import AXES
+from ..core.catalog import all_axes
 
 _MOST_TERMS = 3  # a longer condition tells less than the table does
 _MOST_ATOMS = 4
@@ -56,7 +56,7 @@ def _term(atoms: Sequence[_Atom], inside: int, outside: int, wanted: int) -> lis
 
 def _atoms(name: str, column: Sequence[Any]) -> Iterator[_Atom]:
     values = [value for value in dict.fromkeys(column) if value is not None]
-    if name in AXES and (split := AXES[name].kind.parts):
+    if name in all_axes() and (split := all_axes()[name].kind.parts):
         parts = {value: split(value or "") for value in dict.fromkeys(column)}
         for part in dict.fromkeys(part for found in parts.values() for part in found):
             has = _bits([part in parts[value] for value in column])

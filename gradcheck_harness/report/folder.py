@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UsageError
+from ..core.reference import GRAPHED
 from ..core.results import CaseResult, RunInfo
+from ..core.workload import all_workloads
 from .files import REPORT_FILES, write_reports, write_run_json
 from .journal import JOURNAL, Journal
 from .summary import Summary
@@ -92,7 +94,10 @@ class OutputFolder:
 
     def _logs(self) -> list[Path]:
         logs = (self.path / LOGS).rglob("*.log")
-        return [log for log in logs if re.fullmatch(r"\d+-(eager|graphed|second-eager)", log.stem)]
+        references = [r for workload in all_workloads() for r in workload.references]
+        runs = [GRAPHED, *(run for r in references for run in (r.run, r.repeat))]
+        names = "|".join(re.escape(run.name.replace(" ", "-")) for run in runs)
+        return [log for log in logs if re.fullmatch(rf"\d+-({names})", log.stem)]
 
     def logs(self, case: str) -> Path:
         """Return the folder for a command's output. Among several, each is known by its id."""

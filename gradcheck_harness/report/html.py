@@ -8,12 +8,13 @@ from typing import IO, Any
 
 import jinja2
 
-from ..core.case import AXES
+from ..core.catalog import all_axes
 from ..core.errors import UsageError
 from ..core.ids import parse_id
 from ..core.results import TROUBLE, WORST_FIRST, CaseResult, RunInfo, TensorRow
+from ..core.wording import verify_command
 from .summary import Summary
-from .text import label, printable, rerun_command, verify_command
+from .text import label, printable, rerun_command, title
 
 _DATA_MARK = "__CASES__"
 
@@ -28,17 +29,15 @@ class PageData:
     def line(self, result: CaseResult) -> str:
         order: tuple[float, ...] = ()
         with suppress(UsageError):  # an id with an axis from a later release
-            order = () if result.is_program else parse_id(result.case).full_order()
+            order = (parse_id(result.case).pass_order() if result.cell else None) or ()
         tensors = [
             (label(t.name, t.kind, t.rank, result.ranks), *t[1:3], t.first_step)
             for t in result.tensors
         ]
         texts: tuple[str, ...] = result.reason, result.cause, result.expected, result.traceback
-        texts += (
-            ("", "") if result.has_counts else (result.title, rerun_command(result, self._info))
-        )
+        texts += ("", "") if result.cell else (title(result), rerun_command(result, self._info))
         parts = *map(printable, texts), order, tensors, list(result.steps), result.replays
-        settings = [result.settings.get(name) for name in AXES]
+        settings = [result.settings.get(name) for name in all_axes()]
         shared = list(map(self._share, parts))
         return _json([result.case, result.status, settings, self._rows(result), *shared]) + ",\n"
 
@@ -63,7 +62,7 @@ class PageData:
         page = templates.get_template("report.html").render(summary=summary, data=_DATA_MARK)
         head, _, tail = page.rpartition(_DATA_MARK)
         constants = {
-            "axes": list(AXES),
+            "axes": list(all_axes()),
             "worstFirst": WORST_FIRST,
             "trouble": TROUBLE,
             "command": verify_command(summary.info),

@@ -1,7 +1,16 @@
 """summary.md, for a CI job's summary page."""
 
 from .summary import SHOWN_TENSORS, Summary
-from .text import bullets, fenced, first_few, last_output, markdown, rerun_command, tensor_lines
+from .text import (
+    bullets,
+    fenced,
+    first_few,
+    last_output,
+    markdown,
+    rerun_command,
+    tensor_lines,
+    title,
+)
 
 _SHOWN_NOTES = 30
 
@@ -19,7 +28,7 @@ def render(summary: Summary) -> str:
     if rows:
         blocks.append("\n".join(_row(row) for row in (header, ["---"] * len(header), *rows)))
     for result in summary.troubles:
-        blocks += [f"## {result.status.upper()} {markdown(result.title)}", markdown(result.reason)]
+        blocks += [f"## {result.status.upper()} {markdown(title(result))}", markdown(result.reason)]
         if lines := tensor_lines(result, SHOWN_TENSORS):
             blocks.append(bullets(lines))
         for text, language in (last_output(result), "text"), (rerun_command(result, info), "sh"):

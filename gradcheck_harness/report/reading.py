@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ..core.errors import UsageError
-from ..core.failure import Failure, TensorKind
+from ..core.failure import TensorKind, failure_from_cause
 from ..core.ids import parse_id
 from ..core.results import CaseResult, Compared, Status, TensorRow, TensorStatus
 from ..core.text import decode
@@ -65,7 +65,7 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
         results.append(
             replace(
                 result,
-                failure=Failure.from_cause(cells.text("cause")),
+                failure=failure_from_cause(cells.text("cause")),
                 tensors=[
                     Compared(name, kind, last, rank, first)
                     for (name, kind, rank), (first, last) in tensors[case].items()

@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ..core.case import AXES, COUNTS
+from ..core.catalog import all_axes
+from ..core.failure import WrongNumbers
 from ..core.gaps import Gap, distinct
 from ..core.results import TROUBLE, WORST_FIRST, CaseResult, ExitCode, RunInfo, Status, exit_code
 from .condition import failure_condition
@@ -42,8 +43,8 @@ class Summary:
         self._gaps_of_cases |= dict.fromkeys(result.gaps)
         self.file_protection = result.file_protection or self.file_protection
         self.attempted_writes |= result.attempted_writes
-        if result.has_counts:
-            self._cells[tuple(result.settings[name] for name in COUNTS)][status] += 1
+        if result.cell:
+            self._cells[result.cell][status] += 1
         if status in TROUBLE:
             if len(self.troubles) < SHOWN_FAILURES:
                 worst = result.worst_parameters(SHOWN_TENSORS)
@@ -52,10 +53,10 @@ class Summary:
             self.notes[status, result.expected] += 1
         elif (note := self._without_gaps(result)) or status == "skipped":
             self.notes[status, note] += 1
-        if result.failure and result.failure.kind != "wrong numbers":
+        if result.failure and not isinstance(result.failure, WrongNumbers):
             self._without_verdict += 1
-        elif status != "skipped" and result.has_counts:
-            values = ((name, result.settings.get(name)) for name in AXES)
+        elif status != "skipped" and result.cell:
+            values = ((name, result.settings.get(name)) for name in all_axes())
             self._settings.append(tuple(self._shared.setdefault(pair, pair[1]) for pair in values))
             self._failed.append(status in ("fail", "xfail"))
 
@@ -116,7 +117,7 @@ class Summary:
 
     @cached_property
     def condition(self) -> str | None:
-        found = failure_condition(list(AXES), self._settings, self._failed)
+        found = failure_condition(list(all_axes()), self._settings, self._failed)
         if not found or not self.counts["fail"]:
             return None
         unknown = f" That leaves aside {self._without_verdict} without a verdict on their numbers."

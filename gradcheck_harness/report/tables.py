@@ -5,12 +5,12 @@ from typing import IO, Any
 
 import pandas
 
-from ..core.case import AXES
+from ..core.catalog import all_axes
 from ..core.results import CaseResult, TensorRow, severity
 from .text import spreadsheet_safe
 
 CASE_COLUMNS = (
-    *("case", "status", "reason", *AXES),
+    *("case", "status", "reason", *all_axes()),
     *("tensors", "mismatch", "nan", "missing", "max_abs_error", "rel_error", "worst_tensor"),
     *("cause", "expected", "seconds", "replays"),
 )
@@ -26,7 +26,7 @@ def case_row(result: CaseResult) -> tuple[Any, ...]:
     measured = bool(result.tensors) and all(row.max_abs_error is not None for row in rows)
     return (
         *(result.case, result.status, result.reason),
-        *(result.settings.get(name) for name in AXES),
+        *(result.settings.get(name) for name in all_axes()),
         result.row_count,
         *(statuses.count(status) for status in ("mismatch", "nan", "missing")),
         max((row.max_abs_error or 0.0 for row in rows), default=0.0) if measured else None,

@@ -1,23 +1,14 @@
 """Wording that all views share, and the escapes that keep foreign text mere text."""
 
 import re
-import shlex
-import zlib
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
-from ..core.case import AXES, flag_name
 from ..core.redaction import redact
 from ..core.results import CaseResult, RunInfo, TensorRow
-from ..judge.wording import on_rank
+from ..core.wording import on_rank
+from ..core.workload import workload_of
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-_RUN_FLAGS = {
-    "--eager": "eager_command",
-    "--steps": "steps",
-    "--seed": "seed",
-    "--tolerance": "tolerance",
-}
 _OUTPUT_LINES = 15
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "'")
 
@@ -54,38 +45,14 @@ def fenced(text: str, language: str = "") -> str:
     return f"{fence}{language}\n{printable(text).rstrip()}\n{fence}"
 
 
+def title(result: CaseResult) -> str:
+    """Return what a case is called in messages."""
+    return workload_of(result).title(result.case, result.settings)
+
+
 def rerun_command(result: CaseResult, info: RunInfo) -> str:
-    """Its reports get a folder of their own, so that they replace none that is being read."""
-    if result.has_counts:
-        return verify_command(info) + shlex.quote(result.case)
-    if result.is_job:
-        given = [
-            f"{flag_name(name)}={value}"
-            for name, axis in AXES.items()
-            if (value := result.settings[name]) not in (None, axis.default_for("megatron"))
-            and name != "workload"
-        ]
-        return f"gradcheck verify {_rerun_flags(info)} {shlex.join(given)}"
-    if info.settings.get("function"):
-        return ""
-    values = {flag: result.settings[name] for flag, name in _RUN_FLAGS.items()}
-    given = [word for flag, value in values.items() if value for word in (flag, str(value))]
-    given += ["--in-place"] if result.file_protection == "none" else []
-    words = ["sh", "-c", result.command]
-    with suppress(ValueError):
-        if shlex.join(shlex.split(result.command)) == result.command:  # it asks nothing of a shell
-            words = shlex.split(result.command)
-    return f"gradcheck run {_rerun_flags(info)} {shlex.join([*given, '--', *words])}"
-
-
-def verify_command(info: RunInfo) -> str:
-    """Return the start of a command that a case's id completes."""
-    return f"gradcheck verify {_rerun_flags(info)} --case "
-
-
-def _rerun_flags(info: RunInfo) -> str:
-    run = zlib.crc32(info.provenance.encode(errors="replace"))
-    return f"--out reports/rerun-{run:08x} --device {info.engine}"
+    """Return the command that checks a case again, or nothing if there is none."""
+    return workload_of(result).rerun_command(result, info)
 
 
 def error_size(row: TensorRow) -> str:
@@ -109,13 +76,13 @@ def tensor_lines(result: CaseResult, most: int) -> list[str]:
 
 def last_output(result: CaseResult) -> str:
     """Return the end of what a program printed, if it ended in an error."""
-    lines = result.traceback.strip().splitlines() if result.is_program else []
+    lines = [] if workload_of(result).trains_in_worker else result.traceback.strip().splitlines()
     return "\n".join(lines[-_OUTPUT_LINES:])
 
 
 def failure_message(result: CaseResult, info: RunInfo, most: int = 5) -> str:
     """Return all that is needed to understand one bad result. It ends with the line to paste."""
-    lines = [f"{result.status.upper()} {result.title}", f"  {result.reason}"]
+    lines = [f"{result.status.upper()} {title(result)}", f"  {result.reason}"]
     lines += [f"    {line}" for line in tensor_lines(result, most) if result.status != "unstable"]
     if output := last_output(result):
         lines += ["  Its last output:", *(f"    | {line}" for line in output.splitlines())]

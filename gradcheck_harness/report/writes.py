@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..workloads.script.wording import some_of
+from ..core.wording import some_of
 
 _PROTECTIONS = {
     "overlay": "Files were protected by a private overlay mount, which covers every program.",

@@ -1,7 +1,6 @@
 """Running one case over releases or commits: all of them, or by halving where they are many."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -102,7 +101,7 @@ def bisect(
     while wanted:
         digests = {index: fetch(versions[labels[index]]) for index in wanted}
         cases = {
-            digest: replace(case, graph_source=versions[labels[index]])
+            digest: case.with_source(versions[labels[index]])
             for index, digest in digests.items()
             if isinstance(digest, str) and digest not in results
         }

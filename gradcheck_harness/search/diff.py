@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ..core.case import Case
-from ..core.estimates import cost
 from ..core.ids import case_id
 from ..core.results import CaseResult, RunInfo
 from ..process.balance import batches
@@ -18,10 +16,6 @@ from .known_defects import known_defects
 from .shrink import shrink
 
 _SHRUNK = 3
-
-
-def on_source(case: Case, source: str) -> Case:
-    return replace(case, graph_source=source)
 
 
 def difference(
@@ -38,7 +32,7 @@ def difference(
     for name, own in (base, removed), (head, added):
         pool.unreached[name] = [statement for statement in own if not statement.runs_at_import]
     results: dict[Case, CaseResult] = {}
-    both = dict.fromkeys(on_source(case, name) for case in cases for name in (base, head))
+    both = dict.fromkeys(case.with_source(name) for case in cases for name in (base, head))
     # A case and its twin on the other source fall into one batch, and so share their eager run.
     with suppress(KeyboardInterrupt), closing(pool.run(batches(both))) as outcomes:
         for case, result in outcomes:
@@ -50,7 +44,7 @@ def difference(
         for text in [[line.decode(errors="replace") for line in contents[name].splitlines()]]
         for left in pool.unreached.pop(name)
     ]
-    twins = ((case, on_source(case, base), on_source(case, head)) for case in cases)
+    twins = ((case, case.with_source(base), case.with_source(head)) for case in cases)
     pairs = [Pair(c, results[b], results[h]) for c, b, h in twins if b in results and h in results]
     other_files = changes_between(base, head, Path.cwd())
     edited = len(removed) + len(added)
@@ -61,21 +55,21 @@ def difference(
 def examples(found: Difference, pool: Pool | None = None) -> dict[str, list[Example]]:
     """Return the plainest case of each kind. A pool shrinks new ones, and names known ones."""
     groups: dict[tuple[str, object], list[tuple[Case, CaseResult]]] = {}
-    for pair in sorted(found.pairs, key=lambda pair: (len(case_id(pair.case)), cost(pair.case))):
+    for pair in sorted(found.pairs, key=lambda pair: (len(case_id(pair.case)), pair.case.cost)):
         source, result = (
             (found.base, pair.base) if pair.change == "fixed" else (found.head, pair.head)
         )
         if pair.change != "same" and is_broken(result):
             alike = groups.setdefault((pair.change, result.failure), [])
-            alike.append((on_source(pair.case, source), result))
+            alike.append((pair.case.with_source(source), result))
     keys = sorted(groups, key=lambda key: -len(groups[key]))
     chosen, known = {key: groups[key][0] for key in keys}, {}
     if pool:
         new = [key for key in keys if key[0] == "new"][:_SHRUNK]
         smallest = shrink(pool, [chosen[key] for key in new])
-        before = pool.results(on_source(case, found.base) for case, _ in smallest)
+        before = pool.results(case.with_source(found.base) for case, _ in smallest)
         for key, outcome in zip(new, smallest, strict=True):
-            if before[on_source(outcome[0], found.base)].status == "pass":  # or it is an old one
+            if before[outcome[0].with_source(found.base)].status == "pass":  # or it is an old one
                 chosen[key] = outcome
         known = known_defects(pool, chosen.values())
     by_change: dict[str, list[Example]] = {}

@@ -1,36 +1,34 @@
-"""Running a failure's controls, and naming it only if they come out as the finding's do."""
+"""Running a failure's controls, and naming it only if they come out as the defect's do."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from ..core.case import Case
 from ..core.errors import UsageError
-from ..core.known_defect import Finding
+from ..core.known_defect import KnownDefect
 from ..core.results import CaseResult
+from ..core.workload import workload_of
 from ..process.confirm import Outcome
 from ..process.pool import Pool
-from ..workloads.megatron.findings import OF_JOBS
-from ..workloads.stack.findings import OF_SCRIPTS, OF_STACKS
-from .neighbours import apply
+from ..sources.releases import NEWEST_TESTED
 
-_Claim = tuple[Case, CaseResult, Finding]
+_Claim = tuple[Case, CaseResult, KnownDefect]
 
 
 def known_defects(pool: Pool, failures: Iterable[Outcome]) -> dict[Case, str]:
     """Return a sentence for each failure that the evidence shows to be a known one."""
     claims = [
-        (case, result, finding)
+        (case, result, defect)
         for case, result in failures
         if result.failure and result.failure.concerns_graphs
-        for finding in ([OF_SCRIPTS] if case.command else OF_JOBS if case.is_job else OF_STACKS)
-        if finding.could_be(case, result.failure)
+        for defect in workload_of(case).known_defects
+        if isinstance(result.failure, defect.fails_as) and defect.could_be(case, result.failure)
     ]
-    claims = _upheld(pool, claims, [_controls(case, finding) for case, _, finding in claims])
+    claims = _upheld(pool, claims, [_controls(case, defect) for case, _, defect in claims])
     # Only now, since these may have to be fetched.
     claims = _upheld(pool, claims, [_on_releases(pool, *claim) for claim in claims])
     named: dict[Case, dict[str, str]] = {}
-    for case, _, finding in claims:
-        named.setdefault(case, {}).setdefault(finding.name, finding.sentence)
+    for case, _, defect in claims:
+        named.setdefault(case, {}).setdefault(defect.name, defect.sentence)
     return {case: " ".join(sentences.values()) for case, sentences in named.items()}
 
 
@@ -38,22 +36,23 @@ _Trials = list[tuple[Case | None, CaseResult | None]]
 """Cases, each with the failure that it must repeat, or with None if it must pass."""
 
 
-def _controls(case: Case, finding: Finding) -> _Trials:
-    changes = (change(case) if callable(change) else change for change in finding.controls)
-    return [(apply(case, change), None) for change in changes]
+def _controls(case: Case, defect: KnownDefect) -> _Trials:
+    changes = (change(case) if callable(change) else change for change in defect.controls)
+    return [(case.changed(change), None) for change in changes]
 
 
-def _on_releases(pool: Pool, case: Case, result: CaseResult, finding: Finding) -> _Trials:
+def _on_releases(pool: Pool, case: Case, result: CaseResult, defect: KnownDefect) -> _Trials:
     """A new defect in the user's file could have the controls of an old one."""
-    if not case.uses_graph_source:
+    if not case.source:
         return []
-    source = pool.source(case.graph_source)
-    wanted: list[tuple[str, CaseResult | None]] = [(finding.fixed_in, None)] * bool(
-        finding.fixed_in
+    source = pool.source(case.source)
+    wanted: list[tuple[str, CaseResult | None]] = (
+        [(defect.fixed_in, None)] if defect.fixed_in else []
     )
-    wanted += [(finding.seen_in, result)] * (source.is_swapped and not source.is_release)
+    if source.is_swapped and not source.is_release:
+        wanted.append((defect.seen_in or NEWEST_TESTED, result))
     try:
-        return [(replace(case, graph_source=pool.source(name).name), like) for name, like in wanted]
+        return [(case.with_source(pool.source(name).name), like) for name, like in wanted]
     except UsageError:
         return [(None, None)]
 
@@ -66,6 +65,6 @@ def _upheld(pool: Pool, claims: Sequence[_Claim], trials: Sequence[_Trials]) -> 
             return False
         if like is None:
             return results[case].status == "pass"
-        return results[case].fails_like(like) and (case.is_job or results[case].spoils_like(like))
+        return workload_of(case).shows_same_defect(results[case], like)
 
     return [claim for claim, own in zip(claims, trials, strict=True) if all(holds(*t) for t in own)]

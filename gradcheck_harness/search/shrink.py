@@ -3,13 +3,14 @@
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 
-from ..core.case import Case
+from ..core.case import Case, Change
 from ..core.errors import UsageError
 from ..core.results import CaseResult
+from ..core.workload import fails_alike
 from ..process.confirm import Outcome
 from ..process.pool import Pool
-from ..workloads.megatron.flag_search import fewest_flags
-from .neighbours import Change, Setting, alternatives, apply, leaps, reductions
+from .investigation import investigation_of
+from .neighbours import Setting, alternatives, reductions
 
 _Search = Generator[list[Case], None, None]
 
@@ -19,7 +20,7 @@ def shrink(pool: Pool, failures: Sequence[Outcome]) -> list[Outcome]:
     known: dict[Case, CaseResult] = dict(failures)
     trails = [[case] for case, _ in failures]
     for trail, (case, result) in zip(trails, failures, strict=True):
-        if case.is_job and (fewer := fewest_flags(pool, case, result)) != case:
+        if (fewer := investigation_of(case).reduce(pool, case, result)) != case:
             trail.append(fewer)
     searches = [_search(trail, known) for trail in trails]
     while requests := [asked for search in searches if (asked := next(search, None)) is not None]:
@@ -28,7 +29,7 @@ def shrink(pool: Pool, failures: Sequence[Outcome]) -> list[Outcome]:
     # Trials went unconfirmed, so step back from any that a fresh process does not repeat.
     while True:
         fresh = pool.results([trail[-1] for trail in trails if len(trail) > 1])
-        flukes = [t for t in trails if len(t) > 1 and not fresh[t[-1]].fails_like(known[t[0]])]
+        flukes = [t for t in trails if len(t) > 1 and not fails_alike(fresh[t[-1]], known[t[0]])]
         if not flukes:
             known |= fresh
             return [(trail[-1], known[trail[-1]]) for trail in trails]
@@ -39,40 +40,40 @@ def shrink(pool: Pool, failures: Sequence[Outcome]) -> list[Outcome]:
 def _search(trail: list[Case], known: dict[Case, CaseResult]) -> _Search:
     """Extend the trail with ever simpler cases. Yields the cases whose results it needs."""
     original = known[trail[0]]
-    for change in leaps(trail[-1], min((row.step for row in original.wrong), default=1)):
-        if new := apply(trail[-1], change):
+    for change in trail[-1].leaps(min((row.step for row in original.wrong), default=1)):
+        if new := trail[-1].changed(change):
             yield [new]
-            if known[new].fails_like(original):
+            if fails_alike(known[new], original):
                 trail.append(new)
                 break
     while True:
         case = trail[-1]
-        steps = [(change, new) for change in reductions(case) if (new := apply(case, change))]
+        steps = [(change, new) for change in reductions(case) if (new := case.changed(change))]
         yield [new for _, new in steps]
         harmless: Change = {}
         for change, new in steps:
-            if known[new].fails_like(original):
+            if fails_alike(known[new], original):
                 harmless |= {name: value for name, value in change.items() if name not in harmless}
         if not harmless:
             return
         # Changes that are harmless alone are mostly so together: take the longest run that is.
         items = list(harmless.items())
-        runs = [apply(case, dict(items[:length])) for length in range(len(items), 0, -1)]
+        runs = [case.changed(dict(items[:length])) for length in range(len(items), 0, -1)]
         combined = [new for new in runs if new]
         yield combined[:1]
-        if not known[combined[0]].fails_like(original):
+        if not fails_alike(known[combined[0]], original):
             yield combined
-        trail.append(next(new for new in combined if known[new].fails_like(original)))
+        trail.append(next(new for new in combined if fails_alike(known[new], original)))
 
 
 def workarounds(pool: Pool, cases: Sequence[Case]) -> list[list[Setting]]:
     """Return, for each case, every single setting with which it passes."""
     candidates: list[dict[Setting, Case]] = [{} for _ in cases]
     for case, found in zip(cases, candidates, strict=True):
-        for name, value in alternatives():
-            if new := apply(case, {name: value}):
+        for name, value in alternatives(case):
+            if new := case.changed({name: value}):
                 with suppress(UsageError):  # TE need not be installed for a release to be checked
-                    pool.source(new.graph_source)
+                    pool.source_of(new)
                     found[name, value] = new
     results = pool.results((new for found in candidates for new in found.values()), confirm=False)
     return [

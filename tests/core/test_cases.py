@@ -8,13 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradcheck_harness.core.case import AXES
+from gradcheck_harness.core.catalog import all_axes
 from gradcheck_harness.core.config import load_plan, read_flags
 from gradcheck_harness.core.errors import UsageError
-from gradcheck_harness.core.estimates import cost
 from gradcheck_harness.core.grid import Grid, plan
 from gradcheck_harness.core.ids import case_id, parse_id
-from gradcheck_harness.core.rules import conflict, make_case
+from gradcheck_harness.core.rules import make_case
 from gradcheck_harness.process.balance import shard
 from gradcheck_harness.workloads.stack import schedules
 from gradcheck_harness.workloads.stack.hunt.draw import random_cases
@@ -32,7 +31,7 @@ def test_schedules_equal_those_of_megatron_core():
     assert len(recorded) == 200
     for entry in recorded:
         order = entry.pop("order")
-        assert list(make_case(entry).full_order()) == order, entry
+        assert list(make_case(entry).pass_order()) == order, entry
 
 
 @given(
@@ -47,7 +46,7 @@ def test_schedules_equal_those_of_megatron_core():
 def test_every_generated_order_is_legal(chunks, microbatches, schedule, delay, size, group, seed):
     values = {"chunks": chunks, "microbatches": microbatches, "schedule": schedule, "seed": seed}
     values |= {"delay_wgrad": delay, "pp_size": size, "pp_rank": seed % size, "group_size": group}
-    assert schedules.counts(make_case(values).full_order()) == (chunks, microbatches)
+    assert schedules.counts(make_case(values).pass_order()) == (chunks, microbatches)
 
 
 def test_late_weight_gradients_wait_for_the_next_backward():
@@ -112,12 +111,12 @@ def test_coverage_meets_every_combination_that_the_product_does(strength):
     values = read_flags(flags | {"delay_wgrad": "none,late", "grads": "zeroed,main_grad"})
 
     def met(grid):
-        runnable = [item.case for item in plan([grid]) if not conflict(item.case)]
+        runnable = [item.case for item in plan([grid]) if not item.case.why_refused()]
         return len(runnable), {
             combination
             for case in runnable
             for combination in combinations(
-                [(n, getattr(case, n)) for n in values if AXES[n].has_effect(case)], strength
+                [(n, getattr(case, n)) for n in values if all_axes()[n].has_effect(case)], strength
             )
         }
 
@@ -130,7 +129,7 @@ def test_shipped_configs_have_the_promised_size_and_no_misuse():
     sizes = {}
     for path in (ROOT / "configs").glob("*.toml"):
         planned = shipped(path.stem)
-        assert [case_id(p.case) for p in planned if conflict(p.case)] == []
+        assert [case_id(p.case) for p in planned if p.case.why_refused()] == []
         sizes[path.stem] = sum(
             p.case.attention != "flash" and p.case.recipe not in ("mxfp8", "nvfp4") for p in planned
         )
@@ -144,18 +143,20 @@ def test_shards_split_a_grid_evenly(count):
     shards = [shard(planned, index, count) for index in range(1, count + 1)]
     assert sorted(item.position for part in shards for item in part) == list(range(108))
     assert max(map(len, shards)) - min(map(len, shards)) <= 1
-    costs = [sum(cost(item.case) for item in part) for part in shards]
+    costs = [sum(item.case.cost for item in part) for part in shards]
     assert max(costs) < 1.15 * min(costs)
 
 
-@given(st.sampled_from(list(AXES)), st.text(max_size=12) | st.from_regex(r"[0-9.,+FBW-]{1,5}\Z"))
+@given(
+    st.sampled_from(list(all_axes())), st.text(max_size=12) | st.from_regex(r"[0-9.,+FBW-]{1,5}\Z")
+)
 def test_any_text_gives_cases_or_a_usage_error(name, text):
     try:
         planned = plan([Grid(read_flags({name: text}))])
     except UsageError as error:
         assert str(error).endswith((".", "?"))  # noqa: PT017 - either outcome is right
     else:
-        assert planned[0].case.full_order()
+        assert planned[0].case.pass_order()
 
 
 def test_avoiding_a_combination_keeps_the_other_cases_and_every_other_pair(tmp_path):
@@ -179,8 +180,8 @@ def test_draws_are_seeded_legal_and_cover_every_value():
     assert (
         cases[:50] == list(islice(random_cases(5, {}), 50)) != list(islice(random_cases(6, {}), 50))
     )
-    assert not any(map(conflict, cases))
-    for name, axis in AXES.items():
+    assert not any(case.why_refused() for case in cases)
+    for name, axis in all_axes().items():
         if (
             "stack" in (axis.workloads or ["stack"]) and name != "workload"
         ):  # a hunt draws only stacks

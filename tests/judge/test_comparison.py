@@ -119,4 +119,4 @@ def test_what_never_counts_as_equal(eager, graphed, status):
         )
 
     rows = compare.differences(run(eager), run(graphed), 1, tolerance=0.5)
-    assert [(row.tensor, row.status) for row in rows.values()] == [("b", status)]
+    assert [(row.tensor, row.status) for _, row in rows] == [("b", status)]

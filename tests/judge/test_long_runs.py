@@ -84,7 +84,7 @@ def test_a_tolerance_is_applied_at_every_step(tmp_path, factor, status):
 def test_an_eager_run_that_overflows_late_proves_nothing():
     steps = [{"w": torch.full([2], float("inf") if step == 30 else 1.0)} for step in range(1, 41)]
     failure = compare.why_worthless(recording(*steps))
-    assert (failure.kind, failure.step, failure.tensor) == ("no reference", 30, "w")
+    assert (failure.kind, failure.step, failure.not_finite) == ("no reference", 30, "w")
 
 
 def test_the_listed_steps_stay_few():

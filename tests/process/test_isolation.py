@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from gradcheck_harness import verify
-from gradcheck_harness.core.failure import Failure
+from gradcheck_harness.core.failure import Crash
 from gradcheck_harness.core.results import CaseResult
 from gradcheck_harness.core.rules import make_case
 from gradcheck_harness.devices import machine
@@ -99,7 +99,7 @@ def test_a_case_is_not_blamed_for_what_ran_before_it(tmp_path):
 
 
 def test_a_large_group_of_like_failures_is_sampled():
-    confirmer, failure = Confirmer(), CaseResult("", "fail", failure=Failure("crash"))
+    confirmer, failure = Confirmer(), CaseResult("", "fail", failure=Crash())
     cases = [make_case({"seed": seed}) for seed in range(10)]
     reviews = [confirmer.review(case, failure, fresh=False) for case in cases]
     assert [outcome for final, _ in reviews for outcome in final] == []

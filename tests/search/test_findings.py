@@ -5,16 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from gradcheck_harness.core.failure import Failure
+from gradcheck_harness.core.failure import Exceptional, NoReplay, WrongNumbers
 from gradcheck_harness.core.ids import parse_id
-from gradcheck_harness.core.rules import why_gpu
 from gradcheck_harness.process.pool import Pool
 from gradcheck_harness.search.known_defects import known_defects
-from gradcheck_harness.search.neighbours import apply
-from gradcheck_harness.workloads.megatron.findings import OF_JOBS
-from gradcheck_harness.workloads.megatron.of_case import job_of
-from gradcheck_harness.workloads.megatron.wording import TRACKER
-from gradcheck_harness.workloads.stack.findings import OF_STACKS
+from gradcheck_harness.workloads.megatron.known_defects import KNOWN_DEFECTS as OF_JOBS
+from gradcheck_harness.workloads.stack.known_defects import KNOWN_DEFECTS as OF_STACKS
 
 from ..helpers import LAYERS, ONE_CASE, ROOT, SMALL_FLAGS, edited, read_csv, shipped
 
@@ -35,7 +31,7 @@ def test_each_known_defect_gets_its_own_name_and_no_other(device):
     names |= {parse_id(text): name for name, text in OWN.items()}
     if device == "cpu":
         small = {"hidden_size": 16, "seq_len": 4}
-        names = {replace(case, **small): name for case, name in names.items() if not why_gpu(case)}
+        names = {replace(case, **small): name for case, name in names.items() if not case.why_gpu()}
     with Pool(device) as pool:
         pool.prepare(list(names))
         said = known_defects(pool, pool.results(names, confirm=False).items())
@@ -83,24 +79,25 @@ def test_an_autocast_inside_the_layer_is_the_way_around_it(cli, layer, device):
 
 
 FAILURES = {
-    "tracker-redraws-dropout": Failure("wrong numbers", subject=TRACKER),
-    "local-shares-rotary-table": Failure("raised", text="assert fwd_buffer_reuse_ref_count == 0"),
-    "local-refuses-te-checkpoint": Failure("raised", text="Checkpointing is not compatible with"),
-    "local-bf16-layer-raises": Failure("raised", text="Saved FP8 metadata does not match"),
-    "local-skips-overlapped-layers": Failure("no replay"),
-    "local-ignores-moe-modules": Failure("no replay"),
+    "tracker-redraws-dropout": WrongNumbers(other_tracker=True),
+    "local-shares-rotary-table": Exceptional(message="assert fwd_buffer_reuse_ref_count == 0"),
+    "local-refuses-te-checkpoint": Exceptional(message="Checkpointing is not compatible with"),
+    "local-bf16-layer-raises": Exceptional(message="Saved FP8 metadata does not match"),
+    "local-skips-overlapped-layers": NoReplay(),
+    "local-ignores-moe-modules": NoReplay(),
 }
 
 
 def test_each_known_job_fits_its_finding_whose_controls_are_other_jobs():
     for item in shipped("megatron-known"):
         if item.expected and ":" in item.expected.reason:
-            failure = FAILURES.get(name_of(item), Failure("wrong numbers"))
-            [finding] = [f for f in OF_JOBS if f.could_be(item.case, failure)]
+            failure = FAILURES.get(name_of(item), WrongNumbers())
+            fitting = (f for f in OF_JOBS if isinstance(failure, f.fails_as))
+            [finding] = [f for f in fitting if f.could_be(item.case, failure)]
             assert finding.name == name_of(item)
             for control in finding.controls:
-                other = apply(item.case, control(item.case))
-                assert job_of(other).flags != job_of(item.case).flags
+                other = item.case.changed(control(item.case))
+                assert other.job.flags != item.case.job.flags
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gradcheck_harness.core.failure import Failure
+from gradcheck_harness.core.failure import Exceptional
 from gradcheck_harness.core.ids import parse_id
 from gradcheck_harness.core.results import CaseResult
 from gradcheck_harness.process.pool import Pool
@@ -64,9 +64,7 @@ def test_shrink_has_nothing_to_do_for_a_passing_case(cli, tmp_path):
 def test_reductions_end_at_the_simplest_case():
     for case in islice(random_cases(1, {}), 25):
         seen = {case}
-        while simpler := [
-            c for r in neighbours.reductions(case) if (c := neighbours.apply(case, r))
-        ]:
+        while simpler := [c for r in neighbours.reductions(case) if (c := case.changed(r))]:
             case = simpler[-1]
             assert case not in seen
             seen.add(case)
@@ -217,7 +215,7 @@ def test_groups_merge_across_shapes_but_not_across_a_way_out():
     def group(case, *escapes):
         return Group(
             parse_id(f"{case}-model:linear-bias:false"),
-            CaseResult("", "fail", failure=Failure("raised", exception=case)),
+            CaseResult("", "fail", failure=Exceptional(exception=case)),
             list(escapes),
         )
 

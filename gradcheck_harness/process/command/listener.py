@@ -14,9 +14,10 @@ from typing import Any
 import psutil
 
 from ...core.errors import Unsupported
-from ...core.failure import Failure
+from ...core.failure import Crash, Exceptional, Failure, TimeOut, Unusable
 from ...core.gaps import Gap
 from ...core.redaction import remember
+from ...core.wording import some_of
 from ...record.live.channel import NoProgram, Secrets, receive, send, socket_in
 from ...record.live.hangs import culprit
 from ...record.live.inventory import Inventory
@@ -31,8 +32,8 @@ from ...record.live.messages import (
 )
 from ...record.recorder import Remarks, Step
 from ...record.recording import Recording
-from ...workloads.script.wording import NO_PROGRAM, some_of
 from .guardian import Guardian
+from .wording import NO_PROGRAM
 
 _GRACE_SECONDS = 5.0  # for other ranks to follow the first, and for a script to tidy up
 _SECONDS_BETWEEN_PAUSES = 1.0
@@ -132,7 +133,7 @@ class Listener:
             del self._channels[channel]
             channel.close()
             if number is not None:
-                self._fail(Failure("crash", rank=number), number)
+                self._fail(Crash(rank=number), number)
             return
         if isinstance(message, Hello):
             self._welcome(channel, message)
@@ -141,7 +142,7 @@ class Listener:
                 send(channel, self._answer(message))
         elif isinstance(message, Failed):
             self._channels[channel] = None
-            if not _FOLLOWS_ANOTHER.search(message.failure.exception):
+            if not _FOLLOWS_ANOTHER.search(getattr(message.failure, "exception", "")):
                 self.traces.setdefault(message.failure.rank, message.trace)
             self._fail(message.failure, number)
         elif isinstance(message, Lacks):
@@ -168,7 +169,7 @@ class Listener:
         if isinstance(message, Secrets):
             remember(message.values)
         elif isinstance(message, NoProgram):
-            self._failures.append(Failure("usage", text=NO_PROGRAM))
+            self._failures.append(Unusable(message=NO_PROGRAM))
         else:
             self._of_other_processes.append(message)
         return None
@@ -183,7 +184,7 @@ class Listener:
                 f"Two processes train at once as rank {hello.rank}, so their steps cannot be told "
                 "apart. Check one at a time, or give each a RANK of its own."
             )
-            self._fail(Failure("usage", text=text), hello.rank)
+            self._fail(Unusable(message=text), hello.rank)
             return
         self._channels[channel] = hello.rank
         self.world_size = max(self.world_size, hello.world_size)
@@ -195,7 +196,7 @@ class Listener:
         """A helper process may fail to no harm. A rank's failure ends the run."""
         self._failures.append(failure)
         self.world_size = max(self.world_size, failure.rank + 1)
-        if rank is not None or failure.kind == "usage":
+        if rank is not None or isinstance(failure, Unusable):
             self._end = min(self._end, time.monotonic() + _GRACE_SECONDS)
         if rank is not None:
             self._ranks[rank].training = False
@@ -216,12 +217,12 @@ class Listener:
 
     def _first_failure(self, code: int | None) -> Failure:
         """The others then fail for want of it, and can be quicker to say so."""
-        failures = [*self._failures, Failure("crash")]
-        own = [f for f in self._failures if not _FOLLOWS_ANOTHER.search(f.exception + f.text)]
+        failures = [*self._failures, Crash()]
+        own = [f for f in self._failures if not _follows_another(f)]
         failure = (own or failures)[0]
-        if failure.kind != "crash" or not code or (self._failures and self.world_size > 1):
+        if not isinstance(failure, Crash) or not code or (self._failures and self.world_size > 1):
             return failure
-        return Failure("crash", rank=failure.rank, amount=128 - code if 128 < code < 160 else code)
+        return Crash(rank=failure.rank, exit_code=128 - code if 128 < code < 160 else code)
 
     def _release(self, guardian: Guardian) -> None:
         """Let the ranks run their `finally` blocks and exit handlers."""
@@ -239,7 +240,13 @@ class Listener:
         numbers = {rank.pid: number for number, rank in self._ranks.items()}
         found = culprit(self._folder, guardian.processes(), numbers)
         place = str(found.place)
-        return Failure("time-out", rank=found.rank, place=place, amount=timeout, step=self._step)
+        return TimeOut(rank=found.rank, place=place, seconds=timeout, steps_taken=self._step)
+
+
+def _follows_another(failure: Failure) -> bool:
+    """Return whether a rank raised only because it lost a peer."""
+    text = failure.exception + failure.message if isinstance(failure, Exceptional) else ""
+    return _FOLLOWS_ANOTHER.search(text) is not None
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ...core.errors import Unsupported, no_space
-from ...core.failure import Failure
-from ...core.launch import Launch
+from ...core.failure import Unusable
 from ...core.results import CaseResult
-from ...judge.trial import Progress
+from ...judge.trainer import Assignment
 from ...record.exceptions import Raised
 from ...record.live import messages
 from ...record.live.inventory import Inventory
@@ -57,7 +56,8 @@ class Retry(Exception):
 class Runs:
     """Those of one case."""
 
-    method: Method = "none"
+    method: Method | None = None
+    """None if the program is our own, and writes no files."""
     also_shared: dict[str, str] = field(default_factory=dict)
     """Folders that stay writable besides the usual caches."""
     count: int = 0
@@ -66,22 +66,23 @@ class Runs:
 
     def with_files(self, result: CaseResult) -> CaseResult:
         """Return the result with how files were protected, and what the runs tried to write."""
-        return replace(result, file_protection=self.method, attempted_writes=dict(self.writes))
+        return replace(
+            result, file_protection=self.method or "", attempted_writes=dict(self.writes)
+        )
 
     def running(
         self,
         become: Become,
         order: Order,
-        launch: Launch,
-        progress: Progress,
+        assignment: Assignment,
         on_step: Callable[[Step], None] = lambda _: None,
     ) -> Running:
         """Start a run, and return its recording once it has ended."""
         method = self.method
         try:
-            return (yield from self._running(become, order, launch, progress, on_step))
+            return (yield from self._running(become, order, assignment, on_step))
         except Raised as raised:
-            is_refused = _REFUSED_BY_OVERLAY.search(f"{raised.failure.text} {raised.trace}")
+            is_refused = _REFUSED_BY_OVERLAY.search(f"{raised.failure} {raised.trace}")
             if method != "overlay" or not is_refused or not works("redirect"):
                 raise
         self.method = "redirect"
@@ -91,20 +92,20 @@ class Runs:
         self,
         become: Become,
         order: Order,
-        launch: Launch,
-        progress: Progress,
+        assignment: Assignment,
         on_step: Callable[[Step], None],
     ) -> Running:
         def start() -> NoReturn:
             listener.close()
             become(folder, caches)
 
+        launch, progress = assignment.launch, assignment.progress
         self.count += 1
         progress(order.run, 0)
         caches = None
-        if self.method != "none":
+        if self.method not in (None, "none"):
             caches = shared_caches(launch.environment) | self.also_shared
-        name = f"{self.count}-{order.run.replace(' ', '-')}.log"
+        name = f"{self.count}-{order.run.name.replace(' ', '-')}.log"
         with ExitStack() as stack:
             output = stack.enter_context(closing(Output(launch.logs and launch.logs / name)))
             folder = Path(tempfile.mkdtemp(prefix="gradcheck-")).resolve()
@@ -114,20 +115,20 @@ class Runs:
                 folder, self.inventories, on_step, partial(progress, order.run), output.store
             )
             stack.enter_context(closing(listener))
-            shield = Shield(self.method, folder, list((caches or {}).values()))
+            shield = Shield(self.method or "none", folder, list((caches or {}).values()))
             guardian = Guardian(start, output.fileno(), shield)
             stack.callback(lambda: self._add_writes(guardian.writes))
             with closing(guardian):
                 failure = yield from listener.listen(guardian, launch.timeout)
                 # torch.save and others do not say so, and the room is back once the run has ended.
                 if failure and shutil.disk_usage(folder).free < _LEAST_ROOM:
-                    failure = Failure("usage", text=no_space())
+                    failure = Unusable(message=no_space())
             listener.recording.output = output.tail()
         if failure:
             # After a rank's traceback, its launcher prints a long report of its own.
             trace = listener.traces.get(failure.rank) if listener.world_size > 1 else None
             shown = trace or listener.recording.output
-            raise Raised(replace(failure, run=order.run), shown, listener.world_size)
+            raise Raised(replace(failure, run=order.run.name), shown, listener.world_size)
         return listener.recording
 
     def _add_writes(self, writes: Writes) -> None:

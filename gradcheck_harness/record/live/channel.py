@@ -3,7 +3,7 @@
 import os
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,11 +33,15 @@ def connect(folder: Path) -> Connection:
         return Client(address)
 
 
-def ask(folder: Path, message: object) -> Any:
-    """Send one message on a connection of its own, and return the worker's answer."""
-    with connect(folder) as channel:
+def tell(folder: Path, message: object) -> Any:
+    """Send one message on a connection of its own, and return the worker's answer.
+
+    The answer is None if the run is over.
+    """
+    with suppress(OSError, EOFError), connect(folder) as channel:
         send(channel, message)
         return receive(channel)
+    return None
 
 
 @contextmanager

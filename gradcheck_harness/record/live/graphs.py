@@ -98,7 +98,7 @@ class Graphs:
             if kind is kinds[0] or not issubclass(kind, kinds[0]):
                 for name in ("capture_begin", "capture_end", "replay"):
                     setattr(kind, name, _around(getattr(kind, name), getattr(self, f"_{name}")))
-        if link.order.run != "graphed":
+        if not link.order.run.graphs:
             after_import("torch._inductor.cudagraph_trees", _skip_compiled_graphs)
             after_import("torch._dynamo.variables.optimizer", _assume_static_gradients)
 
@@ -166,11 +166,11 @@ class Graphs:
 
     def _refuse_unfit(self, capture: Capture) -> None:
         order = self._link.order
-        if order.run != "graphed" and order.two_commands:
+        if not order.run.graphs and order.two_commands:
             self._link.refuse(
                 f"The eager run captures a graph at {capture.place}. It must train without one."
             )
-        if order.run != "graphed":
+        if not order.run.graphs:
             self._link.refuse(
                 f"The script captures a graph by hand at {capture.place}, which cannot be turned "
                 "off from outside. Give the same training without graphs as "
@@ -196,7 +196,7 @@ class Graphs:
         capture: Capture | None = vars(graph).get("gradcheck_capture")
         if capture is None or capture.maker == "tuner":
             return replay()
-        if self._link.order.run != "graphed":
+        if not self._link.order.run.graphs:
             self._link.refuse(
                 "The script's torch.compile replays graphs in a way that cannot be turned off from "
                 'outside. Give the same training without graphs as --eager "COMMAND".'

@@ -13,18 +13,23 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...core.failure import Failure
+from ...core.failure import Exceptional, Failure, Unusable
 from ...core.gaps import Gap
 from ...core.results import AT_END
-from ...workloads.script.seeds import launched_rank, number_in
+from ...devices.engine import StrayWrite
 from ..exceptions import as_data
 from ..recorder import Key, Recorder, Remarks, Step
 from ..recording import Packed
-from . import channel
+from . import channel, hangs
 from .inventory import Inventory
 from .messages import Failed, Finished, FirstInventory, Hello, Lacks, Order, Welcome
+from .ranks import launched_rank, number_in
 
 _NO_GPU = re.compile("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|_cuda_setDevice")
+_STAY_ON_CPU = (
+    "Without a GPU, the script must keep its tensors on the CPU, as with "
+    '`"cuda" if torch.cuda.is_available() else "cpu"`.'
+)
 _NEVER_CALL_THE_SCRIPT = tuple(
     f"/{module}.py"
     for module in (
@@ -41,6 +46,11 @@ class Link:
         self._folder, self.order = folder, order
         self._channel: Connection | None = None
         self.reset()
+        hangs.answer_when_asked(folder)
+        if order.emulated:
+            from ...devices.emulation.everywhere import emulate_graphs
+
+            emulate_graphs(lambda _: setattr(self.remarks, "stray_write", StrayWrite()))
 
     def reset(self) -> None:
         """A forked child has recorded nothing."""
@@ -88,13 +98,11 @@ class Link:
 
     def tell(self, message: object) -> Any:
         """Send a message without being a rank. Return the answer, or None if the run is over."""
-        with suppress(OSError, EOFError):
-            return channel.ask(self._folder, message)
-        return None
+        return channel.tell(self._folder, message)
 
     def finish(self, at_limit: bool) -> None:
         self.finished = True
-        if self.order.run == "graphed" and not self.remarks.replays:
+        if self.order.run.graphs and not self.remarks.replays:
             text = f"Rank {self.recorder.rank} replayed no graph."
             self.remarks.gaps.append(Gap("idle graph", text))
         self.send(Finished(self.recorder.finish(), self.inventory, at_limit))
@@ -106,23 +114,20 @@ class Link:
     def report(self, error: BaseException) -> None:
         raised = as_data(error, self.order.run, rank=self.rank)
         failure = raised.failure
-        if _is_ours(error):
-            text = (
-                f"The recorder raised {failure.exception}: {failure.text}. That is a fault of "
-                "gradcheck-harness, and not of the script."
-            )
-            failure = Failure("usage", rank=failure.rank, text=text)
-        elif self.order.emulated and _NO_GPU.search(failure.text):
-            hint = (
-                "Without a GPU, the script must keep its tensors on the CPU, as with "
-                '`"cuda" if torch.cuda.is_available() else "cpu"`.'
-            )
-            failure = replace(failure, text=f"{failure.text.rstrip('.')}. {hint}")
+        if isinstance(failure, Exceptional):
+            if _is_ours(error):
+                text = (
+                    f"The recorder raised {failure.exception}: {failure.message}. That is a fault "
+                    "of gradcheck-harness, and not of the script."
+                )
+                failure = Unusable(rank=failure.rank, message=text)
+            elif self.order.emulated and _NO_GPU.search(failure.message):
+                failure = replace(failure, message=f"{failure.message.rstrip('.')}. {_STAY_ON_CPU}")
         self._fail(failure, raised.trace)
 
     def refuse(self, text: str) -> NoReturn:
         """End the run. The script could catch an exception, and go on without graphs."""
-        self._fail(Failure("usage", run=self.order.run, rank=self.rank, text=text), "")
+        self._fail(Unusable(rank=self.rank, message=text), "")
         os._exit(1)
 
     def lack(self, text: str) -> NoReturn:

@@ -2,7 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from ...core.failure import Failure, Run
+from ...core.failure import Failure
+from ...core.reference import Run
 from ..recorder import Remarks, Request
 from .inventory import Inventory
 

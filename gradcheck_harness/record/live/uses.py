@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ...core.gaps import Gap
-from ...workloads.script.wording import counted
+from ...core.wording import counted
 
 
 @dataclass(eq=False)

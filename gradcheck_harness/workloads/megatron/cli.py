@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...cli.options import DEFAULT_FOLDERS, Device, Out, StepTimeout, Strict
+from ...cli.options import Device, Out, StepTimeout, Strict
 from ...core.config import read_flags
 from ...core.errors import UsageError
-from ...core.grid import Grid, Planned, plan
+from ...core.expectation import Planned
+from ...core.failure import TimeOut
+from ...core.grid import Grid, plan
 from ...core.limits import DEFAULT_TIMEOUT, MAX_RANKS, USUAL_RANKS
 from ...core.redaction import redacted, remember, secrets_in
 from ...core.results import ExitCode, RunInfo
-from ...core.rules import conflict
+from ...core.workload import fails_alike
 from ...devices.machine import visible_gpus
+from .case import MegatronCase
 from .jobs.fit import USUAL_STEPS, Plan, fit
 from .jobs.read import read_arguments
 
@@ -60,7 +63,7 @@ def megatron(
     ] = True,
     device: Device = "auto",
     timeout: StepTimeout = DEFAULT_TIMEOUT,
-    out: Out = DEFAULT_FOLDERS["megatron"],
+    out: Out = Path("reports/megatron"),
     strict: Strict = False,
 ) -> None:
     """Fit a Megatron job to one GPU, train it with graphs and without, and compare every step.
@@ -85,7 +88,8 @@ def megatron(
     remember(secrets_in(job.flags.words(), job.environment))
     fitted = fit(job, ranks, axes["steps"][0], entry or "")
     [item] = plan([Grid(axes | {name: [value] for name, value in fitted.axes().items()})])
-    if reason := conflict(item.case):
+    assert isinstance(item.case, MegatronCase)
+    if reason := item.case.why_refused():
         raise UsageError(f"{reason}.")
     if "graph_source" in item.ignored:
         raise UsageError(
@@ -112,9 +116,9 @@ def megatron(
             )
         summary = _check(pool, item, fitted, out, strict, timeout)
         failure = summary.troubles[0].failure if summary.troubles else None
-        if search and failure and failure.concerns_graphs and failure.kind != "time-out":
+        if search and failure and failure.concerns_graphs and not isinstance(failure, TimeOut):
             with suppress(KeyboardInterrupt):  # the verdict is written, and stands
-                summary = _search(pool, item, out)
+                summary = _search(pool, item.case, out)
     conclude(summary, out)
 
 
@@ -124,7 +128,7 @@ def _check(
     from ...cli.output import ProgressBar, say
     from ...report.folder import OutputFolder
     from ...run import run_plan
-    from ...search.bug_report import JOB_FILES
+    from .investigation import MegatronInvestigation
     from .plan import changes, headline
 
     def amend(info: RunInfo) -> RunInfo:
@@ -132,7 +136,7 @@ def _check(
         return replace(info, remarks=remarks, unchecked_flags=fitted.job.unchecked)
 
     with OutputFolder(out) as folder:
-        folder.check_room(JOB_FILES)
+        folder.check_room(MegatronInvestigation.file_names)
         folder.remove_added_files()
     say(headline(fitted))
     with ProgressBar() as progress:
@@ -142,24 +146,22 @@ def _check(
         )
 
 
-def _search(pool: "Pool", item: Planned, out: Path) -> "Summary":
+def _search(pool: "Pool", case: MegatronCase, out: Path) -> "Summary":
     from ...cli.output import say
     from ...report.folder import OutputFolder
     from ...run import uninterrupted
-    from ...search.bug_report import job_report
     from .flag_search import answer, fewest_flags, ways_out
+    from .investigation import job_report
 
     with OutputFolder(out) as folder:
         info, [result] = folder.journal.info(), folder.journal.results()
         say(f"{result.reason}\nLooking for the flags that cause it. Ctrl-C skips this.")
-        smallest = fewest_flags(
-            pool, item.case, result, lambda n: say(f"  {n} flags are left", "dim")
-        )
+        smallest = fewest_flags(pool, case, result, lambda n: say(f"  {n} flags are left", "dim"))
         # The search took brief looks. What goes into the report is confirmed in full.
-        shown = pool.results([smallest])[smallest] if smallest != item.case else result
-        if not shown.fails_like(result):
-            smallest, shown = item.case, result
-        found = answer(smallest, ways_out(pool, item.case, smallest))
+        shown = pool.results([smallest])[smallest] if smallest != case else result
+        if not fails_alike(shown, result):
+            smallest, shown = case, result
+        found = answer(smallest, ways_out(pool, case, smallest))
         files = job_report(pool, info, smallest, shown, found)
         with uninterrupted(discard=True):
             folder.add_files(files)

@@ -2,35 +2,38 @@
 
 from collections.abc import Callable, Sequence
 
-from ...core.case import Case
-from ...core.estimates import processes
+from ...core.case import Case, Change
 from ...core.results import CaseResult
+from ...core.workload import fails_alike
 from ...process.pool import Pool
-from ...search.neighbours import Change, apply
+from .case import MegatronCase
 from .simpler import PARALLELISM, optional_parts, other_impls, without
 
 _INSTALLED = "with --graph-source installed"
 
 
 def fewest_flags(
-    pool: Pool, case: Case, failure: CaseResult, on_left: Callable[[int], None] = lambda _: None
-) -> Case:
+    pool: Pool,
+    case: MegatronCase,
+    failure: CaseResult,
+    on_left: Callable[[int], None] = lambda _: None,
+) -> MegatronCase:
     """Return a case that fails alike, and from which no single flag can go."""
     known: dict[Case, CaseResult] = {}
 
-    def fail_without(choices: Sequence[Sequence[str]]) -> list[Case | None]:
-        tried = [apply(case, without(case, set(parts))) for parts in choices]
+    def fail_without(choices: Sequence[Sequence[str]]) -> list[MegatronCase | None]:
+        tried = [case.changed(without(case, set(parts))) for parts in choices]
         known.update(pool.results((c for c in tried if c and c not in known), confirm=False))
-        return [c if c and known[c].fails_like(failure) else None for c in tried]
+        return [c if c and fails_alike(known[c], failure) else None for c in tried]
 
     # Parallelism goes first: with fewer ranks, more trials run side by side.
-    if processes(case) > 1:
+    if case.processes > 1:
         kinds = [name for name in optional_parts(case) if name in PARALLELISM]
         case = fail_without([kinds])[0] or case
     groups = 2
     while parts := list(optional_parts(case)):
         on_left(len(parts))
-        groups = min(len(parts), max(groups, pool.jobs // processes(case)))
+        groups = min(len(parts), max(groups, pool.jobs // case.processes))
         shares = [
             parts[n * len(parts) // groups : (n + 1) * len(parts) // groups] for n in range(groups)
         ]
@@ -49,7 +52,7 @@ def fewest_flags(
     return case
 
 
-def ways_out(pool: Pool, case: Case, smallest: Case) -> list[str]:
+def ways_out(pool: Pool, case: MegatronCase, smallest: MegatronCase) -> list[str]:
     """Return each single change with which the case itself passes, in words."""
     own = optional_parts(case)
     changes: dict[str, Change] = {
@@ -60,12 +63,12 @@ def ways_out(pool: Pool, case: Case, smallest: Case) -> list[str]:
     changes |= {f"with {flag}": change for flag, change in other_impls(case).items()}
     if case.megatron_job:
         changes[_INSTALLED] = {"graph_source": "installed"}
-    cases = {text: new for text, change in changes.items() if (new := apply(case, change))}
+    cases = {text: new for text, change in changes.items() if (new := case.changed(change))}
     results = pool.results(cases.values(), confirm=False)
     return [text for text, new in cases.items() if results[new].status == "pass"]
 
 
-def answer(smallest: Case, ways: Sequence[str]) -> str:
+def answer(smallest: MegatronCase, ways: Sequence[str]) -> str:
     flags = " ".join(optional_parts(smallest).values())
     needs = (
         f"The fewest flags that still fail, beside sizes and graphs: {flags}."

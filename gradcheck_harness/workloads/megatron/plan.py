@@ -3,13 +3,13 @@
 import re
 
 from ...core.redaction import redact
+from ...core.wording import counted
 from ...report.text import printable
-from ..script.wording import counted
-from .jobs.command import command_lines
 from .jobs.fit import Plan
 from .jobs.graphs import impl_of
 from .jobs.names import GLOBAL_BATCH, LAYERS, MICRO_BATCH
 from .jobs.parallel import DATA
+from .launch_script import command_lines
 
 _LONGEST_VALUE = 60
 

@@ -1,16 +1,13 @@
 """A case's job with some of its flags taken away, for the search after a failure."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...core.errors import UsageError
+from .case import MegatronCase
 from .jobs import graphs, names
 from .jobs.fit import fit
 from .jobs.job import Job
 from .jobs.parallel import DATA, NEEDED_BY, ranks_of, sizes_of
-from .of_case import impl_for, ranks_for
-
-if TYPE_CHECKING:
-    from ...core.case import Case
 
 PARALLELISM = (names.PIPELINE, names.TENSOR, names.CONTEXT, names.EXPERT, names.EXPERT_TENSOR, DATA)
 _IN_EVERY_JOB = (
@@ -21,7 +18,7 @@ _IN_EVERY_JOB = (
 _OF_EXPERTS = ("--moe-", "--expert-", *NEEDED_BY[names.EXPERT])
 
 
-def optional_parts(case: "Case") -> dict[str, str]:
+def optional_parts(case: MegatronCase) -> dict[str, str]:
     """Return the flags and variables that it could go without, by name, as they are typed."""
     job = Job.from_text(case.megatron_job or case.megatron_flags)
     if not case.megatron_job:
@@ -31,11 +28,11 @@ def optional_parts(case: "Case") -> dict[str, str]:
         parts = {name: text for name, text in parts.items() if not name.startswith("--eval-i")}
     if max(job.flags.number(names.TENSOR), job.flags.number(names.CONTEXT)) > 1:
         parts.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
-    needed = ranks_for(case) > ranks_of(sizes_of(job.flags))
+    needed = case.processes > ranks_of(sizes_of(job.flags))
     return parts | ({DATA: f"data parallelism over {case.dp_size} ranks"} if needed else {})
 
 
-def without(case: "Case", parts: set[str]) -> dict[str, Any]:
+def without(case: MegatronCase, parts: set[str]) -> dict[str, Any]:
     """Return the axes that change. What has no meaning without these parts goes with them."""
     job = Job.from_text(case.megatron_job or case.megatron_flags)
     job.environment = {k: v for k, v in job.environment.items() if k not in parts}
@@ -50,20 +47,20 @@ def without(case: "Case", parts: set[str]) -> dict[str, Any]:
     return _refitted(case, job, 1 if DATA in parts else case.dp_size)
 
 
-def other_impls(case: "Case") -> dict[str, dict[str, Any]]:
+def other_impls(case: MegatronCase) -> dict[str, dict[str, Any]]:
     """Return the axes that change, by the flag that a user would type."""
-    others = (impl for impl in graphs.IMPLS if case.megatron_job and impl != impl_for(case))
+    others = (impl for impl in graphs.IMPLS if case.megatron_job and impl != case.impl)
     return {f"{names.IMPL} {impl}": with_impl(case, impl) for impl in others}
 
 
-def with_impl(case: "Case", impl: str) -> dict[str, Any]:
+def with_impl(case: MegatronCase, impl: str) -> dict[str, Any]:
     if not case.megatron_job:
         return {"graph_impl": impl}
     job = Job.from_text(case.megatron_job)
     return _refitted(case, Job(graphs.with_impl(job.flags, impl), job.environment), case.dp_size)
 
 
-def with_flags(case: "Case", text: str) -> dict[str, Any]:
+def with_flags(case: MegatronCase, text: str) -> dict[str, Any]:
     job, more = Job.from_text(case.megatron_job or case.megatron_flags), Job.from_text(text).flags
     job.flags = job.flags.overridden(more)
     if "--bf16" in more:
@@ -73,7 +70,7 @@ def with_flags(case: "Case", text: str) -> dict[str, Any]:
     return {"megatron_flags": str(job)} | ({"dtype": "auto"} if "--bf16" in more else {})
 
 
-def _refitted(case: "Case", job: Job, replicas: int) -> dict[str, Any]:
+def _refitted(case: MegatronCase, job: Job, replicas: int) -> dict[str, Any]:
     job.world_size = ranks_of(sizes_of(job.flags, replicas))
     try:
         return fit(job, job.world_size, case.steps, case.entry).axes()

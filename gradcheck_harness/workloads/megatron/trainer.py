@@ -1,86 +1,83 @@
-"""The `megatron` workload, as the judge sees it."""
+"""Running a Megatron job under the recorder."""
 
 import hashlib
 from collections.abc import Generator
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from ...core.case import Case
 from ...core.errors import UsageError
-from ...core.failure import Run
-from ...core.launch import Launch
-from ...core.results import CaseResult
-from ...devices.engine import Engine
-from ...judge.trainer import Program
-from ...judge.trial import Progress
+from ...core.failure import Failure, WrongNumbers
+from ...core.reference import Run
+from ...judge import alignment
+from ...judge.compare import Difference
+from ...judge.trainer import Assignment
 from ...process.command.methods import best_method
 from ...process.command.runs import Retry, Running, Runs, recordings
+from ...process.command.trainer import CommandTrainer
 from ...record.live.messages import Order
 from ...record.recorder import Request
 from ...record.recording import Recording
-from ...sources.files import GraphSource
+from .case import MegatronCase
 from .running.launcher import become_launcher
 
 
-class MegatronWorkload(Program):
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
-        self._runs = Runs()
+class MegatronTrainer(CommandTrainer[MegatronCase]):
+    """It starts a job's ranks itself, as torchrun would."""
 
-    def begin(self, case: Case, launch: Launch, source: GraphSource | None) -> None:
+    def begin(self, case: MegatronCase, assignment: Assignment) -> None:
         """Our own entry writes nothing. The user's may, and so its runs are protected."""
-        self._runs, self._source = Runs(), source
-        if case.entry:
-            # A checkout compiles its dataset helper there, once for all runs.
-            helper = Path(case.entry).resolve().parent / "megatron/core/datasets"
-            built = {"megatron": str(helper)} if (helper / "Makefile").exists() else {}
-            self._runs = Runs(best_method(), built)
+        super().begin(case, assignment)
+        # A checkout compiles its dataset helper there, once for all runs.
+        helper = Path(case.entry).resolve().parent / "megatron/core/datasets"
+        built = {"megatron": str(helper)} if (helper / "Makefile").exists() else {}
+        self.runs = Runs(best_method(), built) if case.entry else Runs()
 
-    def with_files(self, result: CaseResult) -> CaseResult:
-        return result if self._runs.method == "none" else self._runs.with_files(result)
-
-    def record(
-        self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
-    ) -> Recording:
+    def record(self, case: MegatronCase, run: Run, request: Request) -> Recording:
         try:
-            [recording] = recordings(self._running(case, launch, run, request, progress))
+            [recording] = recordings(self._running(case, run, request, self.assignment))
         except Retry:
-            return self.record(case, launch, run, request, progress)
+            return self.record(case, run, request)
         return recording
 
-    def record_both(
-        self, case: Case, launch: Launch, request: Request, progress: Progress
+    def record_all(
+        self, runs: list[tuple[MegatronCase, Run]], request: Request
     ) -> Generator[Recording, None, None]:
+        left, assignment = list(runs), self.assignment
         # Without an overlay, each run would see the other's new files.
-        if not launch.has_room_for_both or self._runs.method not in ("none", "overlay"):
-            return super().record_both(case, launch, request, progress)
-        return self._side_by_side(case, launch, request, progress)
-
-    def _side_by_side(
-        self, case: Case, launch: Launch, request: Request, progress: Progress
-    ) -> Generator[Recording, None, None]:
-        left: list[Run] = ["eager", "graphed"]
-        both = recordings(
-            self._running(case, launch, "eager", request, lambda *_: None),
-            self._running(case, launch, "graphed", request, progress),
-        )
-        with suppress(Retry), closing(both):
-            for recording in both:
-                left.pop(0)
-                yield recording
-        for run in left:
-            yield self.record(case, launch, run, request, progress)
+        if assignment.launch.has_room_for_both and self.runs.method in (None, "overlay"):
+            quiet = replace(assignment, progress=lambda *_: None)
+            together = recordings(
+                *(self._running(c, r, request, assignment if r.graphs else quiet) for c, r in runs)
+            )
+            with suppress(Retry), closing(together):
+                for recording in together:
+                    left.pop(0)
+                    yield recording
+        yield from super().record_all(left, request)
 
     def _running(
-        self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
+        self, case: MegatronCase, run: Run, request: Request, assignment: Assignment
     ) -> Running:
-        order = Order(run, request, emulated=not launch.gpus, two_commands=True)
-        become = partial(become_launcher, case, self._source, order, launch)
-        return self._runs.running(become, order, launch, progress)
+        order = Order(run, request, emulated=not assignment.launch.gpus, two_commands=True)
+        become = partial(become_launcher, case, assignment.source, order, assignment.launch)
+        return self.runs.running(become, order, assignment)
 
-    def fingerprint(self, case: Case) -> str:
+    def why_other_training(
+        self, reference: Recording, graphed: Recording, first: Difference
+    ) -> Failure | None:
+        if _is_due_to_tracker(reference, graphed, first):
+            return alignment.other_start(reference, graphed)
+        return super().why_other_training(reference, graphed, first)
+
+    def explain(
+        self, failure: WrongNumbers, reference: Recording, graphed: Recording, first: Difference
+    ) -> WrongNumbers:
+        return replace(failure, other_tracker=_is_due_to_tracker(reference, graphed, first))
+
+    def fingerprint(self, case: MegatronCase) -> str:
         if case.entry:
             try:
                 return hashlib.sha256(Path(case.entry).read_bytes()).hexdigest()
@@ -94,3 +91,10 @@ class MegatronWorkload(Program):
                 "Python 3.12, or give a checkout's pretrain_gpt.py as --entry."
             )
         return ""
+
+
+def _is_due_to_tracker(reference: Recording, graphed: Recording, first: Difference) -> bool:
+    """Return whether the runs differ when all that sets them apart is the graphs' RNG tracker."""
+    ours, theirs = reference.remarks[first.row.rank], graphed.remarks[first.row.rank]
+    replayed = any(s <= first.row.step for rank in graphed.remarks for s in rank.replaying_steps)
+    return theirs.graph_safe_tracker and not ours.graph_safe_tracker and not replayed

@@ -1,43 +1,70 @@
-"""The sentences for a Megatron job, where a script's would mislead. Imports no torch."""
+"""The sentences for a Megatron job."""
 
-from ...core.failure import Failure
-
-TRACKER = "RNG tracker"
-TRACKER_REDRAWS = (
-    " No graph had run yet. Graphs turn on an RNG tracker that recomputation does not rewind, so "
-    "it draws other random numbers than the forward did."
-)
+from ...core import failure as kinds
+from ...core.results import CaseResult
+from ...core.wording import on_rank
+from ...process.command.wording import CommandWording
 
 
-def without_graphs(failure: Failure) -> str:
-    """Say whose fault it is that the eager run did not end."""
-    if "out of memory" in failure.text:
-        return "That is without any graph. Free the GPU, or use fewer --ranks or --jobs."
-    return "That is without any graph, so the fault is Megatron's or the flags'."
+class MegatronWording(CommandWording):
+    """It speaks of Megatron's flags, since a user cannot edit the job's loop."""
 
+    def sentence(self, failure: kinds.Failure, result: CaseResult) -> str:
+        """If the eager run did not end, the sentence also says whose fault that is."""
+        text = super().sentence(failure, result)
+        did_not_end = isinstance(failure, kinds.Exceptional | kinds.Crash | kinds.TimeOut)
+        if not did_not_end or failure.concerns_graphs:
+            return text
+        blame = (
+            ". Free the GPU, or use fewer --ranks or --jobs."
+            if "out of memory" in text
+            else ", so the fault is Megatron's or the flags'."
+        )
+        return f"{text.rstrip('. ')}. That is without any graph{blame}"
 
-def sentence(failure: Failure, tensor: str) -> str | None:
-    when = f"at step {failure.step}" if failure.step else "at the start"
-    match failure.kind:
-        case "no replay":
+    def wrong_numbers(self, failure: kinds.WrongNumbers, result: CaseResult) -> str:
+        text = super().wrong_numbers(failure, result)
+        if failure.other_tracker:
             return (
-                "Megatron replayed no graph in any training step, so eager was compared with "
-                "eager. Check that --cuda-graph-modules names parts which these layers have."
+                f"{text} No graph had run yet. Graphs turn on an RNG tracker that recomputation "
+                "does not rewind, so it draws other random numbers than the forward did."
             )
-        case "no step":
-            return (
-                "The entry ended without calling train_step of megatron.training.training, so "
-                "nothing was compared. For a loop of its own, use `gradcheck run`."
-            )
-        case "unstable":
-            size = "" if failure.amount is None else f" by {failure.amount:.2g}"
-            return (
-                f"The job does not repeat itself, so the graphs are not to blame: two eager runs "
-                f"differ{size}, first in {tensor} {when}. Try Megatron's --deterministic-mode."
-            )
-        case "other start" | "other training":
-            return (
-                f"The graph flags change the numbers before any graph is captured: {tensor} "
-                f"differs {when}. So the graphs cannot be compared with the eager run."
-            )
-    return None
+        return text + self.other_draws(failure)
+
+    def no_replay(self, failure: kinds.NoReplay, result: CaseResult) -> str:
+        return (
+            "Megatron replayed no graph in any training step, so eager was compared with eager. "
+            "Check that --cuda-graph-modules names parts which these layers have."
+        )
+
+    def no_step(self, failure: kinds.NoStep, result: CaseResult) -> str:
+        """Say which function the entry must call."""
+        return (
+            "The entry ended without calling train_step of megatron.training.training, so nothing "
+            "was compared. For a loop of its own, use `gradcheck run`."
+        )
+
+    def unstable(self, failure: kinds.Unstable, result: CaseResult) -> str:
+        size = "" if failure.first_drift is None else f" by {failure.first_drift:.2g}"
+        return (
+            "The job does not repeat itself, so the graphs are not to blame: two eager runs "
+            f"differ{size}, first in {on_rank(failure.tensor, failure.rank, result.ranks)} "
+            f"{_when(failure.step)}. Try Megatron's --deterministic-mode."
+        )
+
+    def other_training(
+        self, failure: kinds.OtherTraining | kinds.OtherStart, result: CaseResult
+    ) -> str:
+        """Say that the graph flags alone change the numbers."""
+        return (
+            "The graph flags change the numbers before any graph is captured: "
+            f"{on_rank(failure.tensor, failure.rank, result.ranks)} differs "
+            f"{_when(getattr(failure, 'step', 0))}. So the graphs cannot be compared with the "
+            "eager run."
+        )
+
+    other_start = other_training
+
+
+def _when(step: int) -> str:
+    return f"at step {step}" if step else "at the start"

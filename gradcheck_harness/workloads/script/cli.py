@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-from ...cli.options import DEFAULT_FOLDERS, Device, Out, StepTimeout, Strict
+from ...cli.options import Device, Out, StepTimeout, Strict
 from ...core.config import read_flags
 from ...core.errors import UsageError
 from ...core.grid import Grid, plan
 from ...core.limits import DEFAULT_TIMEOUT
-from .wording import NO_PROGRAM
+from ...process.command.wording import NO_PROGRAM
 
 _SHELL_WORDS = ("cd", "export", "source", ".", "exec", "unset", "set", "ulimit", "if", "for")
 
@@ -40,7 +40,7 @@ def run(
         str | None, typer.Option(metavar="N", help="For what the script leaves unseeded; else 0.")
     ] = None,
     timeout: StepTimeout = DEFAULT_TIMEOUT,
-    out: Out = DEFAULT_FOLDERS["run"],
+    out: Out = Path("reports/run"),
     strict: Strict = False,
     in_place: Annotated[
         bool, typer.Option("--in-place", help="Let every run write to your real files.")

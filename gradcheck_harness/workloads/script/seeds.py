@@ -8,24 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from ...record.live.imports import after_import
+from ...record.live.ranks import launched_rank
 
-# Those of torchrun, Open MPI, other MPIs, Lightning and Slurm.
-_RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "LOCAL_RANK", "SLURM_PROCID")
 _seed = _seeded_process = 0
-
-
-def number_in(variable: str) -> int:
-    """Return the whole number that a variable holds, or else 0."""
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else 0
-
-
-def launched_rank() -> int:
-    """Return the rank that a launcher has given this process.
-
-    The first variable that is not 0 counts, since an outer launcher may set its own to 0 for all.
-    """
-    return next(filter(None, map(number_in, _RANKS)), 0)
 
 
 def process_seed() -> int:

@@ -1,25 +1,22 @@
-"""The `script` workload, as the judge sees it."""
+"""Running a script under the recorder."""
 
 from dataclasses import dataclass, field
 from functools import partial
 
-from ...core.case import Case
-from ...core.failure import Failure, Run
+from ...core.failure import Unusable
 from ...core.gaps import Gap
-from ...core.launch import Launch
 from ...core.limits import MAX_SCRIPT_BYTES, MAX_STEPS
-from ...core.results import CaseResult
-from ...devices.engine import Engine
-from ...judge.trainer import Program
-from ...judge.trial import Progress
+from ...core.reference import Run
+from ...judge.trainer import Assignment
 from ...process.command.methods import best_method
 from ...process.command.runs import Retry, Runs, recordings
+from ...process.command.trainer import CommandTrainer
 from ...record.exceptions import Raised
 from ...record.live.messages import ByHand, Order
 from ...record.recorder import Request, Step
 from ...record.recording import Recording
-from ...sources.files import GraphSource
 from . import start
+from .case import ScriptCase
 
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 _LENIENT = "An operation of the script has no deterministic kernel, so torch was told only to warn."
@@ -29,40 +26,35 @@ _LENIENT = "An operation of the script has no deterministic kernel, so torch was
 class _Learned:
     """What earlier runs of one case have shown."""
 
-    runs: Runs = field(default_factory=Runs)
     strict_kernels: bool = True
     eager_restarts: set[int] = field(default_factory=set)
     undone_steps: int = 0
     by_hand: ByHand = "without an optimizer"
 
 
-class ScriptWorkload(Program):
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
+class ScriptTrainer(CommandTrainer[ScriptCase]):
+    """It starts a run over when that shows that the script needs other settings of the recorder."""
+
+    questions = frozenset(("shares", "mistakes"))
+
+    def begin(self, case: ScriptCase, assignment: Assignment) -> None:
+        super().begin(case, assignment)
         self._learned = _Learned()
+        self.runs = Runs("none" if assignment.launch.in_place else best_method())
 
-    def begin(self, case: Case, launch: Launch, source: GraphSource | None) -> None:
-        self._learned = _Learned()
-        self._learned.runs.method = "none" if launch.in_place else best_method()
-
-    def with_files(self, result: CaseResult) -> CaseResult:
-        return self._learned.runs.with_files(result)
-
-    def record(
-        self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
-    ) -> Recording:
+    def record(self, case: ScriptCase, run: Run, request: Request) -> Recording:
         learned = self._learned
         try:
-            recording = self._record(case, launch, run, request, progress)
+            recording = self._record(case, run, request)
         except Retry:
-            return self.record(case, launch, run, request, progress)
+            return self.record(case, run, request)
         except Raised as raised:
-            if not learned.strict_kernels or _NO_DETERMINISTIC_KERNEL not in raised.failure.text:
+            if not learned.strict_kernels or _NO_DETERMINISTIC_KERNEL not in str(raised.failure):
                 raise
             learned.strict_kernels = False
-            return self.record(case, launch, run, request, progress)
-        if run == "eager" and self._learn_who_updates(recording):
-            return self.record(case, launch, run, request, progress)
+            return self.record(case, run, request)
+        if not run.graphs and not run.is_repeat and self._learn_who_updates(recording):
+            return self.record(case, run, request)
         recording.remarks[0].notes += self._notes()
         if not case.steps and len(recording.steps) == MAX_STEPS:
             text = f"The script was ended at the limit of {MAX_STEPS:,} steps."
@@ -90,22 +82,20 @@ class ScriptWorkload(Program):
         }
         return [note for note, holds in notes.items() if holds]
 
-    def _record(
-        self, case: Case, launch: Launch, run: Run, request: Request, progress: Progress
-    ) -> Recording:
-        learned, graphs = self._learned, run == "graphed"
+    def _record(self, case: ScriptCase, run: Run, request: Request) -> Recording:
+        learned, launch = self._learned, self.assignment.launch
         order = Order(
             run,
             request,
             emulated=not launch.gpus,
             two_commands=bool(case.eager_command or launch.function),
             strict_kernels=learned.strict_kernels,
-            undone_steps=learned.undone_steps * graphs,
+            undone_steps=learned.undone_steps if run.graphs else 0,
             by_hand=learned.by_hand,
         )
-        become = partial(start.become, case, launch, graphs)
+        become = partial(start.become, case, launch, run.graphs)
         see = _Inspector(learned, order).see
-        [recording] = recordings(learned.runs.running(become, order, launch, progress, see))
+        [recording] = recordings(self.runs.running(become, order, self.assignment, see))
         return recording
 
 
@@ -124,7 +114,7 @@ class _Inspector:
                 f"A tolerance keeps every tensor, and by step {step.number} those are over the "
                 f"limit of {MAX_SCRIPT_BYTES >> 30} GiB. Lower --steps, or compare exactly."
             )
-            raise Raised(Failure("usage", text=text), "")
+            raise Raised(Unusable(message=text), "")
         start = [digest for key, digest in step.digests.items() if key.role == "start"]
         if step.rank == 0 and start and len(self._starts) == step.number - 1:
             self._starts.append(start)
@@ -134,7 +124,7 @@ class _Inspector:
     def _restarted(self, after: int) -> None:
         """A script may warm up with real steps, and then restore its weights."""
         learned = self._learned
-        if self._order.run != "graphed":
+        if not self._order.run.graphs:
             learned.eager_restarts.add(after)
         elif after not in learned.eager_restarts and not learned.undone_steps:
             learned.undone_steps = after

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy
 
+from ...core.failure import FreedMemory, WrongNumbers
 from ...core.results import CaseResult
 from ...devices.machine import DETERMINISM
 from .excerpt.cut import Excerpt
@@ -43,12 +44,16 @@ def script(case: Setup, api: GraphApi, result: CaseResult) -> str:
 def _unneeded(case: Setup, result: CaseResult) -> set[str]:
     """Return the names that this case does not use, and the watches that its failure does not."""
     failure = result.failure
-    kind, symptom = (failure.tensor_kind, failure.symptom) if failure else (None, None)
+    kind, symptom = (
+        (failure.tensor_kind, failure.symptom)
+        if isinstance(failure, WrongNumbers)
+        else (None, None)
+    )
     state = kind == "state" and symptom != "hooks"
     unregistered = case.own_model and kind == "param_grad" and symptom == "lost"
     needed = {
         "observer operands checks ZerosForEmpty": False,
-        "memory": failure and failure.kind == "freed memory",
+        "memory": isinstance(failure, FreedMemory),
         "look_again held held_outputs": symptom == "overwritten" and kind != "param_grad",
         "hook_calls count_hook_calls record_hook_calls": symptom == "hooks",
         "record_buffers record_attributes record_scaling": state,

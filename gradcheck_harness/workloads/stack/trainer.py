@@ -1,19 +1,27 @@
-"""The `stack` workload, as the judge sees it."""
+"""Training a stack in the worker."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from ...core.case import Case
+import torch
+
+from ...core.case import flag_name
 from ...core.errors import Unsupported, UnsupportedMidway
+from ...core.failure import NoReplay, NotEmulated
 from ...core.gaps import Gap
+from ...core.limits import STEPS_IN_MEMORY, TIMED_STEPS
+from ...core.reference import Run
 from ...core.results import CaseResult
 from ...devices.engine import Engine, MemoryWatch
-from ...judge.trainer import Loop
-from ...record.exceptions import root_cause
-from ...record.recorder import Recorder, Request
+from ...judge.compare import Difference
+from ...judge.trainer import Trainer
+from ...record.exceptions import as_data, root_cause
+from ...record.recorder import Recorder, Request, Step
+from ...record.recording import Recording
 from ...sources.files import GraphSource
+from .case import StackCase
 from .reproducer import script
 from .training import fp8, own
 from .training.arguments import graph_api
@@ -30,14 +38,73 @@ _NO_ATTENTION = "No dot product attention backend is available"
 _NO_GRAPHS: Any = None
 
 
-class StackWorkload(Loop):
+class StackTrainer(Trainer[StackCase]):
+    """It trains in the worker itself.
+
+    The same case gives the same numbers, whatever ran before and whatever the recorder keeps or
+    asks. Fewer steps give the first steps of more. tests/workloads/stack/test_conformance.py holds
+    it to that.
+    """
+
+    questions = frozenset(("shares", "overwrites", "frees"))
+
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._device = engine.device.type
         self._attention = AttentionChoice() if self._device == "cuda" else None
-        self._examples: dict[Case, Examples] = {}
+        self._examples: dict[StackCase, Examples] = {}
+        self._last_reference: dict[StackCase, Recording] = {}
+        """The latest eager run, which the next case may share."""
 
-    def train(self, case: Case, source: GraphSource, graphs: bool, recorder: Recorder) -> None:
+    def first_request(self, case: StackCase) -> Request:
+        """A short case keeps its tensors, which spares it a second pair of runs."""
+        is_short = case.steps <= STEPS_IN_MEMORY
+        return Request(range(1, case.steps + 1)) if is_short else super().first_request(case)
+
+    def record(self, case: StackCase, run: Run, request: Request) -> Recording:
+        if run.graphs or run.is_repeat:
+            return self._record(replace(case, steps=request.last_step or case.steps), run, request)
+        if case not in self._last_reference:
+            self._last_reference.clear()  # This frees its memory before the next is made.
+            self._last_reference[case] = self._record(case, run, request)
+        return self._last_reference[case]
+
+    def rounding_unit(self, case: StackCase) -> float:
+        return torch.finfo(Setup.of(case, self._device).torch_dtype).eps
+
+    def why_other_training(
+        self, reference: Recording, graphed: Recording, first: Difference
+    ) -> None:
+        """Raise `Unsupported` if TE chose other kernels for the capture than for the eager run."""
+        theirs = graphed.remarks[0].kernels
+        for axis, chosen in reference.remarks[0].kernels.items():
+            if theirs.get(axis, chosen) != chosen:
+                raise Unsupported(
+                    f"TE chose {chosen} {axis} eagerly and {theirs[axis]} during capture, which "
+                    f"round differently; set {flag_name(axis)}"
+                )
+
+    def _record(self, case: StackCase, run: Run, request: Request) -> Recording:
+        def receive(step: Step) -> None:
+            recording.receive(step)
+            if step.number % TIMED_STEPS == 0:
+                self.assignment.progress(run, step.number)
+
+        recording, source = Recording(), self.assignment.source
+        recorder = Recorder(0, request, receive)
+        self.assignment.progress(run, 0)
+        try:
+            self._train_case(case, source, run.graphs, recorder)
+            recording.remarks = [recorder.finish()]
+        except (Exception, SystemExit) as error:
+            if isinstance(cause := root_cause(error), Unsupported):
+                raise cause from None
+            raise as_data(error, run, source.origin) from None
+        return recording
+
+    def _train_case(
+        self, case: StackCase, source: GraphSource, graphs: bool, recorder: Recorder
+    ) -> None:
         setup = Setup.of(case, self._device)
         with _lacks_as_unsupported(source, graphs):
             examples = self._examples_for(case, graphs)
@@ -63,21 +130,21 @@ class StackWorkload(Loop):
         if self._attention and (chosen := self._attention.in_use()):
             recorder.remarks.kernels["attention"] = chosen
 
-    def fingerprint(self, case: Case) -> str:
+    def fingerprint(self, case: StackCase) -> str:
         return own.fingerprint(case.model)
 
     def warm_up(self) -> None:
         recorder = Recorder(0, Request(), lambda _: None)
-        self._train_eagerly(Case(chunks=1, microbatches=1, layers=(1,)), recorder, {})
+        self._train_eagerly(StackCase(chunks=1, microbatches=1, layers=(1,)), recorder, {})
         recorder.finish()
 
-    def reproducer(self, case: Case, source: GraphSource, result: CaseResult) -> str | None:
-        if result.failure and result.failure.kind in ("no replay", "emulation gap"):
+    def reproducer(self, case: StackCase, source: GraphSource, result: CaseResult) -> str | None:
+        if isinstance(result.failure, NoReplay | NotEmulated):
             return None  # its numbers would agree
         setup = Setup.of(case, "cuda")
         return script(setup, graph_api(setup, source, self.engine.graph_function(source)), result)
 
-    def _examples_for(self, case: Case, graphs: bool) -> Examples:
+    def _examples_for(self, case: StackCase, graphs: bool) -> Examples:
         """Return where an eager run leaves an own layer's inputs, which shape the samples."""
         twin = replace(case.eager_twin(), steps=1)
         if twin not in self._examples:
@@ -86,7 +153,7 @@ class StackWorkload(Loop):
                 self._train_eagerly(twin, _Ignorer(), self._examples[twin])
         return self._examples[twin]
 
-    def _train_eagerly(self, case: Case, recorder: Any, examples: Examples) -> None:
+    def _train_eagerly(self, case: StackCase, recorder: Any, examples: Examples) -> None:
         """Train for one step."""
         self._reset(setup := Setup.of(case, self._device))
         self._train(

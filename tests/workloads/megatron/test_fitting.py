@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gradcheck_harness.core.config import load_plan
 from gradcheck_harness.core.errors import UsageError
 from gradcheck_harness.core.ids import case_id, parse_id
-from gradcheck_harness.core.rules import conflict, make_case
+from gradcheck_harness.core.rules import make_case
 from gradcheck_harness.workloads.megatron.jobs.fit import fit
 from gradcheck_harness.workloads.megatron.jobs.graphs import without_graphs
 from gradcheck_harness.workloads.megatron.jobs.job import Job
@@ -20,7 +20,6 @@ from gradcheck_harness.workloads.megatron.jobs.patterns import (
     resampled,
 )
 from gradcheck_harness.workloads.megatron.jobs.refusals import refusals
-from gradcheck_harness.workloads.megatron.of_case import job_of, ranks_for
 
 OVERLAPPED_MTP = (
     "--bf16 --num-experts 4 --expert-model-parallel-size 2 --overlap-moe-expert-parallel-comm "
@@ -139,7 +138,7 @@ def test_a_fitted_job_is_fitted_already_and_its_case_runs_it(job):
     again = fit(Job(plan.job.flags, plan.job.environment, plan.ranks))
     assert (again.changed, again.ranks) == ({}, plan.ranks)
     case = make_case(plan.axes())
-    assert (job_of(case).flags, ranks_for(case)) == (plan.job.flags, plan.ranks)
+    assert (case.job.flags, case.processes) == (plan.job.flags, plan.ranks)
     assert parse_id(case_id(case)) == case
 
 
@@ -184,15 +183,15 @@ def test_the_eager_run_differs_in_the_graph_flags_alone(graphs):
 
 def test_the_counts_of_a_grid_become_flags():
     case = parse_id("c2-m4-l3-recipe:current-workload:megatron-dp_size:2")
-    words = str(job_of(case))
+    words = str(case.job)
     for part in (
         *("--num-layers 12 ", "--num-virtual-stages-per-pipeline-rank 2", "--global-batch-size 16"),
         *("--fp8-recipe tensorwise", "--cuda-graph-impl transformer_engine", "--train-iters 5"),
     ):
         assert part in words
-    assert (ranks_for(case), conflict(case)) == (4, None)
-    assert "groups of at least" in conflict(parse_id("c2-m1-l1-workload:megatron"))
-    assert "Et|t|tt|ttL" in str(job_of(parse_id("c2-m4-l1+2-workload:megatron")))
+    assert (case.processes, case.why_refused()) == (4, None)
+    assert "groups of at least" in parse_id("c2-m1-l1-workload:megatron").why_refused()
+    assert "Et|t|tt|ttL" in str(parse_id("c2-m4-l1+2-workload:megatron").job)
 
 
 def test_lists_of_flags_are_dimensions_of_a_grid(tmp_path):

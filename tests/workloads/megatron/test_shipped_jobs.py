@@ -3,13 +3,12 @@
 import pytest
 
 from gradcheck_harness.core.ids import case_id
-from gradcheck_harness.core.rules import conflict
+from gradcheck_harness.workloads.megatron.flag_values import parts_of
 from gradcheck_harness.workloads.megatron.jobs.graphs import (
     has_fixed_capacity,
     modules_of,
     recomputed,
 )
-from gradcheck_harness.workloads.megatron.of_case import job_of, parts_of, ranks_for
 
 from ...helpers import shipped
 
@@ -17,13 +16,13 @@ from ...helpers import shipped
 @pytest.mark.parametrize("config", ["megatron-known", "megatron-jobs"])
 def test_every_shipped_job_can_run_within_eight_ranks(config):
     cases = [item.case for item in shipped(config)]
-    assert {(case.workload, conflict(case)) for case in cases} == {("megatron", None)}
-    assert max(map(ranks_for, cases)) <= 8
+    assert {(case.workload, case.why_refused()) for case in cases} == {("megatron", None)}
+    assert max(case.processes for case in cases) <= 8
     assert len({case.graph_impl for case in cases}) == 3
 
 
 def has_known_trigger(case):
-    flags = job_of(case).flags
+    flags = case.job.flags
     positions, drops = (
         flags.text("--position-embedding-type"),
         flags.fraction("--attention-dropout"),

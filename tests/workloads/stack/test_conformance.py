@@ -1,30 +1,27 @@
-"""The rules of `judge.workload.Loop`. A new one adds its cases to `CASES`."""
+"""The rules that `StackTrainer` promises, and on which the trial's defaults rely."""
 
-import pkgutil
 from dataclasses import replace
 
 import pytest
 
 from gradcheck_harness.core.ids import parse_id
-from gradcheck_harness.core.values import WORKLOADS
 from gradcheck_harness.devices.cpu import CpuEngine
 from gradcheck_harness.judge import compare
-from gradcheck_harness.judge.trainer import Loop
 from gradcheck_harness.record.recorder import Request
+from gradcheck_harness.workloads.stack.trainer import StackTrainer
 
 from ...helpers import LAYERS, record
 
 CASES = [
     "c2-m2-l1-hidden_size:16-seq_len:4-grads:main_grad-dropout:0.1",
     f"c1-m2-l2-model:{LAYERS}:Streams-hidden_size:16",
-    "c1-m1-l1-workload:pair",
 ]
 
 
-@pytest.fixture(params=CASES, ids=["stack", "own layer", "pair"])
-def subject(request, pair):
+@pytest.fixture(params=CASES, ids=["stack", "own layer"])
+def subject(request):
     case = parse_id(request.param)
-    return pkgutil.resolve_name(WORKLOADS[case.workload])(CpuEngine()), case
+    return StackTrainer(CpuEngine()), case
 
 
 def digests(*arguments):
@@ -32,20 +29,11 @@ def digests(*arguments):
     return [recording.digests(step) for step in recording.steps]
 
 
-def test_every_loop_is_held_to_these_rules(pair):
-    assert {parse_id(text).workload for text in CASES} == {
-        name for name, path in WORKLOADS.items() if issubclass(pkgutil.resolve_name(path), Loop)
-    }
-
-
-def test_every_rank_records_gradients_at_every_step(subject):
+def test_gradients_are_recorded_at_every_step(subject):
     workload, case = subject
     recording = record(workload, case)
     assert recording.steps == range(1, case.steps + 1)
     assert compare.why_worthless(recording) is None
-    for step in recording.steps:
-        ranks = {key.rank for key in recording.digests(step) if key.kind == "param_grad"}
-        assert ranks == set(range(workload.ranks(case)))
 
 
 def test_a_run_repeats_and_follows_its_seed_and_step(subject):
@@ -77,10 +65,10 @@ def test_the_eager_run_ignores_the_graph_source(subject):
 
 def test_a_healthy_graphed_run_is_equal_even_if_it_comes_first(subject):
     graphed, eager = record(*subject, True), record(*subject)
-    assert list(compare.wrong_rows(eager, graphed, 0)) == []
+    assert list(compare.wrong_tensors(eager, graphed, 0)) == []
 
 
-def test_every_rank_counts_its_replays(subject):
+def test_replays_are_counted(subject):
     assert not any(remarks.replays for remarks in record(*subject).remarks)
     for remarks in record(*subject, True).remarks:
         assert (remarks.replays.total() > 0, remarks.unreplayed) == (True, {})
@@ -89,6 +77,6 @@ def test_every_rank_counts_its_replays(subject):
 def test_shares_sum_to_their_gradient(subject):
     tensors = record(*subject, False, Request([2], "shares", [2])).whole(2)
     shares = {key: rows for key, rows in tensors.items() if key.role == "shares"}
-    assert bool(shares) == (subject[1].workload == "stack")  # a workload may ignore the question
+    assert shares
     for key, rows in shares.items():
         assert rows.sum(0).allclose(tensors[key._replace(role="value")].flatten(), atol=1e-5)

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from gradcheck_harness.core.rules import conflict, make_case
+from gradcheck_harness.core.rules import make_case
 from gradcheck_harness.devices.cpu import CpuEngine
 from gradcheck_harness.record.recorder import Key
-from gradcheck_harness.workloads.stack.trainer import StackWorkload
+from gradcheck_harness.workloads.stack.trainer import StackTrainer
 from gradcheck_harness.workloads.stack.training import feed, loop
 from gradcheck_harness.workloads.stack.training.layers import build_stack
 from gradcheck_harness.workloads.stack.training.setup import Setup
@@ -29,7 +29,7 @@ DELAYED = {"layers": (1,), "model": "mlp", "bias": False, "delay_wgrad": "late"}
 def test_the_eager_pipeline_agrees_with_plain_autograd(values):
     sizes = {"chunks": 3, "microbatches": 4, "layers": (2, 1, 2), "hidden_size": 16, "seq_len": 4}
     values = sizes | {"dtype": "fp64"} | values
-    recording = record(StackWorkload(CpuEngine()), make_case(values))
+    recording = record(StackTrainer(CpuEngine()), make_case(values))
 
     case = Setup.of(make_case(values | {"delay_wgrad": "none", "recompute": False}), "cpu")
     layers, parameters = build_stack(case)
@@ -57,7 +57,7 @@ def test_each_step_moves_every_bf16_weight(monkeypatch):
     layers, parameters = build_stack(Setup.of(case, "cpu"))
     before = {name: parameter.detach().clone() for name, parameter in parameters.items()}
     monkeypatch.setattr(loop, "build_stack", lambda _: (layers, parameters))
-    record(StackWorkload(CpuEngine()), case)
+    record(StackTrainer(CpuEngine()), case)
     for name, parameter in parameters.items():
         assert (parameter != before[name]).float().mean() > 0.5, name
 
@@ -65,6 +65,6 @@ def test_each_step_moves_every_bf16_weight(monkeypatch):
 @pytest.mark.parametrize(("recipe", "block"), [("delayed", 16), ("mxfp8", 32), ("nvfp4", 128)])
 def test_each_expert_gets_tokens_in_whole_blocks_of_its_recipe(recipe, block):
     cases = [make_case({"model": "grouped", "recipe": recipe, "seq_len": n}) for n in range(1, 257)]
-    splits = [Setup.of(case, "cpu").expert_splits for case in cases if not conflict(case)]
+    splits = [Setup.of(case, "cpu").expert_splits for case in cases if not case.why_refused()]
     assert len(splits) >= 3
     assert all(tokens and tokens % block == 0 for pair in splits for tokens in pair)

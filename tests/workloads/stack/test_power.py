@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from gradcheck_harness.core.estimates import cost
 from gradcheck_harness.process.pool import Pool
 
 from ...helpers import edited, shipped
@@ -144,7 +143,7 @@ def test_the_default_config_catches(bug, tmp_path):
     old, new, promising = BUGS[bug]
     source = str(edited(tmp_path, old, new))
     cases = [replace(item.case, graph_source=source) for item in shipped("default")]
-    cases.sort(key=lambda case: (not promising(case), cost(case)))
+    cases.sort(key=lambda case: (not promising(case), case.cost))
     with Pool("cpu", jobs=1) as pool:
         pool.prepare(cases)
         first_bad = next((r for _, r in pool.run([c] for c in cases) if r.status != "pass"), None)

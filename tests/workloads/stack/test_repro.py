@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from gradcheck_harness.core.config import load_plan
-from gradcheck_harness.core.failure import Failure
+from gradcheck_harness.core.failure import failure_from_cause
 from gradcheck_harness.core.ids import case_id, parse_id
 from gradcheck_harness.core.results import CaseResult
 from gradcheck_harness.devices.cpu import CpuEngine
@@ -23,18 +23,18 @@ from gradcheck_harness.process.pool import Pool
 from gradcheck_harness.record.recorder import Key
 from gradcheck_harness.sources.files import SWAPPED_FILE, resolve
 from gradcheck_harness.workloads.stack.hunt.draw import random_cases
-from gradcheck_harness.workloads.stack.trainer import StackWorkload
+from gradcheck_harness.workloads.stack.trainer import StackTrainer
 from gradcheck_harness.workloads.stack.training import torch_layers
 from gradcheck_harness.workloads.stack.training.setup import Setup
 
 from ...helpers import LAYERS, ROOT, record, run
 
-WORKLOAD = StackWorkload(CpuEngine())
+WORKLOAD = StackTrainer(CpuEngine())
 WATCHED = ["freed memory", "output overwritten", "state hooks", "state advanced"]
 
 
 def script(case, cause=""):
-    result = CaseResult("", "fail", failure=Failure.from_cause(cause))
+    result = CaseResult("", "fail", failure=failure_from_cause(cause))
     return WORKLOAD.reproducer(case, resolve(case.graph_source), result)
 
 

@@ -18,9 +18,9 @@ from ....record.live.link import Link
 from ....sources.files import GraphSource
 from ....sources.releases import NEWEST_TESTED, predates
 from ...stack.training.fp8 import require_recipe
+from ..flag_values import recipe_of
 from ..jobs.graphs import impl_of
 from ..jobs.job import Flags
-from ..of_case import recipe_of
 from .builds import adapt_builds
 
 _NAME = "make_graphed_callables"

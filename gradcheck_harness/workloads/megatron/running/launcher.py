@@ -9,23 +9,22 @@ from typing import NoReturn
 
 import torch
 
-from ....core.case import Case
 from ....core.launch import Launch
+from ....process.command.environment import UNLESS_SET, on_shared_gpu
+from ....process.command.forked import as_new_python
 from ....process.command.runs import Caches
 from ....record.live.messages import Order
 from ....sources.files import GraphSource
-from ...script import start
-from ...script.startup import on_shared_gpu
+from ..case import MegatronCase
 from ..jobs.dropped import may_be_read_at_import
 from ..jobs.graphs import shifts_within_steps, without_graphs
-from ..of_case import job_of, ranks_for
 from . import rank
 
 _OF_OTHER_LAUNCHERS = ("TORCHELASTIC_", "SLURM_")
 
 
 def become_launcher(
-    case: Case,
+    case: MegatronCase,
     source: GraphSource | None,
     order: Order,
     launch: Launch,
@@ -33,8 +32,8 @@ def become_launcher(
     caches: Caches,
 ) -> NoReturn:
     """End with the status of the first rank to fail. The guardian then ends the others."""
-    job, ranks = job_of(case), ranks_for(case)
-    flags = job.flags if order.run == "graphed" else without_graphs(job.flags)
+    job, ranks = case.job, case.processes
+    flags = job.flags if order.run.graphs else without_graphs(job.flags)
     entry = str(Path(case.entry).absolute()) if case.entry else ""
     import_path = [str(Path(p).absolute()) for p in sys.path]
     task = rank.Task(
@@ -49,7 +48,7 @@ def become_launcher(
     for name in launch.imported_with:  # a search tries the job without each
         del inherited[name]
         inherited |= {name: launch.environment[name]} if name in launch.environment else {}
-    shared = start.UNLESS_SET | inherited | job.environment
+    shared = UNLESS_SET | inherited | job.environment
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
     shared["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     # torch and TE have read some variables already, and importing them again takes 20 s.
@@ -80,7 +79,7 @@ def _place(number: int, gpus: tuple[str, ...]) -> dict[str, str]:
 
 def _become_rank(environment: dict[str, str], folder: Path, imports_again: bool) -> NoReturn:
     if not imports_again:
-        start.as_new_python(environment)
+        as_new_python(environment)
         rank.main(str(folder))
     code = f"import sys; sys.path[:] = {sys.path!r}; from {rank.__name__} import main; "
     os.execve(sys.executable, [sys.executable, "-c", f"{code}main({str(folder)!r})"], environment)

@@ -12,16 +12,15 @@ from typing import NamedTuple, NoReturn
 from ....core.errors import Unsupported
 from ....process.command.files import protect_this_process
 from ....process.command.runs import Caches
+from ....process.command.secrets import announce_secrets
 from ....record.exceptions import root_cause
 from ....record.live.imports import after_import
 from ....record.live.link import Link
 from ....record.live.messages import Order
 from ....sources.files import GraphSource
-from ...script.recording.agent import linked
-from ...script.startup import announce_secrets
 from ..jobs.job import Flags
 from . import adaptations
-from .steps import Steps
+from .hooks import TrainingHooks
 
 TASK = "task.pickle"
 _OWN_ENTRY = str(Path(__file__).with_name("pretrain.py"))
@@ -42,7 +41,7 @@ def main(folder: str) -> NoReturn:
     if task.caches is not None:
         protect_this_process(Path(folder), task.caches)
     announce_secrets(Path(folder))
-    link = linked(Path(folder), task.order)
+    link = Link(Path(folder), task.order)
     link.become_rank()
     try:
         _train(task, link, Path(folder))
@@ -64,7 +63,7 @@ def _train(task: Task, link: Link, folder: Path) -> None:
     sys.argv = [task.entry or _OWN_ENTRY, *task.flags.words()]
     argparse.ArgumentParser.error = _refuse  # type: ignore[method-assign,assignment]
     adaptations.adapt(task.flags, task.source, link)
-    steps = Steps(link, "--fp16" in task.flags, task.shifts_within_steps)
+    steps = TrainingHooks(link, "--fp16" in task.flags, task.shifts_within_steps)
     after_import("megatron.training.training", steps.watch)
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")

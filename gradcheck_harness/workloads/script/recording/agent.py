@@ -13,8 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from ....core.gaps import Gap
-from ....devices.engine import StrayWrite
-from ....record.live import hangs, messages
+from ....record.live import messages
 from ....record.live.compiler import skipped, watch_for_compiler
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
@@ -23,6 +22,7 @@ from ....record.recording import Packed
 from ..seeds import process_seed
 from . import repeatable
 from .backwards import Backward, watch_backwards
+from .boundaries import StepBoundaries
 from .by_hand import UpdatesByHand
 from .callables import watch_callables
 from .mistakes import Mistakes
@@ -33,7 +33,6 @@ from .samples import Sampler
 from .schedules import Schedules
 from .shares import Shares
 from .state import State
-from .steps import Steps
 
 _SHARED_GPU = "Ranks shared a GPU, and LOCAL_RANK was changed to suit."
 _inherited: list[object] = []
@@ -47,26 +46,15 @@ def install(folder: Path, shares_gpu: bool) -> None:
     except FileNotFoundError:  # the run is over
         return
     repeatable.make_repeatable(process_seed(), order.strict_kernels)
-    if order.run == "second eager":
+    if order.run.is_repeat:
         repeatable.shift_memory_statistics()
     if order.request.whole:
         pickle.dumps(Packed({}))  # its imports, during a profile of the script, break the profiler
     watch_for_compiler()
-    link = linked(folder, order)
+    link = Link(folder, order)
     if shares_gpu:
         link.remarks.notes.append(_SHARED_GPU)
     _Agent(link)
-
-
-def linked(folder: Path, order: messages.Order) -> Link:
-    """Return this process's recorder, with graphs emulated if there is no GPU."""
-    hangs.answer_when_asked(folder)
-    link = Link(folder, order)
-    if order.emulated:
-        from ....devices.emulation.everywhere import emulate_graphs
-
-        emulate_graphs(lambda _: setattr(link.remarks, "stray_write", StrayWrite()))
-    return link
 
 
 class _Agent:
@@ -78,7 +66,7 @@ class _Agent:
         models = Models()
         sampler, state = Sampler(link, graphs, models), State(link, graphs, models)
         self._reads = Reads(link, graphs)
-        self._steps = steps = Steps(link, graphs, sampler, state, self._reads)
+        self._steps = steps = StepBoundaries(link, graphs, sampler, state, self._reads)
         self._optimizers = optimizers = Optimizers(link, graphs, models, sampler, steps)
         self._by_hand = UpdatesByHand(link, graphs, models, sampler, steps, optimizers)
         state.trained += [lambda: optimizers.namer.known(), self._by_hand.weights]
@@ -88,7 +76,7 @@ class _Agent:
         graphs.onlookers += [sampler, Schedules(link)]
         self._add_onlookers(models)
         watch_backwards(link, graphs, self._backward_starts)
-        watch_callables(graphs, replace=link.order.run != "graphed")
+        watch_callables(graphs, replace=not link.order.run.graphs)
         parts = link, graphs, state, self._reads, steps, optimizers, self._by_hand
         os.register_at_fork(after_in_child=lambda: _start_afresh(parts))
         _at_every_exit(self._finish)

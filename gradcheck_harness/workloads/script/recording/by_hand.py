@@ -18,11 +18,11 @@ from ....record.live.tensors import Named, gradient_in
 from ....record.recorder import Key
 from ....record.snapshot import Snapshot
 from .backwards import Backward
+from .boundaries import StepBoundaries
 from .models import Models, named_parameters
 from .names import Namer, expressions_by_id
 from .optimizers import GRADIENTS, Optimizers
 from .samples import Sample, Sampler
-from .steps import Steps
 
 
 @dataclass
@@ -44,7 +44,7 @@ class UpdatesByHand:
         graphs: Graphs,
         models: Models,
         sampler: Sampler,
-        steps: Steps,
+        steps: StepBoundaries,
         optimizers: Optimizers,
     ) -> None:
         self._link, self._graphs, self._models = link, graphs, models

@@ -24,7 +24,7 @@ from ....record.live.places import Place, here, is_users, user_frames
 from ....record.live.tensors import has_values, local
 from ....record.recorder import Suspicion
 from .accesses import Accesses
-from .steps import Steps
+from .boundaries import StepBoundaries
 from .variables import Held, Label, address_of, tensors_in_scope
 
 _TRACED_STEPS = 3
@@ -43,7 +43,7 @@ class _Fixed:
 
 
 class Mistakes(Onlooker):
-    def __init__(self, link: Link, steps: Steps) -> None:
+    def __init__(self, link: Link, steps: StepBoundaries) -> None:
         self._link, self._steps = link, steps
         self._graphs: dict[Capture, _Fixed] = {}
         self._mode = ExitStack()

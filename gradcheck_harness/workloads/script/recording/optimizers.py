@@ -17,10 +17,10 @@ from ....record.live.optimizer_state import state_of
 from ....record.live.tensors import Named, gradient_in
 from ....record.recorder import Key, Role
 from . import repeatable
+from .boundaries import StepBoundaries
 from .models import Models
 from .names import Namer
 from .samples import Sample, Sampler
-from .steps import Steps
 
 GRADIENTS = ("grad", "decoupled_grad", "main_grad")  # the last two are TE's and Megatron's
 
@@ -29,7 +29,7 @@ class Optimizers:
     """It patches the base class, so it sees every subclass."""
 
     def __init__(
-        self, link: Link, graphs: Graphs, models: Models, sampler: Sampler, steps: Steps
+        self, link: Link, graphs: Graphs, models: Models, sampler: Sampler, steps: StepBoundaries
     ) -> None:
         self._link, self._graphs, self._models = link, graphs, models
         self._sampler, self._steps = sampler, steps

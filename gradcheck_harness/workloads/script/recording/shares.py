@@ -10,11 +10,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ....core.limits import MEASURED_BYTES
 from ....record.live.graphs import Capture, Graphs, Onlooker
 from ....record.live.link import Link
-from .steps import Steps
+from .boundaries import StepBoundaries
 
 
 class Shares(Onlooker):
-    def __init__(self, link: Link, graphs: Graphs, steps: Steps) -> None:
+    def __init__(self, link: Link, graphs: Graphs, steps: StepBoundaries) -> None:
         self._link, self._graphs, self._steps = link, graphs, steps
         self._hooked = WeakIdKeyDictionary()
         self._shares: defaultdict[int, list[Tensor]] = defaultdict(list)

@@ -8,20 +8,19 @@ from typing import Annotated, Any
 import typer
 
 from ....cli.options import (
-    DEFAULT_FOLDERS,
     Device,
     Jobs,
     Out,
     Strict,
     Timeout,
     axis_values,
-    refuse_scripts,
     with_axis_flags,
 )
-from ....core.case import AXES
+from ....core.catalog import all_axes
 from ....core.config import read_config, shipped_config
 from ....core.errors import UsageError
-from ....core.grid import Planned, plan
+from ....core.expectation import Planned
+from ....core.grid import plan
 from ....core.limits import DEFAULT_TIMEOUT
 from ....core.results import RunInfo
 from ....report.text import failure_message, fenced
@@ -39,7 +38,7 @@ def hunt(
         str | None,
         typer.Option(metavar="FILE|none", help="A config of known defects; else the shipped one."),
     ] = None,
-    out: Out = DEFAULT_FOLDERS["hunt"],
+    out: Out = Path("reports/hunt"),
     device: Device = "auto",
     jobs: Jobs = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -51,17 +50,12 @@ def hunt(
     from ....process.pool import Pool
     from ....report.folder import OutputFolder
     from ....run import describe_run, uninterrupted
-    from ....search.bug_report import bug_report
+    from ..investigation import bug_report
     from .search import Hunt
 
     if not 0 < seconds < float("inf"):
         raise UsageError(f"--seconds is {seconds:g}. Give a time above 0.")
     fixed, listed = axis_values(axes), _known_defects(known)
-    refuse_scripts(fixed.get("command"))
-    if next(random_cases(seed, fixed)).is_job:
-        raise UsageError(
-            "a hunt draws only stacks. For Megatron, verify configs/megatron-jobs.toml."
-        )
     with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
         folder.check_room(["hunt.md"])
         search = Hunt(pool, random_cases(seed, fixed), listed)
@@ -124,7 +118,7 @@ def _describe(groups: list[Group], cases: int, info: RunInfo) -> str:
             + (f"known: {group.known}" if group.known else standing)
         )
         if group.shrunk:
-            needs = [f"{k} = {AXES[k].kind.write(v)}" for k, v in trigger(group.case).items()]
+            needs = [f"{k} = {all_axes()[k].kind.write(v)}" for k, v in trigger(group.case).items()]
             lines.append(f"Needs: {', '.join(needs) or 'no special setting'}")
         lines += [failure_message(group.result, info, most=2), ""]
     known = sum(bool(group.known) for group in groups)

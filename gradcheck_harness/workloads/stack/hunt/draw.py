@@ -5,25 +5,29 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ....core.case import AXES, Case
 from ....core.errors import UsageError
-from ....core.rules import conflict, make_case
+from ....core.rules import make_case
+from ..case import StackCase
 
-_FRAME = [name for name, axis in AXES.items() if axis.always_drawn]
+_FRAME = [name for name, axis in StackCase.axes().items() if axis.always_drawn]
 _FRAMES_PER_DRAW = 30
 _MOST_MISSES = 2000
 
 
-def random_cases(seed: int, fixed: Mapping[str, list[Any]]) -> Iterator[Case]:
+def random_cases(seed: int, fixed: Mapping[str, list[Any]]) -> Iterator[StackCase]:
     """Yield legal cases without end. `fixed` gives the only values of some axes."""
     draw = random.Random(seed)
-    options = {name: values for name, axis in AXES.items() if (values := axis.drawn_values())}
+    options = {
+        name: values for name, axis in StackCase.axes().items() if (values := axis.drawn_values())
+    }
     misses = 0
     while misses < _MOST_MISSES:
         # A few features at a time, or the commonest defect would mask all others.
         boldness = draw.choice((0.1, 0.2, 0.35))
         features = {
-            name: draw.choice([value for value in values if value != AXES[name].default])
+            name: draw.choice(
+                [value for value in values if value != StackCase.axes()[name].default]
+            )
             for name, values in options.items()
             if name not in _FRAME and draw.random() < boldness
         }
@@ -46,13 +50,20 @@ def _layers(draw: random.Random, chunks: int) -> tuple[int, ...]:
     return tuple(draw.randint(1, 3) for _ in range(chunks if draw.random() < 0.2 else 1))
 
 
-def _legal(row: dict[str, Any], fixed: Mapping[str, list[Any]], draw: random.Random) -> Case | None:
+def _legal(
+    row: dict[str, Any], fixed: Mapping[str, list[Any]], draw: random.Random
+) -> StackCase | None:
     if "order" in fixed:
         row = {k: v for k, v in row.items() if k not in ("chunks", "microbatches", "schedule")}
     row |= {name: draw.choice(values) for name, values in fixed.items()}
     if row["pp_rank"] == "all":
         row["pp_rank"] = draw.randrange(row["pp_size"])
+    case = None
     with suppress(UsageError):
         case = make_case(row)
-        return None if conflict(case) else case
-    return None
+    if case is not None and not isinstance(case, StackCase):
+        raise UsageError(
+            "a hunt draws only stacks. Check a script with `gradcheck run`, and Megatron with "
+            "`gradcheck verify configs/megatron-jobs.toml`."
+        )
+    return None if case is None or case.why_refused() else case

@@ -3,18 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ....core.case import AXES, Case
+from ....core.case import Case
 from ....core.results import CaseResult
+from ..case import StackCase
 
 
 def trigger(case: Case) -> dict[str, Any]:
     """Return the settings that a shrunk case could not do without, beyond counts and sizes."""
     settings = {
         name: getattr(case, name)
-        for name, axis in AXES.items()
+        for name, axis in StackCase.axes().items()
         if axis.role in ("feature", "graphing") and getattr(case, name) != axis.simplest
     }
-    return settings | ({"schedule": case.schedule} if case.shared else {})
+    return settings | (
+        {"schedule": case.value("schedule")} if case.value("schedule").startswith("shared") else {}
+    )
 
 
 def features(case: Case) -> set[str]:
@@ -51,7 +54,9 @@ class Group:
 
     def includes(self, other: "Group") -> bool:
         """Return whether the other is this defect again, at most in a pipeline of another shape."""
-        options = [(name, value) for name, value in self.escapes if AXES[name].role != "shape"]
+        options = [
+            (name, value) for name, value in self.escapes if StackCase.axes()[name].role != "shape"
+        ]
         spared = any(getattr(other.case, name) == value for name, value in options)
         reshaped = bool(features(self.case)) and self.is_like(other.case, other.result)
         return self.explains(other.case, other.result) or (reshaped and not spared)
@@ -64,4 +69,6 @@ def _has(case: Case, name: str, needed: object) -> bool:
     value = getattr(case, name)
     if name in ("workload", "graph_source", "model", "dtype", "schedule", "warmups"):
         return bool(value == needed)
-    return bool(value != AXES[name].simplest)  # any recipe, say; one that passes is an escape
+    return bool(
+        value != StackCase.axes()[name].simplest
+    )  # any recipe, say; one that passes is an escape

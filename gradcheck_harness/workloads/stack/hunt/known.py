@@ -1,10 +1,9 @@
 """Setting a hunt's known defects apart from its new ones."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ....core.errors import UsageError
-from ....core.grid import Planned
+from ....core.expectation import Planned
 from ....process.confirm import Outcome
 from ....process.pool import Pool
 from ....search.shrink import shrink
@@ -35,10 +34,10 @@ def mark_known(pool: Pool, groups: Sequence[Group], listed: Sequence[Planned]) -
 
 
 def _could_be(group: Group, item: Planned) -> bool:
-    same_source = item.case.graph_source in ("installed", group.case.graph_source)
+    same_source = item.case.source in ("installed", group.case.source)
     return group.shrunk and same_source and features(item.case) == features(group.case)
 
 
 def _has_same_trigger(group: Group, outcome: Outcome) -> bool:
-    case = replace(outcome[0], graph_source=group.case.graph_source)
+    case = outcome[0].with_source(str(group.case.source))
     return trigger(case).keys() == trigger(group.case).keys() and group.is_like(case, outcome[1])

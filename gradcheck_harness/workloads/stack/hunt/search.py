@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from ....core.case import Case
-from ....core.grid import Planned
+from ....core.expectation import Planned
 from ....core.results import CaseResult
 from ....process.balance import batches
 from ....process.confirm import BAD, Outcome

@@ -62,7 +62,7 @@ def graph_api(case: Setup, source: GraphSource, function: Callable[..., Any]) ->
     half_entries = case.delayed and case.schedule != "shared" and _takes_half_entries(source)
 
     if case.schedule != "shared":
-        order = replace(case, microbatches=1).full_order() if case.shared else case.full_order()
+        order = replace(case, microbatches=1).pass_order() if case.shared else case.pass_order()
         order = order if half_entries else schedules.without_weight_gradients(order)
         arguments[need("pipeline order", "_order")] = list(order)
         if case.layer_counts == "number":

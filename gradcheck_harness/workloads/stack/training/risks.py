@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 from ....core.errors import UsageError
 from ....core.gaps import Gap
+from ....core.wording import some_of
 from ....devices.engine import Engine
 from ....record.recorder import Recorder
-from ...script.wording import some_of
 from .attributes import contents, members_of
 from .layers import Modules, Parameters, named_modules
 from .observer import Observer

@@ -6,23 +6,23 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from ....core.case import Case
 from ....devices.engine import DTYPES
 from ....devices.machine import DEFAULT_DTYPES
 from .. import schedules
+from ..case import StackCase
 from .own import Factory, load_factory
 
 
 @dataclass(frozen=True)
-class Setup(Case):
+class Setup(StackCase):
     """A case on a device, with what follows from the two. A reproducer holds these as constants."""
 
     device: str = "cpu"
 
     @classmethod
-    def of(cls, case: Case, device: str) -> "Setup":
+    def of(cls, case: StackCase, device: str) -> "Setup":
         return cls(
-            **{field.name: getattr(case, field.name) for field in fields(Case)}, device=device
+            **{field.name: getattr(case, field.name) for field in fields(StackCase)}, device=device
         )
 
     @cached_property
@@ -35,7 +35,7 @@ class Setup(Case):
 
     @cached_property
     def passes(self) -> list[schedules.Pass]:
-        return schedules.passes(self.full_order())
+        return schedules.passes(self.pass_order())
 
     @cached_property
     def chunk_layers(self) -> list[dict[int, str]]:

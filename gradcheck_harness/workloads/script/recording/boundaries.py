@@ -11,7 +11,7 @@ from ....core.limits import MAX_STEPS, WARM_UP_STEPS
 from ....core.results import AT_END
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
-from ....record.live.messages import Stepping
+from ....record.live.steps import Steps
 from ....record.live.tensors import Named
 from ....record.recorder import Key
 from ....record.snapshot import Snapshot
@@ -25,12 +25,14 @@ _SET_BY_UPDATES = ("parameter", "copy")
 _SET_BY_FORWARDS = ("buffer", "loose", "replaced")
 
 
-class Steps:
+class StepBoundaries:
+    """It decides which updates belong to one step, and adds the state to each."""
+
     def __init__(
         self, link: Link, graphs: Graphs, sampler: Sampler, state: State, reads: Reads
     ) -> None:
         self._link, self._graphs, self._sampler = link, graphs, sampler
-        self._state, self._reads = state, reads
+        self._state, self._reads, self._steps = state, reads, Steps(link, graphs)
         self.reset()
 
     def reset(self) -> None:
@@ -87,14 +89,9 @@ class Steps:
         recorder, remarks, graphs = self._link.recorder, self._link.remarks, self._graphs
         if self._to_skip or self._link.finished:
             return
-        for snapshot in snapshots:
-            recorder.add_snapshot(snapshot)
+        self._steps.add(snapshots)
+        self._steps.note_update()
         remarks.random_states[recorder.step - 1 :] = [repeatable.random_state_digest()]
-        remarks.first_capture = remarks.first_capture or recorder.step * graphs.any_captured
-        if graphs.new_replays and recorder.step not in remarks.replaying_steps[-1:]:
-            remarks.replaying_steps.append(recorder.step)
-        remarks.replays += graphs.new_replays
-        graphs.new_replays.clear()
         graphs.uses.note_trained(named.values())
         for onlooker in graphs.onlookers:
             onlooker.optimized(named)
@@ -120,27 +117,21 @@ class Steps:
         if recorder.step > last_step:
             self._finish(at_limit=True)
             raise SystemExit(0)
-        self._link.send(Stepping(recorder.step))
+        self._steps.announce(recorder.step)
         self._buffers = _with_roles(state, _SET_BY_FORWARDS)
         self._early_reads = [self._reads.take(early=True)]
 
     def _end_step(self, rest: list[Snapshot]) -> None:
         """The state follows the gradients and weights, so that a failure names those first."""
-        for snapshot in (*self._buffers, *self._early_reads, *rest):
-            self._link.recorder.add_snapshot(snapshot)
-        self._link.recorder.end_step()
+        self._steps.add([*self._buffers, *self._early_reads, *rest])
+        self._steps.end()
 
     def _finish(self, at_limit: bool) -> None:
         remarks = self._link.remarks
-        if self._graphs.any_captured:
-            remarks.first_capture = remarks.first_capture or self._link.recorder.step
         remarks.random_states.append(repeatable.random_state_digest())
-        remarks.gaps += self._graphs.uses.gaps()
         remarks.unproved_graphs += self._graphs.uses.unproved()
         remarks.any_graph_trains |= any(use.trains and use.replays for use in self._graphs.uses.all)
-        for onlooker in self._graphs.onlookers:
-            onlooker.finishing()
-        self._link.finish(at_limit)
+        self._steps.finish(at_limit)
 
 
 def _with_roles(snapshots: list[Snapshot], roles: tuple[str, ...]) -> list[Snapshot]:

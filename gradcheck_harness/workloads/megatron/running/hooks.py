@@ -13,7 +13,7 @@ from torch import Tensor
 from ....core.failure import TensorKind
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
-from ....record.live.messages import Stepping
+from ....record.live.steps import Steps
 from ....record.recorder import Key, Role
 from ....record.snapshot import Snapshot
 from . import tensors
@@ -22,9 +22,10 @@ from .random_states import RandomStates
 _FORWARD = "forward_step_func"
 
 
-class Steps:
+class TrainingHooks:
     def __init__(self, link: Link, scales_loss: bool, shifts_within_steps: bool) -> None:
         self._link, self._graphs = link, Graphs(link)
+        self._steps = Steps(link, self._graphs)
         self._role: Role = "scaled" if scales_loss else "value"
         self._random, self._shifts_within_steps = RandomStates(link), shifts_within_steps
 
@@ -39,7 +40,7 @@ class Steps:
         if self._shifts_within_steps:
             call.arguments[_FORWARD] = partial(self._forward, call.arguments[_FORWARD])
         link, step = self._link, self._link.recorder.step
-        link.send(Stepping(step - 1))
+        self._steps.announce(step - 1)
         self._random.begin_step()
         if step == 1:
             self._take(tensors.weights(tensors.parameters(chunks)), "weight", "start")
@@ -53,11 +54,9 @@ class Steps:
         self._take(state, "state", "optimizer")
         self._take(tensors.buffers(chunks), "state", "attribute")
         self._take_losses(result[0], "")
-        link.remarks.first_capture = link.remarks.first_capture or step * self._graphs.any_captured
-        link.recorder.end_step()
+        self._steps.end()
         if step == link.order.request.last_step:
-            link.remarks.gaps += self._graphs.uses.gaps()
-            link.finish(at_limit=True)
+            self._steps.finish(at_limit=True)
             os._exit(0)  # with a pipeline, Megatron's orderly exit can hang
         return result
 
@@ -67,12 +66,10 @@ class Steps:
 
     def _update(self, chunks: Any, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The gradients are final here, and not yet clipped."""
-        remarks, replays = self._link.remarks, self._graphs.new_replays
         named = tensors.parameters(chunks)
         self._take(tensors.gradients(named), "param_grad", self._role)
-        remarks.depths = {name: tensors.depth(name) for name in named}
-        remarks.replays += replays
-        remarks.replaying_steps += [self._link.recorder.step] * bool(replays)
+        self._link.remarks.depths = {name: tensors.depth(name) for name in named}
+        self._steps.note_update()
         return update(*args, **kwargs)
 
     def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -91,4 +88,4 @@ class Steps:
     ) -> None:
         recorder = self._link.recorder
         keyed = {Key(name, kind, recorder.rank, role): tensor for name, tensor in named.items()}
-        recorder.add_snapshot(Snapshot.take(keyed, self._link.keeps, in_graph=False))
+        self._steps.add([Snapshot.take(keyed, self._link.keeps, in_graph=False)])

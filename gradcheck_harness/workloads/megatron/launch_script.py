@@ -1,14 +1,14 @@
 """A case as the command that a user of Megatron would type."""
 
 import shlex
-from typing import TYPE_CHECKING
 
-from ..of_case import job_of, ranks_for
-from .graphs import without_graphs
-from .job import Job
+from .case import MegatronCase
+from .jobs.graphs import without_graphs
+from .jobs.job import Job
 
-if TYPE_CHECKING:
-    from ....core.case import Case
+_NEEDS_GRAPH_PY = (
+    "# It needs graph_under_test.py in place of TE's pytorch/graph.py (--graph-source)."
+)
 
 
 def command_lines(job: Job, ranks: int, entry: str) -> list[str]:
@@ -19,8 +19,8 @@ def command_lines(job: Job, ranks: int, entry: str) -> list[str]:
     return [*exports, f"{launcher} \\", *(f"  {flag} \\" for flag in flags), f"  {last}"]
 
 
-def launch_script(case: "Case") -> str:
-    job = job_of(case)
+def launch_script(case: MegatronCase) -> str:
+    job = case.job
     eager = without_graphs(job.flags)
     graphing = " ".join(flag for flag in job.flags if flag not in eager)
     lines = [
@@ -28,8 +28,7 @@ def launch_script(case: "Case") -> str:
         "# The graphed run, for a checkout of Megatron-LM and a GPU per rank.",
         f"# The eager run is the same without {graphing}.",
         "# To compare the two on one GPU, give this file to `gradcheck megatron`.",
-        *["# It needs graph_under_test.py in place of TE's pytorch/graph.py, as --graph-source."]
-        * (case.graph_source != "installed"),
-        *command_lines(job, ranks_for(case), case.entry),
+        *([_NEEDS_GRAPH_PY] if case.graph_source != "installed" else []),
+        *command_lines(job, case.processes, case.entry),
     ]
     return "\n".join(lines) + "\n"

@@ -1,0 +1,41 @@
+"""The sentences for runs that are processes of their own. Imports no torch."""
+
+from ...core import failure as kinds
+from ...core.results import CaseResult
+from ...core.wording import Wording, at, counted, the_run
+
+NO_PROGRAM = (
+    "Python is to read the script from standard input, which a command that runs several times "
+    "does not get. Save the script to a file, and name that file."
+)
+
+
+class CommandWording(Wording):
+    """It names the run and the rank that failed, where the default names the worker."""
+
+    def freed_memory(self, failure: kinds.FreedMemory, result: CaseResult) -> str:
+        freed = f"{failure.tensor}, which was freed{at(failure.place)}"
+        what = freed if failure.tensor else "a tensor from before its capture that has been freed"
+        return (
+            f"The captured code{at(failure.used_at)} uses {what}. What was compared is equal, but "
+            "on a GPU it depends on what gets that memory next. Keep every tensor that a graph "
+            "uses, and change it only in place."
+        )
+
+    def other_draws(self, failure: kinds.WrongNumbers) -> str:
+        """Return a sentence to add if the runs had drawn different random numbers."""
+        text = (
+            " By then the runs had drawn different random numbers, even when seeded anew at each "
+            "step: look for a draw on the host inside the graph, or one that only one run makes."
+        )
+        return text if failure.other_draws else ""
+
+    def time_out(self, failure: kinds.TimeOut, result: CaseResult) -> str:
+        return (
+            f"{the_run(failure, result)} hangs{at(failure.place)}: it took no optimizer step for "
+            f"{failure.seconds:g} s, after {counted(failure.steps_taken, 'step')}. --timeout sets "
+            "the limit."
+        )
+
+    def crash(self, failure: kinds.Crash, result: CaseResult, who: str = "The worker") -> str:
+        return super().crash(failure, result, the_run(failure, result) if failure.run else who)

@@ -1,0 +1,75 @@
+"""What a workload adds to shrinking: a first reduction, and the files for a bug report."""
+
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from ..core.case import Case
+from ..core.results import CaseResult, RunInfo
+from ..core.workload import workload_of
+from ..process.confirm import Outcome
+from ..process.pool import Pool
+from ..report.text import bullets, fenced, markdown, tensor_lines
+from ..sources.files import SWAPPED_FILE, GraphSource
+from .neighbours import Setting
+
+_SHOWN_TENSORS = 8
+
+
+class BugReport(NamedTuple):
+    """What upstream needs in order to act on a failure."""
+
+    files: dict[str, bytes]
+    remark: str = ""
+    """What the user should know before filing it."""
+    ways_out: Sequence[str] = ()
+    """Changes that make the original case pass, besides those of single axes."""
+
+
+class Investigation:
+    """This one shrinks a case along its axes alone, and writes no files."""
+
+    file_names: ClassVar[Sequence[str]] = ()
+    """Those that `report` may write."""
+
+    def reduce(self, pool: Pool, case: Any, result: CaseResult) -> Case:
+        """Return a case that fails alike, and is simpler in ways that no axis expresses."""
+        same: Case = case
+        return same
+
+    def report(
+        self,
+        pool: Pool,
+        info: RunInfo,
+        original: Any,
+        smallest: Outcome,
+        workarounds: tuple[Sequence[Setting], Sequence[Setting]],
+    ) -> BugReport:
+        """Write up the smallest case. `workarounds` are the original's, and then its own."""
+        return BugReport({})
+
+
+def investigation_of(case: Case) -> Investigation:
+    """Return the one for a case's workload, or raise `UsageError` if it cannot be searched."""
+    found: Investigation = pkgutil.resolve_name(workload_of(case).investigation)()
+    return found
+
+
+def as_files(texts: Mapping[str, str | None], source: GraphSource | None) -> dict[str, bytes]:
+    """Return the texts that are not empty, and the graph.py if it is not the installed one."""
+    written = {name: text.encode(errors="backslashreplace") for name, text in texts.items() if text}
+    return written | ({SWAPPED_FILE: source.content} if source and source.is_swapped else {})
+
+
+def symptom_blocks(failure: CaseResult) -> list[str]:
+    """Return the Markdown that describes a failure."""
+    lines, trace = tensor_lines(failure, _SHOWN_TENSORS), failure.traceback
+    return list(filter(None, [markdown(failure.reason), bullets(lines), trace and fenced(trace)]))
+
+
+def environment_blocks(info: RunInfo, source: GraphSource | None) -> list[str]:
+    """Return the Markdown that lists the versions and variables of a run."""
+    facts = [info.engine_note, *(f"{name} {version}" for name, version in info.versions.items())]
+    facts += [f"graph.py: {source.name}, SHA-256 {source.sha256}"] if source else []
+    facts += [f"{name}={value}" for name, value in info.environment.items()]
+    return ["## Environment", bullets(facts)]

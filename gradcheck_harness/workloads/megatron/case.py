@@ -1,0 +1,186 @@
+"""The case of a Megatron job: either counts and sizes from a grid, or a whole fitted job."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from ...core.axis import axis, never, refined
+from ...core.errors import UsageError
+from ...core.limits import MAX_RANKS
+from ...core.values import Kind, choice, read_path, whole
+from ..model_case import ModelCase
+from . import flag_values
+from .jobs import graphs, names
+from .jobs.fit import USUAL_STEPS, prepare_to_run
+from .jobs.graphs import IMPLS
+from .jobs.job import Flags, Job
+from .jobs.names import ACCOUNTS, GLOBAL_BATCH, GROUP, LAYERS, MICRO_BATCH, PIPELINE, SEQUENCE
+from .jobs.parallel import ranks_of, replicas_of, sizes_of
+from .jobs.patterns import fit_patterns
+from .jobs.refusals import refusals
+
+_COST_OF_A_RANK = 10_000
+_OF_A_WHOLE_JOB = ("steps", "seed", "tolerance", "workload", "dp_size", "megatron_job", "entry")
+
+
+def _entry(text: str, folder: Path) -> str:
+    if not text.endswith(".py"):
+        raise UsageError(f"{text!r} is no Python file. Give a path such as fork/pretrain_gpt.py.")
+    return read_path(text, folder)
+
+
+ENTRY = Kind(_entry)
+_FLAGS = Kind(
+    flag_values.read_further_flags, separator=None, parts=flag_values.parts_of, holds_secrets=True
+)
+_JOB = Kind(flag_values.read_whole_job, separator=None, holds_secrets=True)
+
+
+@dataclass(frozen=True, slots=True)
+class MegatronCase(ModelCase):
+    """A job that Megatron itself trains."""
+
+    axis_order = (
+        "chunks microbatches layers graph_source pp_size group_size hidden_size heads seq_len "
+        "batch_size dtype recipe dropout steps seed tolerance workload "
+    )
+
+    steps: int = refined(ModelCase.axes()["steps"], default=USUAL_STEPS)
+    graph_impl: str = axis(
+        "transformer_engine",
+        choice(*IMPLS, aliases={"te": "transformer_engine"}),
+        "graphing",
+        "Who makes Megatron's graphs",
+        details="Its `--cuda-graph-impl`",
+        draws=(),
+        shrinks=never,
+    )
+    dp_size: int = axis(
+        1,
+        whole(1, MAX_RANKS),
+        "shape",
+        "Megatron's data-parallel size",
+        details="Expert parallelism raises it where it needs more",
+    )
+    megatron_flags: str = axis(
+        "",
+        _FLAGS,
+        "feature",
+        "Further flags of Megatron's, for both runs",
+        details="Variables such as `NVTE_FUSED_ATTN=0` may stand among them",
+        ownership="implied",
+        shrinks=never,
+    )
+    megatron_job: str = axis(
+        "",
+        _JOB,
+        "feature",
+        "A whole fitted job, in place of the counts and sizes",
+        details="As [`gradcheck megatron`](megatron.md) makes it. It sets `workload`",
+        ownership="implied",
+        shrinks=never,
+    )
+    entry: str = axis(
+        "",
+        ENTRY,
+        "feature",
+        "A checkout's or a fork's own pretrain_gpt.py",
+        ownership="implied",
+        shrinks=never,
+    )
+
+    def is_affected_by(self, name: str) -> bool:
+        if name == "graph_source":
+            return self.impl == "transformer_engine"
+        return name in (_OF_A_WHOLE_JOB if self.megatron_job else self.axes())
+
+    def check_limits(self) -> None:
+        if not self.megatron_job:
+            super(MegatronCase, self).check_limits()
+
+    def why_refused(self) -> str | None:
+        """A user's own job is left for Megatron to judge."""
+        if self.graph_source == "torch":
+            return "Megatron calls TE's make_graphed_callables, and never torch's"
+        if self.steps <= (warm_up := self.job.flags.number(names.WARM_UP)):
+            return f"Megatron captures only after its {warm_up} warm-up steps"
+        if self.processes > MAX_RANKS:
+            return f"the job has more than the limit of {MAX_RANKS} ranks"
+        if self.megatron_job:
+            return None
+        group = self.group_size or self.pp_size
+        rest = self.microbatches % group
+        fits_groups = self.pp_size <= group <= self.microbatches and not 0 < rest < self.pp_size
+        reasons = [refusal.reason for refusal in refusals(self.job.flags)]
+        if self.chunks > 1 and not fits_groups:
+            reasons.append("Megatron's virtual stages need groups of at least pp_size microbatches")
+        if self.dtype == "fp64":
+            reasons.append("Megatron has no fp64")
+        return next(iter(reasons), None)
+
+    def why_gpu(self) -> str | None:
+        return None if self.entry else "Megatron needs a GPU"
+
+    @property
+    def job(self) -> Job:
+        """The job of its graphed run. The object is shared, so leave it as it is."""
+        return _job_of(self)
+
+    @property
+    def impl(self) -> str:
+        """Its `--cuda-graph-impl`."""
+        return graphs.impl_of(self.job.flags) if self.megatron_job else self.graph_impl
+
+    @property
+    def loaded_code(self) -> str:
+        return self.entry or "megatron-core"
+
+    @property
+    def processes(self) -> int:
+        return ranks_of(sizes_of(self.job.flags, self.dp_size))
+
+    @property
+    def cost(self) -> int:
+        return _COST_OF_A_RANK * self.processes
+
+
+@lru_cache(maxsize=256)
+def _job_of(case: MegatronCase) -> Job:
+    job = Job.from_text(case.megatron_job or case.megatron_flags)
+    if not case.megatron_job:
+        job.environment.setdefault("TORCHDYNAMO_DISABLE", "1")  # compiling would double its time
+        flags = _grid_flags(case, job.flags)
+        job.flags = graphs.with_impl(flags, case.graph_impl)
+        if names.MODULES in flags:  # as given, also where this kind of graphs takes none
+            job.flags[names.MODULES] = flags[names.MODULES]
+    if case.seed:
+        job.flags.put("--seed", case.seed)
+    prepare_to_run(job, case.steps)
+    return job
+
+
+def _grid_flags(case: MegatronCase, further: Flags) -> Flags:
+    """Return the flags that a grid's counts and sizes stand for, with the further ones."""
+    dtype = {"auto": "--bf16", "bf16": "--bf16", "fp16": "--fp16"}.get(case.dtype, "")
+    own = Job.from_text(
+        f"--hidden-size {case.hidden_size} --num-attention-heads {case.heads} "
+        f"{SEQUENCE} {case.seq_len} {MICRO_BATCH} {case.batch_size} {PIPELINE} {case.pp_size} "
+        f"--attention-dropout {case.dropout} --hidden-dropout {case.dropout} "
+        f"--position-embedding-type rope {dtype} {flag_values.RECIPES[case.recipe]}"
+    ).flags
+    if "--fp16" in further:
+        own.remove("--bf16")
+    flags = own.overridden(further)
+    if len(case.layers) > 1:
+        stages = "|".join("t" * count for count in case.layers for _ in range(case.pp_size))
+        flags.put(names.LAYOUT, f"E{stages}{'m' * flags.number('--mtp-num-layers')}L")
+    elif case.chunks > 1:
+        flags.put(names.CHUNKS, case.chunks)
+    if case.group_size:
+        flags.put(GROUP, case.group_size)
+    flags.put(LAYERS, case.total_layers * case.pp_size - sum(flag in flags for flag in ACCOUNTS))
+    flags.put(names.POSITIONS, flags.number(SEQUENCE))
+    replicas = replicas_of(sizes_of(flags, case.dp_size))
+    flags.put(GLOBAL_BATCH, case.microbatches * flags.number(MICRO_BATCH) * replicas)
+    fit_patterns(flags, flags.number(LAYERS))
+    return flags

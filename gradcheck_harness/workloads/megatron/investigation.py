@@ -1,0 +1,57 @@
+"""Finding the flags at fault in a failing job, and writing the job up for upstream."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...core.case import Case
+from ...core.redaction import redact
+from ...core.results import CaseResult, RunInfo
+from ...process.confirm import Outcome
+from ...process.pool import Pool
+from ...report.text import fenced, markdown
+from ...search.investigation import (
+    BugReport,
+    Investigation,
+    as_files,
+    environment_blocks,
+    symptom_blocks,
+)
+from ...search.neighbours import Setting, as_flag
+from ...sources.files import SWAPPED_FILE
+from .case import MegatronCase
+from .flag_search import answer, fewest_flags, ways_out
+from .launch_script import launch_script
+
+
+class MegatronInvestigation(Investigation):
+    """It takes flags away before the axes are shrunk."""
+
+    file_names = ("repro.sh", "issue.md", SWAPPED_FILE)
+
+    def reduce(self, pool: Pool, case: Any, result: CaseResult) -> Case:
+        return fewest_flags(pool, case, result)
+
+    def report(
+        self,
+        pool: Pool,
+        info: RunInfo,
+        original: Any,
+        smallest: Outcome,
+        workarounds: tuple[Sequence[Setting], Sequence[Setting]],
+    ) -> BugReport:
+        case, result = smallest
+        assert isinstance(case, MegatronCase)
+        ways = ways_out(pool, original, case)
+        found = answer(case, [*ways, *(f"with {as_flag(s)}" for s in workarounds[0])])
+        return BugReport(job_report(pool, info, case, result, found), ways_out=ways)
+
+
+def job_report(
+    pool: Pool, info: RunInfo, case: MegatronCase, failure: CaseResult, answer: str
+) -> dict[str, bytes]:
+    """Return repro.sh and issue.md for a job. `answer` says which of its flags matter."""
+    source, script = pool.sources.get(case.graph_source), redact(launch_script(case))
+    symptom = "raises" if failure.status == "error" else "gives other numbers than eager training"
+    blocks = [f"# Megatron with CUDA graphs {symptom}", *symptom_blocks(failure), markdown(answer)]
+    blocks += ["## To reproduce", fenced(script, "sh"), *environment_blocks(info, source)]
+    return as_files({"repro.sh": script, "issue.md": "\n\n".join(blocks) + "\n"}, source)

@@ -1,0 +1,69 @@
+"""The `megatron` workload: a job that Megatron itself trains, fitted to one GPU."""
+
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+
+from ...core.case import Case, flag_name
+from ...core.failure import WrongNumbers
+from ...core.results import CaseResult, RunInfo
+from ...core.wording import rerun_flags
+from ...core.workload import Workload
+from ...devices.machine import TE
+from .case import MegatronCase
+from .jobs.dropped import may_be_read_at_import
+from .known_defects import KNOWN_DEFECTS
+from .wording import MegatronWording
+
+_SET_FOR_EVERY_WORKER = "NVTE_ALLOW_NONDETERMINISTIC_ALGO"
+
+
+class MegatronWorkload(Workload):
+    """Its reference is the same job without the flags that turn graphs on."""
+
+    case_type = MegatronCase
+    trainer = f"{__package__}.trainer:MegatronTrainer"
+    investigation = f"{__package__}.investigation:MegatronInvestigation"
+    wording = MegatronWording()
+    known_defects = KNOWN_DEFECTS
+    trains_in_worker = False
+
+    def commands(self) -> Mapping[str, Callable[..., None]]:
+        from .cli import megatron
+
+        return {"megatron": megatron}
+
+    def preloaded_modules(self, has_function: bool) -> tuple[str, ...]:
+        return (TE,)
+
+    def import_variables(self, cases: Sequence[Case]) -> dict[str, str]:
+        """Return those that all the jobs set alike. For any other, ranks must import TE again."""
+        jobs = (case.job for case in cases if isinstance(case, MegatronCase))
+        common = set.intersection(*({*job.environment.items()} for job in jobs))
+        return {
+            name: value
+            for name, value in sorted(common)
+            if may_be_read_at_import(name) and name != _SET_FOR_EVERY_WORKER
+        }
+
+    def title(self, case_id: str, settings: Mapping[str, object]) -> str:
+        """The id of a whole job holds all its flags, and is too long to read."""
+        return "the Megatron job" if settings["megatron_job"] else case_id
+
+    def rerun_command(self, result: CaseResult, info: RunInfo) -> str:
+        if not result.settings["megatron_job"]:
+            return super().rerun_command(result, info)
+        given = [
+            f"{flag_name(name)}={value}"
+            for name, axis in MegatronCase.axes().items()
+            if (value := result.settings[name]) not in (None, axis.default) and name != "workload"
+        ]
+        return f"gradcheck verify {rerun_flags(info)} {shlex.join(given)}"
+
+    def fails_alike(self, one: CaseResult, other: CaseResult) -> bool:
+        """A search runs jobs only briefly, which shows that numbers are wrong but not how."""
+        if isinstance(one.failure, WrongNumbers):
+            return isinstance(other.failure, WrongNumbers)
+        places = {result.failure and result.failure.place for result in (one, other)}
+        return one.failure == other.failure and len(places) == 1
+
+    shows_same_defect = fails_alike

@@ -1,0 +1,11 @@
+"""Refusing to shrink or bisect a script."""
+
+from ...core.errors import UsageError
+from ...search.investigation import Investigation
+
+
+class ScriptInvestigation(Investigation):
+    """A command has nothing that the harness could make simpler."""
+
+    def __init__(self) -> None:
+        raise UsageError("a script has no axes to search. Check it with `gradcheck run`.")

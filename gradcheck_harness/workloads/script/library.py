@@ -1,0 +1,74 @@
+"""`verify_training`: checking a training function from Python."""
+
+import inspect
+import io
+import marshal
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from types import CodeType
+
+from ...api import Results, run_for_results
+from ...core.config import read_axes
+from ...core.errors import UsageError
+from ...core.grid import Grid, plan
+from ...core.limits import DEFAULT_TIMEOUT
+from ...process.pool import Pool
+
+
+def verify_training(
+    train: Callable[[bool], object],
+    *,
+    device: str = "auto",
+    steps: int | None = None,
+    tolerance: float = 0.0,
+    seed: int = 0,
+    timeout: float = DEFAULT_TIMEOUT,
+    out: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+    in_place: bool = False,
+) -> Results:
+    """Compare `train(True)`, which uses graphs, with `train(False)`, as `gradcheck run` would.
+
+    Each call is made in a new process, on a copy of the function and of all that it refers to.
+    What it writes is thrown away, unless `in_place` is set.
+    """
+    name = getattr(getattr(train, "func", train), "__name__", type(train).__name__)
+    axes = {"command": f"{name}()", "steps": steps, "tolerance": tolerance, "seed": seed}
+    given = {axis: value for axis, value in axes.items() if value is not None}
+    planned = plan([Grid(read_axes(given, Path.cwd()))])
+    pool = Pool(device, 1, timeout, function=_pickled(train), in_place=in_place)
+    return run_for_results(planned, pool, out, strict, {"function": True})
+
+
+def _pickled(train: Callable[[bool], object]) -> bytes:
+    """Its own module goes by value, since no other process can import a notebook or a test."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: object) -> object:
+            """Keep the file name in code, which cloudpickle drops, so that lines can be named."""
+            if isinstance(value, CodeType):
+                return marshal.loads, (marshal.dumps(value),)
+            return super().reducer_override(value)
+
+    try:
+        inspect.signature(train).bind(True)
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"{train!r} cannot be called with one argument. Give a function of `graphs: bool`."
+        ) from None
+    home = inspect.getmodule(getattr(train, "func", train))
+    with ExitStack() as stack:
+        if home and home.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(home)
+            stack.callback(cloudpickle.unregister_pickle_by_value, home)
+        try:
+            Pickler(buffer := io.BytesIO()).dump(train)
+            return buffer.getvalue()
+        except Exception as error:
+            raise UsageError(
+                f"{train!r} cannot be copied to another process: {error}. Make that object inside "
+                "the function."
+            ) from None

@@ -1,0 +1,82 @@
+"""The `script` workload: the user's own command, or a function of theirs."""
+
+import shlex
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from ...core.case import Case
+from ...core.failure import WrongNumbers
+from ...core.known_defect import KnownDefect
+from ...core.reference import Reference
+from ...core.results import CaseResult, RunInfo
+from ...core.wording import rerun_flags
+from ...core.workload import Workload
+from .case import ScriptCase
+from .wording import ScriptWording
+
+_FLAGS = {
+    "--eager": "eager_command",
+    "--steps": "steps",
+    "--seed": "seed",
+    "--tolerance": "tolerance",
+}
+
+
+class EagerCommand(Reference):
+    """The second command that the user has given for the same training without graphs."""
+
+    def applies_to(self, case: Case) -> bool:
+        return bool(case.value("eager_command"))
+
+    def case_for(self, case: Case) -> Case:
+        assert isinstance(case, ScriptCase)
+        return replace(case, command=case.eager_command)
+
+
+class ScriptWorkload(Workload):
+    """It runs a command unedited, with the recorder in each of its Python processes."""
+
+    case_type = ScriptCase
+    trainer = f"{__package__}.trainer:ScriptTrainer"
+    investigation = f"{__package__}.investigation:ScriptInvestigation"
+    references = (EagerCommand(), Reference())
+    wording = ScriptWording()
+    known_defects = (
+        KnownDefect(
+            "grad-aliases-buffer",
+            "give each parameter a .grad of zeros before training, and zero it in place, as "
+            "torch's own function needs in any release",
+            WrongNumbers,
+            lambda _, failure: failure.mistake == "aliased gradient",
+            controls=[],  # The gradient was seen at the graph's address, which is proof enough.
+            fixed_in="2.19.0",
+        ),
+    )
+    trains_in_worker = False
+    default_jobs = 1  # Commands may share ports, and each takes the whole machine.
+
+    def commands(self) -> Mapping[str, Callable[..., None]]:
+        from .cli import run
+
+        return {"run": run}
+
+    def preloaded_modules(self, has_function: bool) -> tuple[str, ...]:
+        """A command imports what it likes. A function is spared the import that optimizers make."""
+        return ("torch._dynamo",) if has_function else ()
+
+    def title(self, case_id: str, settings: Mapping[str, object]) -> str:
+        return str(settings["command"])
+
+    def rerun_command(self, result: CaseResult, info: RunInfo) -> str:
+        if info.settings.get("function"):
+            return ""
+        values = {flag: result.settings[name] for flag, name in _FLAGS.items()}
+        given = [word for flag, value in values.items() if value for word in (flag, str(value))]
+        given += ["--in-place"] if result.file_protection == "none" else []
+        command = result.settings["command"]
+        words = ["sh", "-c", command]
+        with suppress(ValueError):
+            if shlex.join(shlex.split(command)) == command:  # It asks nothing of a shell.
+                words = shlex.split(command)
+        return f"gradcheck run {rerun_flags(info)} {shlex.join([*given, '--', *words])}"

@@ -1,0 +1,101 @@
+"""The files that make a shrunk case a report that upstream can act on."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...core.case import Case
+from ...core.failure import FreedMemory
+from ...core.results import CaseResult, RunInfo
+from ...process.confirm import Outcome
+from ...process.pool import Pool
+from ...report.text import fenced, markdown, printable, rerun_command
+from ...search.investigation import (
+    BugReport,
+    Investigation,
+    as_files,
+    environment_blocks,
+    symptom_blocks,
+)
+from ...search.neighbours import Setting, as_flag
+from ...sources.files import SWAPPED_FILE, GraphSource
+
+
+class StackInvestigation(Investigation):
+    """It writes a reproducer that needs only torch and TE."""
+
+    file_names = ("repro.py", "control.py", "issue.md", SWAPPED_FILE)
+
+    def report(
+        self,
+        pool: Pool,
+        info: RunInfo,
+        original: Any,
+        smallest: Outcome,
+        workarounds: tuple[Sequence[Setting], Sequence[Setting]],
+    ) -> BugReport:
+        return bug_report(pool, info, *smallest, workarounds[1])
+
+
+def bug_report(
+    pool: Pool, info: RunInfo, case: Case, failure: CaseResult, workarounds: Sequence[Setting]
+) -> BugReport:
+    """Return repro.py, issue.md, and control.py, which is repro.py with one of the workarounds."""
+    source = pool.source(case.value("graph_source"))
+    script = pool.reproducer(case, failure)
+    trial = _trial(pool, info, case, script) if script else ""
+    texts = {"repro.py": script and f"# {printable(trial)}\n{script}"}
+    # The last, because a feature turned off says more than a smaller pipeline.
+    control = [setting for setting in workarounds if setting[0] != "graph_source"][-1:]
+    control = control if texts["repro.py"] else []
+    if control and (passing := case.changed(dict(control))):
+        texts["control.py"] = pool.reproducer(passing, failure)
+    flags = [f"`{as_flag(s)}`" + (" (control.py)" if s in control else "") for s in workarounds]
+    texts["issue.md"] = _issue(info, source, failure, flags, texts["repro.py"], trial)
+    return BugReport(as_files(texts, source if texts["repro.py"] else None), trial)
+
+
+def _trial(pool: Pool, info: RunInfo, case: Case, script: str) -> str:
+    if info.engine == "cpu":
+        return (
+            "repro.py was not run: this was found on emulated graphs, and a GPU may spare so small "
+            "a case. Run it before you file this."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, SWAPPED_FILE).write_bytes(pool.source(case.value("graph_source")).content)
+        (path := Path(folder, "repro.py")).write_text(script, encoding="utf-8")
+        code, line = pool.run_script(case, path)
+    shows = "exits 1" if code else "does NOT show the failure"
+    return f"repro.py was run on {info.device}, and {shows}: {line}"
+
+
+def _issue(
+    info: RunInfo,
+    source: GraphSource,
+    failure: CaseResult,
+    passing: list[str],
+    script: str | None,
+    trial: str,
+) -> str:
+    symptom = "raises" if failure.status == "error" else "differs from eager training"
+    expected = "Graphed and eager training agree bit for bit."
+    if isinstance(failure.failure, FreedMemory):
+        symptom, expected = "writes to freed memory", "The graphs write only to live tensors."
+    title = f"# `make_graphed_callables` {symptom} in {markdown(failure.case)}"
+    blocks = [title, *symptom_blocks(failure), "## To reproduce"]
+    if script:
+        blocks += [_how_to_run(source), markdown(trial), fenced(script, "python")]
+    blocks += ["With gradcheck-harness:", fenced(rerun_command(failure, info), "sh")]
+    blocks += ["## Expected", expected]
+    if passing:
+        blocks[-1] += " They do with any one of these changes:"
+        blocks.append("\n".join(f"- {flag}" for flag in passing))
+    return "\n\n".join([*blocks, *environment_blocks(info, source)]) + "\n"
+
+
+def _how_to_run(source: GraphSource) -> str:
+    text = "On a GPU this prints what goes wrong, and exits 1."
+    if source.is_swapped:
+        text += f" Put the graph.py of {markdown(source.name)} beside it as `{SWAPPED_FILE}`."
+    return text

@@ -1,0 +1,36 @@
+"""The `stack` workload: our own training loop over a small stack of layers."""
+
+from collections.abc import Callable, Mapping
+
+from ...core.case import Case
+from ...core.reference import Reference
+from ...core.workload import Workload
+from ...devices.machine import TE
+from .case import StackCase
+from .known_defects import KNOWN_DEFECTS
+
+
+class EagerTwin(Reference):
+    """The stack without graphs. Cases that differ only in how they are graphed share it."""
+
+    def case_for(self, case: Case) -> Case:
+        assert isinstance(case, StackCase)
+        return case.eager_twin()
+
+
+class StackWorkload(Workload):
+    """It checks Transformer Engine's `make_graphed_callables`, or a layer of the user's."""
+
+    case_type = StackCase
+    trainer = f"{__package__}.trainer:StackTrainer"
+    investigation = f"{__package__}.investigation:StackInvestigation"
+    references = (EagerTwin(),)
+    known_defects = KNOWN_DEFECTS
+
+    def commands(self) -> Mapping[str, Callable[..., None]]:
+        from .hunt.cli import hunt
+
+        return {"hunt": hunt}
+
+    def preloaded_modules(self, has_function: bool) -> tuple[str, ...]:
+        return (TE,)
