@@ -1,4 +1,4 @@
-"""The bytes of a file that a person saved, as text."""
+"""Reads the text files that users save, on any operating system."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,11 @@ from .errors import UsageError
 
 
 def read_limited(path: Path, limit: int, noun: str, advice: str) -> str:
-    """`advice` is for a file of more than `limit` bytes."""
+    """Return a file's text with Unix line endings, or refuse a file of over `limit` bytes.
+
+    No-break spaces, which come with text pasted from a web page, become plain spaces. In error
+    messages, `noun` names the kind of file and `advice` says how to make it smaller.
+    """
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -17,15 +21,17 @@ def read_limited(path: Path, limit: int, noun: str, advice: str) -> str:
         ) from None
     if len(data) > limit:
         raise UsageError(f"{path} is over the limit of {limit:,} bytes for a {noun}. {advice}")
-    return re.sub(r"\r\n?", "\n", decode(data, path))
+    return re.sub(r"\r\n?", "\n", decode(data, path)).replace("\u00a0", " ")
 
 
 def decode(data: bytes, origin: Path) -> str:
+    """Return the text of UTF-8, UTF-16 or Windows-1252 bytes that came from the file `origin`."""
     from charset_normalizer import from_bytes
 
-    readings = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100)
-    # Nearly all bytes are valid cp1252, so that it fits is no evidence.
-    found = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
+    # A sample of one character turns off the library's statistics, which can prefer Windows-1252
+    # for valid UTF-8. Each encoding is still checked against all of the bytes.
+    encodings = ["utf_8", "utf_16", "cp1252"]
+    found = from_bytes(data, steps=1, chunk_size=1, threshold=100, cp_isolation=encodings).best()
     if found is None:
         raise UsageError(f"{origin} is not text. Save it as UTF-8.")
     return str(found)

@@ -1,4 +1,4 @@
-"""Reading the CSV files back, also after a spreadsheet has saved them again."""
+"""Reads a report's cases.csv and gradients.csv, even after a spreadsheet has saved them again."""
 
 import csv
 import io
@@ -6,7 +6,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, get_args
 
@@ -17,18 +16,26 @@ from ..core.results import CaseResult, Compared, Status, TensorRow, TensorStatus
 from ..core.text import decode
 from .text import FORMULA_STARTS
 
-_HEADER_SEARCH_LINES = 20
+_DELIMITERS = ",;\t|"
+_CELL = rf'(?=(.*[{_DELIMITERS}])?[ "]*%s[ "]*([{_DELIMITERS}]|$))'
+_HEADER = re.compile(f"(?im)^{_CELL % 'case'}{_CELL % 'status'}.*?(?P<delimiter>[{_DELIMITERS}])")
+"""A line that has the cells `case` and `status`, in either order, up to its first delimiter."""
 _Name = tuple[str, TensorKind, int]
 _RESTORE = "Restore the file, or the journal.jsonl that was beside it."
 
 
 def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
-    """Return the results. `counts`, from run.json, shows whether rows were lost or changed."""
+    """Rebuild the results of a run from the CSV files in `folder`.
+
+    `counts` is the number of cases of each status according to run.json. Tables that disagree with
+    it have lost or changed rows, and are refused.
+    """
     cases_path, gradients_path = folder / "cases.csv", folder / "gradients.csv"
-    tensors: defaultdict[str, dict[_Name, tuple[int, int]]] = defaultdict(dict)  # their spans
-    steps: defaultdict[str, Counter[int]] = defaultdict(Counter)  # the rows of each
+    # For each case: the first and last step of each tensor, and the number of rows at each step.
+    tensors: defaultdict[str, dict[_Name, tuple[int, int]]] = defaultdict(dict)
+    steps: defaultdict[str, Counter[int]] = defaultdict(Counter)
     differences: defaultdict[str, list[TensorRow]] = defaultdict(list)
-    names: dict[_Name, _Name] = {}
+    names: dict[_Name, _Name] = {}  # Cases share one copy of each key, to save memory.
     for cells in _rows(gradients_path, ("case", *TensorRow._fields[:-1])):
         row = TensorRow(
             cells.whole("step"),
@@ -39,7 +46,7 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
             cells.number("rel_error"),
             cells.text("diagnosis"),
             *map(cells.whole, TensorRow._fields[-5:-1]),
-        )._replace(rank=cells.whole("rank") if cells.has("rank") else 0)  # format 1 has none
+        )._replace(rank=cells.whole("rank") if cells.has("rank") else 0)  # absent in format 1
         case, key = cells.text("case"), (row.tensor, row.kind, row.rank)
         first, last = tensors[case].get(key, (row.step, row.step))
         tensors[case][names.setdefault(key, key)] = min(first, row.step), max(last, row.step)
@@ -58,7 +65,7 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
         if (found := steps[case].total()) != cells.whole("tensors"):
             raise UsageError(
                 f"{gradients_path} has {found} rows for {case}, not {cells.whole('tensors')}. "
-                f"Spreadsheets drop all after row 1,048,576. {_RESTORE}"
+                f"Spreadsheets drop every row after row 1,048,576. {_RESTORE}"
             )
         result = CaseResult(case, cells.word("status", Status), cells.text("reason"), settings)
         listed = sorted(steps[case])
@@ -87,29 +94,41 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
 
 
 class _Cells:
+    """One row of a CSV file. `place` gives its file and line for error messages."""
+
     def __init__(self, cells: dict[str, str], place: str) -> None:
         self._cells, self.place = cells, place
 
     def has(self, column: str) -> bool:
+        """Return whether the file has this column."""
         return column in self._cells
 
     def text(self, column: str) -> str:
-        text = self._cells.get(column, "").strip().replace("\r\n", "\n")
+        """Return a cell's text, without the apostrophe that stops it from running as a formula."""
+        text = self._cells.get(column, "").strip()
         return text[1:] if text.startswith("'") and text[1:].startswith(FORMULA_STARTS) else text
 
     def word(self, column: str, literal: object) -> Any:
+        """Return a cell in lower case. It must be one of the values of the type `literal`."""
         if (word := self.text(column).lower()) not in get_args(literal):
             raise self._bad(column, f"one of {', '.join(get_args(literal))}")
         return word
 
     def number(self, column: str) -> float | None:
+        """Return a cell's number, which may have a decimal comma, or None for an empty cell."""
         text = self.text(column)
         try:
-            return float(text if "." in text else text.replace(",", ".")) if text else None
+            return float(text.replace(",", ".")) if text else None
         except ValueError:
             raise self._bad(column, "a number") from None
 
     def whole(self, column: str) -> int:
+        """Return a cell's integer, which may be formatted as in `1,234` or `12.00`."""
+        if re.fullmatch(r"[1-9]\d{0,2}[.,]000", self.text(column)):
+            raise UsageError(
+                f"{self.place}: {column} is {self.text(column)!r}, where the zeros could be "
+                "thousands or decimals. Save the column as plain whole numbers."
+            )
         text = re.sub(r"(?<=\d)[,.' \u00a0\u202f](?=\d{3}(?!\d))", "", self.text(column))
         if not (match := re.fullmatch(r"(\d{1,18})([.,]0*)?", text)):
             raise self._bad(column, "a whole number")
@@ -122,33 +141,24 @@ class _Cells:
 
 
 def _rows(path: Path, required: Sequence[str]) -> Iterator[_Cells]:
+    """Yield the rows below the header that are not blank. Titles may stand above the header."""
     try:
-        with io.StringIO(decode(path.read_bytes(), path), newline="") as file:
-            start, delimiter, header = _header(path, list(islice(file, _HEADER_SEARCH_LINES)))
-            if absent := [name for name in required if name not in header]:
-                raise UsageError(f"{path} lacks the column {absent[0]!r}. {_RESTORE}")
-            file.seek(0)
-            reader = csv.reader(
-                islice(file, start, None), delimiter=delimiter, skipinitialspace=True
+        text = re.sub(r"\r\n?", "\n", decode(path.read_bytes(), path))
+        if not (header := _HEADER.search(text)):
+            raise UsageError(
+                f"{path} has no header with `case` and `status`. Save it as CSV, with its header."
             )
-            for cells in reader:
-                if any(cell.strip() for cell in cells):
-                    place = f"{path}, line {start + reader.line_num}"
-                    yield _Cells(dict(zip(header, cells, strict=False)), place)
+        title_lines = text.count("\n", 0, header.start())
+        lines = io.StringIO(text[header.start() :])
+        reader = csv.reader(lines, delimiter=header["delimiter"], skipinitialspace=True)
+        columns = [re.sub(r"[- ]", "_", name.strip().lower()) for name in next(reader)]
+        if absent := [name for name in required if name not in columns]:
+            raise UsageError(f"{path} lacks the column {absent[0]!r}. {_RESTORE}")
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                place = f"{path}, line {title_lines + reader.line_num}"
+                yield _Cells(dict(zip(columns, cells, strict=False)), place)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. {_RESTORE}") from None
     except csv.Error as error:
         raise UsageError(f"{path} is not valid CSV: {error}. {_RESTORE}") from None
-
-
-def _header(path: Path, lines: Sequence[str]) -> tuple[int, str, list[str]]:
-    """Return the header's line number, delimiter and names. Titles may stand above it."""
-    for number, line in enumerate(lines, 1):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = [re.sub(r"[- ]", "_", cell.strip().lower()) for cell in cells]
-            if {"case", "status"} <= set(names):
-                return number, delimiter, names
-    raise UsageError(
-        f"{path} has no header with `case` and `status`. Save it as CSV, with its header."
-    )

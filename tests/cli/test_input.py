@@ -30,6 +30,7 @@ graph_source = ["1.13.0", "2.10.0"]
             CLEAN.replace(clean, messy).encode()
             for clean, messy in [
                 ("[2]", "2"),
+                (" = ", " =\u00a0"),
                 ("[2]", '"2"'),
                 ("[2]", "2.0"),
                 ('["bf16"]', '"BF16"'),

@@ -74,7 +74,12 @@ def resave(path, style):
         options["delimiter"], encoding = "\t", "utf-16"
     elif style == "excel":
         mangled = {"True": "TRUE", "False": "FALSE", "1.13.0": "1/13/2000", "0.0": "0"}
-        rows = [["My run"], [], *([mangled.get(c, c) for c in row] for row in rows), [""] * 9]
+        rows = [
+            ["Status of each case, run 1"],
+            [],
+            *([mangled.get(c, c) for c in row] for row in rows),
+            [""] * 9,
+        ]
     elif style == "sorted":
         rows = [row[::-1] for row in (rows[0], *sorted(rows[1:], reverse=True))]
     with path.open("w", encoding=encoding, newline="") as file:
@@ -106,6 +111,7 @@ def test_report_reads_what_a_spreadsheet_saved(cli, tmp_path, failing_run, style
         ("cases.csv", lambda text: text.replace("reason", "why"), "lacks the column 'reason'"),
         ("cases.csv", lambda text: "PK\x03\x04", "Save it as CSV"),
         ("gradients.csv", lambda text: text[: text.rindex("\n", 0, -1)], "Spreadsheets drop"),
+        ("gradients.csv", lambda text: text.replace(",1,", ",1.000,"), "thousands or decimals"),
         ("run.json", lambda text: text.replace('version": 3', 'version": 99'), "Upgrade"),
         ("run.json", lambda text: "[]", "not a gradcheck run.json"),
     ],

@@ -1,1 +1,4 @@
-"""A Megatron job: read from what people keep, and fitted to one GPU. Imports no Megatron."""
+"""Reads a Megatron job from a launch file or a log, and shrinks ("fits") it to one GPU.
+
+Nothing in this package imports Megatron, so a job can be planned on any machine.
+"""

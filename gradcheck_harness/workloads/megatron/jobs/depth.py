@@ -1,4 +1,9 @@
-"""Fitting the layers to a pipeline: its virtual stages and its uneven ends stay."""
+"""Reduces a job's number of layers, and keeps the shape of its pipeline.
+
+The shape is whether there are virtual stages (also called chunks), and which stages have more
+layers than others. Below, `ranks` is the pipeline's size and `original` holds the flags from before
+fitting.
+"""
 
 import re
 
@@ -7,30 +12,34 @@ from ....core.limits import MAX_LAYERS
 from .job import Flags, Job
 from .names import ACCOUNTS, CHUNKS, FIRST, GROUP, LAST, LAYERS, LAYOUT, PER_CHUNK, PIPELINE
 
-_WITHOUT_PIPELINE = 4  # layers: a first, a last and two between
+_WITHOUT_PIPELINE = 4  # Layers to keep: a first, a last and two between them.
 _PLAIN_SENDS = "--no-overlap-p2p-communication"
 _NEEDS_MIDDLE = "it needs a pipeline of three stages or more; raise --ranks"
 
 
-def stages(flags: Flags) -> list[str]:
-    """Return the letters of each stage of the layout, chunk by chunk and then rank by rank."""
+def _layout_stages(flags: Flags) -> list[str]:
+    """Return one string for each stage of the pipeline layout, with repetitions expanded.
+
+    E is the embedding, t a transformer layer, m a multi-token prediction layer and L the loss. The
+    first chunk of every rank comes first, then the second chunk of every rank, and so on.
+    """
     text = re.sub(r"[\\,\s]", "", flags.text(LAYOUT))
     for repeat in (r"\(([^)]+)\)\*(\d{1,4})", r"(.)\*(\d{1,4})"):
         if len(text) <= MAX_LAYERS:
             text = re.sub(repeat, lambda found: found[1] * int(found[2]), text)
     if not re.fullmatch(r"E[t|]*[m|]*L", text) or len(text) > MAX_LAYERS:
         raise UsageError(
-            f"{LAYOUT} is {flags.text(LAYOUT)!r}. Megatron takes one such as Et|(tt|)*6mL, of up "
-            f"to {MAX_LAYERS:,} layers."
+            f"{LAYOUT} is {flags.text(LAYOUT)!r}. Give a layout such as Et|(tt|)*6mL, with at "
+            f"most {MAX_LAYERS:,} layers."
         )
     return text.split("|")
 
 
 def chunks_of(flags: Flags) -> int:
-    """Return the virtual stages of each rank."""
+    """Return the number of virtual stages on each pipeline rank."""
     ranks = max(1, flags.number(PIPELINE))
     if LAYOUT in flags:
-        return _share(len(stages(flags)), ranks, f"the stages of {LAYOUT}", PIPELINE)
+        return _share(len(_layout_stages(flags)), ranks, f"the stages of {LAYOUT}", PIPELINE)
     if PER_CHUNK in flags:
         per_round = ranks * flags.number(PER_CHUNK)
         return _share(_slots(flags), per_round, LAYERS, f"{PIPELINE} × {PER_CHUNK}")
@@ -38,38 +47,46 @@ def chunks_of(flags: Flags) -> int:
 
 
 def wants_middle_stage(flags: Flags) -> bool:
-    has_own_stage = LAYOUT in flags and any("m" in stage for stage in stages(flags)[:-1])
+    """Return whether the job has a feature that needs three or more pipeline stages.
+
+    These are multi-token prediction before the last stage, and virtual stages whose communication
+    is not overlapped.
+    """
+    has_own_stage = LAYOUT in flags and any("m" in stage for stage in _layout_stages(flags)[:-1])
     return has_own_stage or (_PLAIN_SENDS in flags and chunks_of(flags) > 1)
 
 
-def fit_depth(job: Job, own: Flags) -> None:
-    """The job has its fitted pipeline already, and `own` is the job as it was given."""
+def fit_depth(job: Job, original: Flags) -> None:
+    """Reduce the layers and virtual stages of a job whose pipeline size is already fitted."""
     flags = job.flags
-    ranks, chunks = max(1, flags.number(PIPELINE)), min(chunks_of(own), 2)
+    ranks, chunks = max(1, flags.number(PIPELINE)), min(chunks_of(original), 2)
     if ranks == 1:
         flags.remove(LAYOUT, CHUNKS, PER_CHUNK, FIRST, LAST, GROUP, *ACCOUNTS)
-        flags.put(LAYERS, min(own.number(LAYERS), _WITHOUT_PIPELINE))
+        flags.put(LAYERS, min(original.number(LAYERS), _WITHOUT_PIPELINE))
         return
     if LAYOUT in flags:
         _fit_layout(job, ranks, chunks)
     elif FIRST in flags or LAST in flags:
-        _fit_ends(flags, own, ranks, chunks)
+        _fit_ends(flags, original, ranks, chunks)
     else:
-        _fit_even(flags, own, ranks, chunks)
+        _fit_even(flags, original, ranks, chunks)
     if CHUNKS in flags:
         flags.put(CHUNKS, chunks)
     if GROUP in flags:
-        flags.put(GROUP, ranks * (2 if own.number(GROUP) > own.number(PIPELINE) else 1))
+        flags.put(GROUP, ranks * (2 if original.number(GROUP) > original.number(PIPELINE) else 1))
     if _PLAIN_SENDS in flags and chunks > 1 and ranks < 3:
         flags.remove(_PLAIN_SENDS)
         job.unchecked[_PLAIN_SENDS] = _NEEDS_MIDDLE
 
 
-def _fit_even(flags: Flags, own: Flags, ranks: int, chunks: int) -> None:
-    stage_count = own.number(PIPELINE) * chunks_of(own)
-    each = _share(_slots(own), stage_count, LAYERS, "the pipeline's stages")
-    taken = _slots(own) - own.number(LAYERS)  # by the embedding and the loss
-    if ranks * chunks <= taken:  # no stage is left whole
+def _fit_even(flags: Flags, original: Flags, ranks: int, chunks: int) -> None:
+    """Fit a pipeline whose stages all have the same size."""
+    stage_count = original.number(PIPELINE) * chunks_of(original)
+    each = _share(_slots(original), stage_count, LAYERS, "the pipeline's stages")
+    taken = _slots(original) - original.number(
+        LAYERS
+    )  # Slots that the embedding and the loss fill.
+    if ranks * chunks <= taken:  # Every stage gives up a slot to one of the two.
         each = 3 if each > 2 or stage_count > taken else each
     else:
         each = min(each, 2)
@@ -78,24 +95,34 @@ def _fit_even(flags: Flags, own: Flags, ranks: int, chunks: int) -> None:
         flags.put(PER_CHUNK, each)
 
 
-def _fit_ends(flags: Flags, own: Flags, ranks: int, chunks: int) -> None:
-    ends = [flag for flag in (FIRST, LAST) if flag in own]
-    rest = own.number(LAYERS) - sum(map(own.number, ends))
-    counts = [_share(own.number(flag), chunks_of(own), flag, CHUNKS) for flag in ends]
-    others = (own.number(PIPELINE) - len(ends)) * chunks_of(own)
+def _fit_ends(flags: Flags, original: Flags, ranks: int, chunks: int) -> None:
+    """Fit a pipeline whose first or last stage has its own number of layers."""
+    ends = [flag for flag in (FIRST, LAST) if flag in original]
+    rest = original.number(LAYERS) - sum(map(original.number, ends))
+    counts = [_share(original.number(flag), chunks_of(original), flag, CHUNKS) for flag in ends]
+    others = (original.number(PIPELINE) - len(ends)) * chunks_of(original)
     middle = _share(rest, others, "the other layers", "the other stages") if rest or others else 0
-    fitted = _few([*counts, *[middle] * (ranks - len(ends))], max(*counts, middle))
+    fitted = _reduced_counts([*counts, *[middle] * (ranks - len(ends))], max(*counts, middle))
     for flag, count in zip(ends, fitted, strict=False):
         flags.put(flag, count * chunks)
     flags.put(LAYERS, sum(fitted) * chunks)
 
 
 def _fit_layout(job: Job, ranks: int, chunks: int) -> None:
-    own = stages(job.flags)
-    kept = [*own[: ranks * chunks - 2], *own[-2:]] if ranks * chunks > 2 else [own[0], own[-1]]
-    counts = _few([stage.count("t") for stage in kept], max(stage.count("t") for stage in own))
+    """Fit an explicit pipeline layout, by keeping its first stages and its last two."""
+    original = _layout_stages(job.flags)
+    kept = (
+        [*original[: ranks * chunks - 2], *original[-2:]]
+        if ranks * chunks > 2
+        else [original[0], original[-1]]
+    )
+    counts = _reduced_counts(
+        [stage.count("t") for stage in kept], max(stage.count("t") for stage in original)
+    )
     predicting = [stage.count("m") for stage in kept]
-    if (total := "".join(own).count("m")) and (sum(predicting) < total or any(predicting[::ranks])):
+    if (total := "".join(original).count("m")) and (
+        sum(predicting) < total or any(predicting[::ranks])
+    ):
         predicting = [0] * (len(kept) - 1) + [total]
         job.unchecked[LAYOUT] = f"multi-token prediction has a stage of its own: {_NEEDS_MIDDLE}"
     layout = "|".join("t" * t + "m" * m for t, m in zip(counts, predicting, strict=True))
@@ -103,21 +130,27 @@ def _fit_layout(job: Job, ranks: int, chunks: int) -> None:
     job.flags.put(LAYERS, sum(counts))
 
 
-def _few(counts: list[int], largest: int) -> list[int]:
-    """Keep which stages have more layers than which, and two in one if any stage had."""
+def _reduced_counts(counts: list[int], largest: int) -> list[int]:
+    """Reduce each stage's layer count to at most 4, and keep which stages are larger than which.
+
+    `largest` is the size of the original job's largest stage. If that had several layers, so does
+    at least one of the returned stages.
+    """
     several = sorted({count for count in counts if count > 1})
     fitted = [min(2 + several.index(count), 4) if count > 1 else count for count in counts]
     return fitted if several else [max(fitted[0], min(largest, 2)), *fitted[1:]]
 
 
 def _slots(flags: Flags) -> int:
+    """Return the number of layers, plus the embedding and the loss if each counts as a layer."""
     return flags.number(LAYERS) + sum(flag in flags for flag in ACCOUNTS)
 
 
 def _share(count: int, parts: int, what: str, by: str) -> int:
+    """Return `count // parts`, or raise an error that names both if the division is not exact."""
     if count <= 0 or parts <= 0 or count % parts:
         raise UsageError(
-            f"{what} ({count}) cannot be shared out evenly by {by} ({parts}), so Megatron would "
+            f"{what} ({count}) cannot be divided evenly by {by} ({parts}), so Megatron would "
             "refuse this job too. Change one of them, in the file or after `--`."
         )
     return count // parts

@@ -1,4 +1,4 @@
-"""The flags that a checked job goes without, and the variables that it keeps."""
+"""Decides which flags and environment variables of a job are dropped, and what replaces them."""
 
 import re
 from functools import lru_cache
@@ -13,7 +13,7 @@ _GROUPS = {
     *("learning rate and weight decay", "sft", "varlen dataset", "vision"),
     *("offline distillation: teacher logits saving", "offline distillation: cached logits loading"),
 }
-"""By the titles of Megatron's `--help`."""
+"""The sections of Megatron's `--help` whose flags are dropped, unless they match `_KEPT`."""
 _KEPT = re.compile(
     r"--(seq-length|cuda-graph-.*|eval-i(ters|nterval)|reset-(position-ids|attention-mask)|"
     r"eod-mask-loss|no-create-attention-mask-in-dataloader|.*-load-balanc.*)"
@@ -25,27 +25,27 @@ _DROPPED = re.compile(
     r"(.*-)?(load|save|ckpt|checkpoints?|wandb|tensorboard|mlflow|comet|neptune)(-.*)?|"
     r".*-(dir|path|file|filename|folder|url|uri)|(.*-)?(api|access|auth|hf)-(key|token))"
 )
-"""The last two lines also catch a fork's own."""
+"""Dropped in any section. The last two lines also match flags that only a fork has."""
 
-_OWN_GPUS = "it needs ranks on GPUs of their own"
-_OTHER_DATA = "the check trains on Megatron's plain mock data, of one length"
+_OWN_GPUS = "it needs a separate GPU for each rank"
+_OTHER_DATA = "the check trains on Megatron's plain mock data, with one sequence length"
 _NOT_CHECKED = {
     r"--(no-|disable-)?tp-comm-.*|--symmetric-ar-type": _OWN_GPUS,
     r"--use-(sharp|nccl-ub)|--sharp-.*|--fsdp-manual-registration": _OWN_GPUS,
     r"--pipeline-model-parallel-comm-backend|--use-ring-exchange-p2p": _OWN_GPUS,
-    r"--(expert-)?tensor-parallel-num-\w+-shards|--gtp-.*": "weight sharding is not fitted",
-    r"--hierarchical-context-parallel-sizes": "context parallelism is fitted with one level",
+    r"--(expert-)?tensor-parallel-num-\w+-shards|--gtp-.*": "the check does not shard weights",
+    r"--hierarchical-context-parallel-sizes": "the check uses a single level",
     r"--sft|--fim-data|--use-varlen-dataset|--dataloader-inter-document-masking": _OTHER_DATA,
     r"--(dynamic|hybrid)-context-parallel|--sequence-packing-scheduler": _OTHER_DATA,
     r"--max-seq(len|-length)-per-.*|--pad-packed-.*|--cuda-graph-thd-.*": _OTHER_DATA,
-    r"--rampup-batch-size|--step-batch-size-schedule": "the batch keeps one size in so few steps",
+    r"--rampup-batch-size|--step-batch-size-schedule": "the check keeps one batch size",
     r"--perform-rl-step|--logits-load-dir": "the check trains on the plain language-model loss",
-    r"--use-(mp-args-from-)?checkpoint-args": "its checkpoint's settings are not read",
+    r"--use-(mp-args-from-)?checkpoint-args": "the check does not read settings from a checkpoint",
     r"--(te-precision|kitchen)-config-file|--heterogeneous-layers-.*|--yaml-cfg": (
         "it takes settings from another file, which is not read"
     ),
     r"--checkpoint-activations": "Megatron has replaced it by --recompute-granularity full",
-    r"--fake-process-group": "every rank runs, with real communication",
+    r"--fake-process-group": "the check runs every rank, with real communication",
 }
 _VARIABLES = re.compile(
     r"NVTE_\w+|CUBLAS(LT)?_WORKSPACE_\w+|CUDNN_FRONTEND_\w+|CUDA_DEVICE_MAX_CONNECTIONS|"
@@ -60,11 +60,13 @@ _READ_AFTER_IMPORT = (
 
 
 def why_unchecked(flag: str) -> str | None:
+    """Return why the check cannot cover this flag, or None. Such flags are listed in the report."""
     return next((why for names, why in _NOT_CHECKED.items() if re.fullmatch(names, flag)), None)
 
 
 @lru_cache(maxsize=1024)
 def is_dropped(flag: str) -> bool:
+    """Return whether a fitted job omits this flag, as it does those for data, saving and logs."""
     if why_unchecked(flag):
         return True
     in_group = flag in options() and options()[flag].group in _GROUPS
@@ -72,25 +74,30 @@ def is_dropped(flag: str) -> bool:
 
 
 def changes_behaviour(variable: str) -> bool:
+    """Return whether an environment variable affects how TE, Megatron, torch or CUDA compute."""
     return bool(_VARIABLES.fullmatch(variable)) and not _NOT_BEHAVIOUR.fullmatch(variable)
 
 
 def may_be_read_at_import(variable: str) -> bool:
-    """By torch or by TE. Megatron is imported anew in each rank."""
+    """Return whether torch or TE may read this environment variable while being imported.
+
+    Megatron's variables do not count, because each rank imports Megatron afresh.
+    """
     return not variable.startswith(_READ_AFTER_IMPORT)
 
 
 def own_flags(flags: Flags) -> Flags:
-    """Return those that are neither dropped nor set for every job."""
+    """Return the flags that describe the job: neither dropped nor set by `harness_flags`."""
     ours = harness_flags(flags, 0)
     return Flags({f: words for f, words in flags.items() if f not in ours and not is_dropped(f)})
 
 
 def harness_flags(flags: Flags, steps: int) -> Flags:
-    """Return what stands in for the dropped flags."""
+    """Return the flags that replace the dropped ones: mock data and a short, constant schedule."""
     own = {
         "--train-iters": steps,
-        # In a real warm-up no bf16 weight would move, and stale weights would go unseen.
+        # A real warm-up's learning rate is too small to change a bf16 weight, so a graph that
+        # uses stale weights would pass.
         "--lr": "1e-3",
         "--lr-decay-style": "constant",
         "--tokenizer-type": "NullTokenizer",
@@ -100,9 +107,13 @@ def harness_flags(flags: Flags, steps: int) -> Flags:
         "--rerun-mode": "disabled",
     }
     if "--use-megatron-fsdp" in flags:
-        own["--ckpt-format"] = "fsdp_dtensor"  # it insists, although nothing is saved
+        own["--ckpt-format"] = "fsdp_dtensor"  # Required even if nothing is saved.
     if "--fp16" in flags and "--loss-scale" not in flags:
-        own["--initial-loss-scale"] = 1024  # at Megatron's own, every step would overflow
-    switches = ["--mock-data", "--no-one-logger", "--no-check-for-nan-in-loss-and-grad"]
-    switches.append("--te-rng-tracker")  # which Megatron would turn on for the graphed run alone
+        own["--initial-loss-scale"] = 1024  # With the default, every step would overflow.
+    switches = [
+        "--mock-data",
+        "--no-one-logger",
+        "--no-check-for-nan-in-loss-and-grad",
+        "--te-rng-tracker",  # Megatron would otherwise use it only in the graphed run.
+    ]
     return Flags({flag: (str(value),) for flag, value in own.items()} | dict.fromkeys(switches, ()))

@@ -1,4 +1,4 @@
-"""The text of a launch file, as its author saw it."""
+"""Reads the text of a launch file or a log."""
 
 from pathlib import Path
 
@@ -7,5 +7,6 @@ from ....core.text import read_limited
 
 
 def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
-    advice = "Of a log, give only the start, as with `head -n 5000`."
-    return read_limited(path, limit, "launch file", advice).replace("\u00a0", " ")
+    """Return the text of a launch file, or refuse one of over `limit` bytes."""
+    advice = "If it is a log, give only its start, for example from `head -n 5000`."
+    return read_limited(path, limit, "launch file", advice)

@@ -1,4 +1,4 @@
-"""From a user's job to one that fits one GPU, and that has the same structure."""
+"""Shrinks a user's job until it runs on one GPU, and keeps its structure."""
 
 import re
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from .refusals import refusals
 from .sizes import WARM_UP_STEPS, fit_batch, fit_sizes
 from .unknown import as_written, unknowns
 
-_GRAPHED_STEPS = 3  # a defect can be right on the first replay
+_GRAPHED_STEPS = 3  # A defective graph can still be right on its first replay.
 USUAL_STEPS = WARM_UP_STEPS + _GRAPHED_STEPS
 _SMALL_JOB = {
     LAYERS: 4,
@@ -32,33 +32,42 @@ _OF_FLEX = re.compile(
     r"expert-rank-capacity-factor|(dispatch-fwd|combine-bwd)-dtype|virtual-expert-.*)"
 )
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
-_MOST_CONNECTIONS = 8  # CUDA's default. With 32 each, an H100 cannot open 16 contexts
+_MOST_CONNECTIONS = 8  # CUDA's default. With 32 per rank, an H100 cannot open 16 contexts.
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A fitted job, and how it differs from the job that the user gave."""
+
     job: Job
-    """The graphed run."""
+    """The job of the graphed run."""
     sizes: Sizes
     changed: dict[str, tuple[str | bool | None, str | bool | None]]
-    """None is absent, and True a switch that is on."""
+    """Each old and new value, by name. None means absent, and True means a switch that is on."""
 
     @property
     def ranks(self) -> int:
+        """The number of processes that the fitted job runs."""
         return ranks_of(self.sizes)
 
     def axes(self) -> dict[str, Any]:
+        """Return the axis values of the case that runs this job."""
         job = Job(dropped.own_flags(self.job.flags), self.job.environment)
         return {"megatron_job": str(job), "dp_size": self.sizes[DATA]}
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `gradcheck megatron --plan --json` prints."""
         job = self.job
         facts = {"ranks": self.ranks, "flags": job.flags.words(), "changed": self.changed}
         return facts | {"unchecked": job.unchecked, "environment": job.environment}
 
 
 def fit(given: Job, ranks: int | None = None, steps: int = USUAL_STEPS, entry: str = "") -> Plan:
-    """With an `entry`, the flags that our table lacks may be that script's own."""
+    """Return the plan for checking a job with at most `ranks` processes for `steps` steps.
+
+    `entry` is the user's own training script, if any. That script may define more flags, so flags
+    that Megatron does not know are then kept.
+    """
     job = replace(given, unchecked=dict(given.unchecked), remarks=list(given.remarks))
     job.flags = _kept_flags(job, entry)
     job.environment = {k: v for k, v in given.environment.items() if dropped.changes_behaviour(k)}
@@ -73,7 +82,8 @@ def fit(given: Job, ranks: int | None = None, steps: int = USUAL_STEPS, entry: s
     keep_last_layer(flags, own)
     fit_sizes(flags, sizes)
     own_replicas = own_replicas if job.world_size else max(own_replicas, sizes[DATA])
-    # Megatron's default is one microbatch, but a job without either size is only a sketch.
+    # Without a global batch size, Megatron runs one microbatch. A job that omits the microbatch
+    # size too is only an outline of a real one, so it is given many microbatches.
     usual = 0 if MICRO_BATCH in given.flags else ranks_of(sizes) * 64
     fit_batch(
         flags, sizes, own.number(GLOBAL_BATCH, usual) // own.number(MICRO_BATCH) // own_replicas
@@ -90,13 +100,13 @@ def fit(given: Job, ranks: int | None = None, steps: int = USUAL_STEPS, entry: s
 
 
 def prepare_to_run(job: Job, steps: int) -> None:
-    """Add what every checked job needs: data, a length, and numbers that repeat."""
+    """Add what every checked job needs: mock data, a number of steps, and deterministic kernels."""
     flags, environment = job.flags, job.environment
     if WARM_UP not in flags:
         flags.put(WARM_UP, WARM_UP_STEPS)
-    # One evaluation, with graphed steps on both sides of it.
+    # Evaluate once, with graphed steps before and after the evaluation.
     interval = min(flags.number("--eval-interval"), flags.number(WARM_UP) + 2)
-    # A graph of the full iteration has a warm-up of its own for evaluating.
+    # Full-iteration graphs warm up again for evaluation, so they need more batches to replay.
     most = flags.number(WARM_UP) + 2 if graphs.impl_of(flags) == "full_iteration" else 1
     flags.put("--eval-iters", min(flags.number("--eval-iters"), most if interval else 0))
     flags.put("--eval-interval", interval if flags.number("--eval-iters") else steps)
@@ -106,16 +116,17 @@ def prepare_to_run(job: Job, steps: int) -> None:
         environment["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     has_own_rule = flags.keys() & {"--use-torch-fsdp2", "--use-megatron-fsdp", EXPERT_OVERLAP}
     if max(flags.number(TENSOR), flags.number(CONTEXT)) > 1 and not has_own_rule:
-        environment[_CONNECTIONS] = "1"  # before Blackwell, Megatron refuses any other
+        environment[_CONNECTIONS] = "1"  # Megatron requires this on GPUs older than Blackwell.
 
 
 def _kept_flags(job: Job, entry: str) -> Flags:
+    """Return the flags that stay, and record in `job.unchecked` those that cannot be checked."""
     kept = Flags()
     for flag, words in job.flags.items():
         if _OTHER_MODELS.fullmatch(flag) and words[:1] not in (("0",), ("0.0",)):
             raise UsageError(
-                f"{flag} makes a model that is no GPT, and only those can be fitted. Make the job "
-                "small yourself, and check it with `gradcheck run`."
+                f"{flag} selects a model other than GPT, and only GPT models can be fitted. Shrink "
+                "the job yourself, and check it with `gradcheck run`."
             )
         if why := dropped.why_unchecked(flag):
             job.unchecked[flag] = why
@@ -126,23 +137,27 @@ def _kept_flags(job: Job, entry: str) -> Flags:
         else:
             hint = suggest(flag, options())
             hint = f" {hint}" if hint.endswith("?") else ""
-            job.unchecked[flag] = f"{release()} has no such flag.{hint} For a fork's, pass --entry"
+            job.unchecked[flag] = (
+                f"{release()} has no such flag.{hint} If a fork defines it, pass --entry"
+            )
     return kept
 
 
 def require_known(job: Job) -> None:
-    for flag in ("--eval-iters", "--eval-interval", "--seed", names.POSITIONS):  # any will do
+    """Raise an error for a flag or variable whose value is unknown, missing or not a number."""
+    # The exact values of these flags do not matter to the check.
+    for flag in ("--eval-iters", "--eval-interval", "--seed", names.POSITIONS):
         if unknowns(" ".join(job.flags.get(flag, ()))):
             job.flags.put(flag, 1000)
     for flag, words in job.flags.items():
         option = options().get(flag)
-        example = flag + " VALUE" * (not option or not option.is_switch)
+        example = flag if option and option.is_switch else f"{flag} VALUE"
         for unknown in unknowns(" ".join(words)):
             raise UsageError(unknown.explain(flag, f"end the command with `-- {example}`"))
         if option and not words and option.takes not in (True, False, "*"):
             raise UsageError(
-                f"{flag} has no value, as when its variable is empty. End the command with "
-                f"`-- {example}`."
+                f"{flag} has no value, perhaps because a shell variable is empty. End the command "
+                f"with `-- {example}`."
             )
         counts = option and option.takes == "1" and type(option.default) is int
         if flag == names.EXPERTS or (counts and not flag.endswith("-freq")):
@@ -153,10 +168,11 @@ def require_known(job: Job) -> None:
 
 
 def _complete(job: Job, entry: str) -> None:
+    """Fill in the model sizes that the job omits, and note a training script that is not run."""
     flags = job.flags
     if re.fullmatch(r"(?!pretrain_gpt\.py).*\.py", job.script) and not entry:
         job.unchecked[job.script] = (
-            "the job runs this script, and the check Megatron's plain GPT; pass --entry"
+            "the job runs this script, but the check runs Megatron's plain GPT; pass --entry"
         )
     if LAYERS not in flags:
         if job.unchecked.keys() & {"--use-checkpoint-args", "--yaml-cfg"} or job.script:
@@ -164,7 +180,7 @@ def _complete(job: Job, entry: str) -> None:
                 f"the job has no {LAYERS}, so its model cannot be known. Give a run's log, or the "
                 "model's flags after `--`."
             )
-        job.remarks.append(f"The job has no {LAYERS}, so a small model in bf16 stands in.")
+        job.remarks.append(f"The job has no {LAYERS}, so a small default model is used.")
         stage_count = max(1, flags.number(names.PIPELINE)) * max(1, flags.number(names.CHUNKS))
         each = flags.number(names.PER_CHUNK, 1) * 2
         flags.put(LAYERS, stage_count * each if stage_count > 1 else _SMALL_JOB[LAYERS])
@@ -176,12 +192,13 @@ def _complete(job: Job, entry: str) -> None:
 
 
 def _fit_communication(job: Job, sizes: Sizes) -> None:
+    """Replace or remove the communication settings that ranks on a shared GPU cannot use."""
     flags, connections = job.flags, job.environment.get(_CONNECTIONS, "")
     if connections.isdecimal() and int(connections) > _MOST_CONNECTIONS:
         job.environment[_CONNECTIONS] = str(_MOST_CONNECTIONS)
     if flags.text(_DISPATCHER) == "flex":
         flags.put(_DISPATCHER, "alltoall")
-        job.unchecked[_DISPATCHER] = "flex needs ranks on GPUs of their own, so alltoall stands in"
+        job.unchecked[_DISPATCHER] = "flex needs a GPU for each rank, so the check uses alltoall"
     flags.remove(*filter(_OF_FLEX.fullmatch, list(flags)))
     if kinds := flags.get("--cp-comm-type"):
         flags.put("--cp-comm-type", *("p2p" if kind == "a2a+p2p" else kind for kind in kinds))
@@ -191,10 +208,11 @@ def _fit_communication(job: Job, sizes: Sizes) -> None:
     ):
         if flags.number(flag) > 1:
             flags.remove(flag)
-            job.unchecked[flag] = "the optimizer is fitted as one instance"
+            job.unchecked[flag] = "the check uses a single optimizer instance"
 
 
 def _turn_graphs_on(job: Job) -> None:
+    """Turn on TE's graphs in a job that has none, and remove the flags that they do not allow."""
     impl = graphs.impl_of(job.flags)
     if impl in graphs.IMPLS:
         return
@@ -208,6 +226,8 @@ def _turn_graphs_on(job: Job) -> None:
 
 
 def _changes(given: Job, fitted: Job) -> dict[str, Any]:
+    """Return the old and the new value of each flag and variable that fitting changed."""
+
     def values(job: Job) -> dict[str, str | bool]:
         flags = {flag: as_written(" ".join(words)) or True for flag, words in job.flags.items()}
         return flags | {k: v for k, v in job.environment.items() if k in fitted.environment}

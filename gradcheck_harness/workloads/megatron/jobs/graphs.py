@@ -1,4 +1,4 @@
-"""The flags that turn graphs on, in all the spellings that Megatron has had."""
+"""Reads and changes the flags that turn CUDA graphs on, in their current and older spellings."""
 
 from ....core.limits import MAX_STEPS
 from .job import Flags
@@ -12,12 +12,13 @@ SWITCHES = (IMPL, *_OLD_SWITCHES)
 
 
 def impl_of(flags: Flags) -> str:
+    """Return the graph implementation that the job asks for: one of `IMPLS`, or `none`."""
     impl = next((_OLD_SWITCHES[flag] for flag in _OLD_SWITCHES if flag in flags), flags.text(IMPL))
     return "full_iteration" if impl == "local" and "full_iteration" in _listed(flags) else impl
 
 
 def modules_of(flags: Flags) -> set[str]:
-    """Return the parts of a layer that are graphed; none stands for all of it."""
+    """Return the parts of a layer that are graphed. An empty set means the whole layer."""
     return _listed(flags) - {"full", "full_iteration"}
 
 
@@ -26,6 +27,7 @@ def _listed(flags: Flags) -> set[str]:
 
 
 def recomputed(flags: Flags) -> set[str]:
+    """Return the modules that selective recomputation runs again in the backward pass."""
     selective = flags.text("--recompute-granularity") == "selective"
     if not selective and "--recompute-activations" not in flags:
         return {"moe"} if "--moe-layer-recompute" in flags else set()
@@ -33,17 +35,21 @@ def recomputed(flags: Flags) -> set[str]:
 
 
 def has_fixed_capacity(flags: Flags) -> bool:
+    """Return whether each expert's input is padded to a fixed size, which a graph requires."""
     return {"--moe-expert-capacity-factor", "--moe-pad-expert-input-to-capacity"} <= flags.keys()
 
 
 def holds_experts(flags: Flags) -> bool:
-    """Return whether the graphs that the job asks for have its experts inside."""
+    """Return whether the graphs that the job asks for include its experts."""
     modules = modules_of(flags)
     return impl_of(flags) in IMPLS and (not modules or "moe" in modules)
 
 
 def with_impl(flags: Flags, impl: str) -> Flags:
-    """Return the job with this kind of graphs, over as much of an MoE layer as they can hold."""
+    """Return the flags with the graph implementation `impl`.
+
+    If an MoE job names no modules to graph, it gets those outside the experts that can be graphed.
+    """
     graphed = Flags({flag: words for flag, words in flags.items() if flag not in SWITCHES})
     graphed.put(IMPL, impl)
     if impl == "full_iteration" or not modules_of(flags):
@@ -62,6 +68,7 @@ def with_impl(flags: Flags, impl: str) -> Flags:
 
 
 def without_expert_modules(flags: Flags) -> Flags:
+    """Return the flags with the MoE parts removed from the list of graphed modules."""
     dense = Flags(
         {flag: words for flag, words in flags.items() if flag not in (MODULES, _OLD_MODULES)}
     )
@@ -71,16 +78,20 @@ def without_expert_modules(flags: Flags) -> Flags:
 
 
 def without_graphs(flags: Flags) -> Flags:
+    """Return the flags of the eager run that the graphed run is compared with."""
     graphing = ("--cuda-graph-", "--delay-offload-until-cuda-graph", *_OLD_SWITCHES)
     eager = Flags({flag: words for flag, words in flags.items() if not flag.startswith(graphing)})
-    if "--optimizer-cuda-graph" in flags:  # it also picks Adam's kernels, so it stays and waits
+    if "--optimizer-cuda-graph" in flags:
+        # This flag also selects Adam's kernels, so it stays. An endless warm-up prevents capture.
         eager.put(WARM_UP, MAX_STEPS + 1)
-    if _recomputes_a_draw(flags):  # the graphs' tracker would make the eager run just as wrong
+    if _recomputes_a_draw(flags):
+        # This tracker makes recomputation draw new masks, so both runs would be equally wrong.
         eager.remove("--te-rng-tracker")
     return eager
 
 
 def _recomputes_a_draw(flags: Flags) -> bool:
+    """Return whether the job recomputes an operation that draws random numbers."""
     attention, hidden, jitter = map(flags.fraction, (*DROPOUTS, "--moe-input-jitter-eps"))
     if flags.text("--recompute-granularity") == "full":
         return bool(attention or hidden or jitter)
@@ -88,8 +99,10 @@ def _recomputes_a_draw(flags: Flags) -> bool:
 
 
 def shifts_within_steps(flags: Flags) -> bool:
-    """TE's attention moves the random stream even without dropout, and so does its recomputation.
+    """Return whether the graphed and eager random streams diverge between microbatches.
 
-    A layer's graph recomputes nothing, so the next microbatch draws other numbers there.
+    TE's attention advances the random stream even without dropout, and so does recomputing the
+    attention. A layer's graph recomputes nothing, so the next microbatch draws different numbers in
+    the graphed run.
     """
     return "core_attn" in recomputed(flags) and impl_of(flags) != "full_iteration"

@@ -1,4 +1,4 @@
-"""A job's flags and variables, from words and back."""
+"""A Megatron job's flags and environment variables, and how a command line is parsed into them."""
 
 import re
 import shlex
@@ -11,74 +11,83 @@ from .unknown import as_written, bare, unknowns
 
 Words = tuple[str, ...]
 ASSIGNMENT = re.compile(r"[A-Z_][A-Z0-9_]*=")
-_SPLIT_BY_MISTAKE = (
-    "-size-schedule",
-    "--split",
-    "-path",
-    "-exp-name",
-)  # none is kept in a fitted job
+_SPLIT_BY_MISTAKE = ("-size-schedule", "--split", "-path", "-exp-name")
+"""Endings of flags whose one value often has unquoted spaces. A fitted job drops all of them."""
 _HOLDS_FLAGS = re.compile(r"ARGS|OPTS|OPTIONS|FLAGS|PARAMS|CONFIG|EXTRA", re.IGNORECASE)
 
 
 class Flags(dict[str, Words]):
-    """Each flag with its words. The getters fall back on Megatron's defaults."""
+    """Maps each flag to the words that follow it. The getters fall back on Megatron's defaults."""
 
     def text(self, flag: str) -> str:
+        """Return a flag's words joined by spaces, or an empty string if it has no value."""
         default = options()[flag].default
         return " ".join(self[flag]) if flag in self else "" if default is None else str(default)
 
     def number(self, flag: str, unset: int = 0) -> int:
+        """Return a flag's integer value, or `unset` if it has neither a value nor a default."""
         text = self.text(flag)
         if text and not re.fullmatch(r"\d[\d_]{0,17}", text):
             raise UsageError(f"{flag} is {text!r}. Megatron takes a whole number there.")
         return int(text.replace("_", "")) if text else unset
 
     def fraction(self, flag: str) -> float:
+        """Return a flag's value as a float, or 0 if it has neither a value nor a default."""
         try:
-            return float(self.text(flag) or 0)
+            return float((text := self.text(flag)) or 0)
         except ValueError:
-            text = self.text(flag)
             raise UsageError(f"{flag} is {text!r}. Megatron takes a number there.") from None
 
     def put(self, flag: str, *values: object) -> None:
+        """Set a flag to these values. A switch takes none."""
         self[flag] = tuple(map(str, values))
 
     def remove(self, *flags: str) -> None:
+        """Remove those of these flags that are present."""
         for flag in flags:
             self.pop(flag, None)
 
     def words(self) -> list[str]:
+        """Return the flags as command-line arguments."""
         return [word for flag, values in self.items() for word in (flag, *values)]
 
     def overridden(self, others: "Flags") -> "Flags":
-        """As in Megatron's parser, the last flag for a setting holds."""
+        """Return these flags with `others` added.
+
+        As in Megatron's parser, a later flag replaces any earlier flag for the same setting.
+        """
         settings = {_setting(flag) for flag in others}
         return Flags({f: v for f, v in self.items() if _setting(f) not in settings} | others)
 
 
 @dataclass
 class Job:
+    """A Megatron training run: its flags, its environment, and what is known of its launch."""
+
     flags: Flags = field(default_factory=Flags)
     environment: dict[str, str] = field(default_factory=dict)
     world_size: int | None = None
-    """0 where a launcher starts ranks, and the file does not tell how many."""
+    """The number of ranks: 0 if a launcher starts an unknown number, and None with no launcher."""
     script: str = ""
-    """The name of the Python file that it runs."""
+    """The name of the Python file that the job runs."""
     unchecked: dict[str, str] = field(default_factory=dict)
+    """Each flag or setting that the check leaves out, with the reason."""
     remarks: list[str] = field(default_factory=list)
+    """Sentences that tell the user what was assumed about the job."""
 
     @classmethod
     def from_words(cls, words: Sequence[str]) -> "Job":
-        """Variables, in capitals, may stand among the flags."""
+        """Parse command-line arguments. Words such as `NVTE_FUSED_ATTN=0` set variables."""
         variables = dict(word.split("=", 1) for word in words if ASSIGNMENT.match(word))
         return cls(parse_flags(word for word in words if not ASSIGNMENT.match(word)), variables)
 
     @classmethod
     def from_text(cls, text: str) -> "Job":
+        """Parse a command line that is quoted as for a shell."""
         return cls.from_words(split(text))
 
     def parts(self) -> dict[str, str]:
-        """Return each variable and flag as a shell would take it, by its name."""
+        """Return each variable and flag, quoted for a shell and keyed by its name."""
         variables = {k: f"{k}={shlex.quote(v)}" for k, v in self.environment.items()}
         return variables | {flag: shlex.join([flag, *words]) for flag, words in self.flags.items()}
 
@@ -87,14 +96,20 @@ class Job:
 
 
 def split(text: str) -> list[str]:
+    """Split text into words as a shell would, without expanding anything."""
     try:
         return shlex.split(text)
     except ValueError as error:
-        raise UsageError(f"{as_written(text)!r} is no list of flags: {error}.") from None
+        raise UsageError(
+            f"{as_written(text)!r} cannot be read as a list of flags: {error}."
+        ) from None
 
 
 def spelling(name: str) -> str:
-    """Return the flag for a name with dashes or underscores. A fork's stays as it is."""
+    """Return Megatron's flag for a name, such as `--num-layers` for `num_layers`.
+
+    A flag that Megatron does not know is returned unchanged, because a fork may spell it that way.
+    """
     dashed = "--" + name.removeprefix("--").replace("_", "-")
     return (
         name if name.startswith("--") and (name in options() or dashed not in options()) else dashed
@@ -102,7 +117,11 @@ def spelling(name: str) -> str:
 
 
 def parse_flags(words: Iterable[str]) -> Flags:
-    """A flag that a script may or may not reach gets that condition's mark for its value."""
+    """Group command-line arguments into flags and their values.
+
+    If a script passes a flag only under a condition that cannot be decided, the condition's mark
+    (see `unknown.py`) is added to the flag's values.
+    """
     flags, flag = Flags(), ""
     for word in _separated(words):
         if bare(word).startswith("--"):
@@ -111,8 +130,8 @@ def parse_flags(words: Iterable[str]) -> Flags:
                 if not unknown.is_condition:
                     raise UsageError(unknown.explain("a flag's name", "write it into the file"))
             flag = spelling(bare(name))
-            values = [value] * bool(equals) + [unknown.mark for unknown in unknowns(name)]
-            flags = flags.overridden(Flags({flag: tuple(values)}))
+            conditions = tuple(unknown.mark for unknown in unknowns(name))
+            flags = flags.overridden(Flags({flag: (value, *conditions) if equals else conditions}))
         elif flag and _takes_another(flag, flags[flag], word):
             flags[flag] += (_unquoted(word),)
         else:
@@ -121,7 +140,11 @@ def parse_flags(words: Iterable[str]) -> Flags:
 
 
 def _separated(words: Iterable[str]) -> Iterable[str]:
-    """People quote a flag together with its value, and a stray backslash leaves a blank word."""
+    """Yield the words, with two common mistakes corrected.
+
+    A flag that is quoted together with its value is split, and the blank word that a stray
+    backslash leaves is dropped.
+    """
     for word in words:
         if re.match(r"\s*--[^\s=]+\s", word):
             yield from split(word)
@@ -130,6 +153,7 @@ def _separated(words: Iterable[str]) -> Iterable[str]:
 
 
 def _takes_another(flag: str, values: Words, word: str) -> bool:
+    """Return whether `word` is a further value of a flag that already has `values`."""
     found, option = unknowns(word), options().get(flag)
     if any(unknown.is_condition for unknown in found) and bare(word):
         return True
@@ -143,13 +167,14 @@ def _takes_another(flag: str, values: Words, word: str) -> bool:
 
 
 def _stray(word: str, flag: str) -> str:
+    """Return the error message for a word that is neither a flag nor the value of one."""
     if not bare(word):
         [unknown, *_] = unknowns(word)
-        empty = f", as in `{unknown.variable}=` for none" * bool(unknown.variable)
-        return unknown.explain("the list of flags", f"write them into the file{empty}")
+        empty = f" (`{unknown.variable}=` if there are none)" if unknown.variable else ""
+        return unknown.explain("the list of flags", f"write the flags into the file{empty}")
     after = f" after {flag}" if flag else ""
     return (
-        f"{as_written(word)!r}{after} is neither a flag nor a value that one takes. Remove it, or "
+        f"{as_written(word)!r}{after} is neither a flag nor the value of a flag. Remove it, or "
         "begin it with two plain hyphens."
     )
 

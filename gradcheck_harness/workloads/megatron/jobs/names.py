@@ -1,4 +1,4 @@
-"""Short names for the flags that shape a job."""
+"""Short names for the Megatron flags that this package uses most."""
 
 TENSOR = "--tensor-model-parallel-size"
 PIPELINE = "--pipeline-model-parallel-size"

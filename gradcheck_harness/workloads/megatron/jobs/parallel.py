@@ -1,4 +1,4 @@
-"""The sizes of each kind of parallelism, within a number of ranks."""
+"""Chooses the size of each kind of parallelism so that a job needs only a few ranks."""
 
 from math import lcm
 
@@ -8,9 +8,9 @@ from .job import Flags, Job
 from .names import CONTEXT, EXPERT, EXPERT_OVERLAP, EXPERT_TENSOR, PIPELINE, TENSOR
 
 DATA = "--data-parallel-size"
-"""Megatron has no such flag: it gives data parallelism the ranks that are left."""
+"""A key of `Sizes`, but not a real flag: Megatron gives data parallelism the remaining ranks."""
 Sizes = dict[str, int]
-_BY_WORTH = (PIPELINE, EXPERT, TENSOR, CONTEXT, EXPERT_TENSOR, DATA)
+_BY_PRIORITY = (PIPELINE, EXPERT, TENSOR, CONTEXT, EXPERT_TENSOR, DATA)
 _QUICK_RANKS = 4
 _FOR_DATA_PARALLELISM = (
     *("--use-distributed-optimizer", "--overlap-grad-reduce"),
@@ -21,26 +21,31 @@ NEEDED_BY = {
     EXPERT: (EXPERT_OVERLAP, "--delay-wgrad-compute", "--ep-overlap-early-attn-memory-release"),
     TENSOR: ("--distribute-saved-activations",),
 }
+"""For each kind of parallelism, the flags that cannot be used without it."""
 
 
 def sizes_of(flags: Flags, replicas: int = 1) -> Sizes:
-    kinds = (kind for kind in _BY_WORTH if kind in flags or kind not in (EXPERT_TENSOR, DATA))
+    """Return the job's size for each kind of parallelism. `replicas` is the data-parallel size."""
+    kinds = (kind for kind in _BY_PRIORITY if kind in flags or kind not in (EXPERT_TENSOR, DATA))
     return {kind: max(1, flags.number(kind, 1)) for kind in kinds} | {DATA: replicas}
 
 
 def ranks_of(sizes: Sizes) -> int:
-    """The experts are spread over the ranks that the other layers use."""
+    """Return the fewest ranks that these sizes need. Experts reuse the other layers' ranks."""
     experts = sizes[EXPERT] * sizes.get(EXPERT_TENSOR, sizes[TENSOR])
     return sizes[PIPELINE] * lcm(sizes[TENSOR] * sizes[CONTEXT] * sizes[DATA], experts)
 
 
 def replicas_of(sizes: Sizes, ranks: int = 0) -> int:
-    """Return how many ranks take different samples."""
+    """Return the data-parallel size on `ranks` ranks, or on the fewest that the sizes need."""
     return max(ranks, ranks_of(sizes)) // (sizes[PIPELINE] * sizes[TENSOR] * sizes[CONTEXT])
 
 
 def _only_eager_experts_need_more(job: Job, own: Sizes) -> bool:
-    """Their tensor split beside expert parallelism triples a step's time, outside any graph."""
+    """Return whether only tensor parallelism of ungraphed experts needs over `_QUICK_RANKS`.
+
+    Together with expert parallelism it triples the time of a step, and it is outside every graph.
+    """
     if EXPERT_TENSOR not in own or job.world_size == 0 or holds_experts(job.flags):
         return False
     pairs = {kind: min(size, 2) for kind, size in own.items()}
@@ -48,7 +53,12 @@ def _only_eager_experts_need_more(job: Job, own: Sizes) -> bool:
 
 
 def fit_parallelism(job: Job, ranks: int | None, wants_middle_stage: bool) -> Sizes:
-    """Give each kind two ranks. Only ranks that were asked for go beyond that."""
+    """Reduce the job's parallel sizes in place, and return them.
+
+    In order of priority, each kind that the job uses gets size 2 while the ranks suffice. The
+    pipeline gets 3 if `wants_middle_stage`. Sizes grow further only if the user gave `ranks`. A
+    kind that does not fit is recorded in `job.unchecked`.
+    """
     flags, limit = job.flags, ranks or USUAL_RANKS
     own = sizes_of(flags)
     own[DATA] = replicas_of(own, job.world_size or 0)
@@ -81,7 +91,7 @@ def fit_parallelism(job: Job, ranks: int | None, wants_middle_stage: bool) -> Si
             needed = ranks_of(sizes | {kind: 2})
             for flag in (kind, *filter(flags.__contains__, NEEDED_BY.get(kind, ()))):
                 job.unchecked[flag] = (
-                    f"it needs {needed} ranks beside the rest; pass --ranks {needed}"
+                    f"it needs {needed} ranks with the other parallelism; pass --ranks {needed}"
                 )
             flags.remove(*NEEDED_BY.get(kind, ()))
     return sizes

@@ -1,4 +1,4 @@
-"""Flags that say something of each layer, and how they follow a change of depth."""
+"""Adapts the flags that give a value for each layer, such as `--moe-layer-freq`, to a new depth."""
 
 import ast
 import re
@@ -11,16 +11,18 @@ from .job import Flags
 from .names import LAYERS
 
 T = TypeVar("T")
+_MOE = "--moe-layer-freq"
 _PERIODIC = (
-    "--moe-layer-freq",
+    _MOE,
     "--no-rope-freq",
     "--linear-attention-freq",
     "--window-attn-skip-freq",
 )
-"""Each is a period, or a list with a number for each layer."""
+"""Flags that take either a period or a list with one number for each layer."""
 
 
 def fit_patterns(flags: Flags, layers: int) -> None:
+    """Rewrite each per-layer flag for a model with this many layers."""
     for flag in filter(flags.__contains__, _PERIODIC):
         if "[" in flags.text(flag):
             fitted = resampled(pattern(flags, flag), layers)
@@ -36,41 +38,45 @@ def fit_patterns(flags: Flags, layers: int) -> None:
 
 
 def keep_last_layer(flags: Flags, own: Flags) -> None:
-    """Its kind matters to multi-token prediction and to the experts' overlap."""
-    flag, layers = "--moe-layer-freq", flags.number(LAYERS)
-    if flag in flags and layers > 1 and ends_dense(flags) != ends_dense(own):
+    """Make the last layer dense or MoE, as it is in the original flags `own`.
+
+    Multi-token prediction and overlapped expert communication both depend on the last layer's kind.
+    """
+    layers = flags.number(LAYERS)
+    if _MOE in flags and layers > 1 and ends_dense(flags) != ends_dense(own):
         kinds = ((layers - index + ends_dense(own)) % 2 for index in range(layers))
-        flags.put(flag, f"[{','.join(map(str, kinds))}]")
+        flags.put(_MOE, f"[{','.join(map(str, kinds))}]")
 
 
 def has_dense_layers(flags: Flags) -> bool:
-    flag = "--moe-layer-freq"
-    return 0 in pattern(flags, flag) if "[" in flags.text(flag) else flags.number(flag) > 1
+    """Return whether an MoE model also has dense layers."""
+    return 0 in pattern(flags, _MOE) if "[" in flags.text(_MOE) else flags.number(_MOE) > 1
 
 
 def ends_dense(flags: Flags) -> bool:
-    flag = "--moe-layer-freq"
-    if "[" in flags.text(flag):
-        return not pattern(flags, flag)[-1]
-    return bool((flags.number(LAYERS) - 1) % max(1, flags.number(flag)))
+    """Return whether the last layer of an MoE model is dense."""
+    if "[" in flags.text(_MOE):
+        return not pattern(flags, _MOE)[-1]
+    return bool((flags.number(LAYERS) - 1) % max(1, flags.number(_MOE)))
 
 
 def resampled(values: list[T], length: int) -> list[T]:
-    """Keep the runs of like layers in their order, and let the longest take up the slack."""
+    """Return `values` stretched or shortened to `length`.
+
+    Each run of equal values becomes one value, and the longest run fills the remaining places. If
+    there are too many runs, the first ones and the last one are kept.
+    """
     if len(values) == length:
         return values
     runs = [(value, len(list(alike))) for value, alike in groupby(values)]
     del runs[length - 1 : -1]
     longest = max(range(len(runs)), key=lambda index: runs[index][1])
-    return [
-        value
-        for index, (value, _) in enumerate(runs)
-        for _ in range(1 + (length - len(runs)) * (index == longest))
-    ]
+    kept = [value for value, _ in runs]
+    return kept[:longest] + [kept[longest]] * (length - len(runs)) + kept[longest:]
 
 
 def pattern(flags: Flags, flag: str) -> list[int]:
-    """Read such as `([0]*3+[1]*58)`, which Megatron hands to Python."""
+    """Evaluate a flag's list expression, such as `([0]*3+[1]*58)`, without running it as Python."""
     text = re.sub(r"[\\\s]", "", flags.text(flag))
     try:
         found = _value(ast.parse(text, mode="eval").body)
@@ -85,6 +91,7 @@ def pattern(flags: Flags, flag: str) -> list[int]:
 
 
 def _value(node: ast.expr) -> int | list[int]:
+    """Evaluate integers, lists, `+` and `*`. Raise ValueError for anything else or too large."""
     match node:
         case ast.Constant(int(whole)) if whole <= MAX_LAYERS:
             return whole

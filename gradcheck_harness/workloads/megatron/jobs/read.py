@@ -1,4 +1,4 @@
-"""Telling a launch file's form, and reading it."""
+"""Reads a job from the command line, a bash script, a YAML file, a log or a list of flags."""
 
 import re
 import shlex
@@ -18,7 +18,11 @@ _YAML_KEY = re.compile(r"(?m)^['\"]?(MODEL_ARGS|ARGS|ENV_VARS|model)['\"]?:")
 
 
 def read_arguments(words: Sequence[str], environment: Mapping[str, str]) -> Job:
-    """Read a file's name with flags that override it, or flags alone, or a whole command."""
+    """Return the job that the arguments of `gradcheck megatron` describe.
+
+    They are a file's name followed by flags that override the file, or flags alone, or a whole
+    command such as `torchrun pretrain_gpt.py --num-layers 32`.
+    """
     head = list(takewhile(lambda word: not word.startswith("-"), words))
     names = [word for word in head if not ASSIGNMENT.match(word)]
     if not words:
@@ -32,13 +36,14 @@ def read_arguments(words: Sequence[str], environment: Mapping[str, str]) -> Job:
         return given
     job = read_job(Path(names[0]), {**environment, **given.environment})
     flags = job.flags.overridden(given.flags)
-    if given.flags.keys() & graphs.SWITCHES:  # the old switches are settings of their own
+    if given.flags.keys() & graphs.SWITCHES:
+        # The older graph switches are separate settings, so `overridden` has not removed them.
         flags.remove(*(switch for switch in graphs.SWITCHES if switch not in given.flags))
     return replace(job, flags=flags, environment=job.environment | given.environment)
 
 
 def read_job(path: Path, environment: Mapping[str, str]) -> Job:
-    """`environment` gives the variables that the file uses and does not set."""
+    """Return the job in a file. `environment` supplies variables that the file does not set."""
     text = read_text(path, MAX_LOG_BYTES)
     if LOG_HEAD.search(text):
         return read_log(text, path)
@@ -53,7 +58,7 @@ def read_job(path: Path, environment: Mapping[str, str]) -> Job:
 
         return read_yaml(text, path, environment)
     if (words := re.sub(r"(?m)(^|\s)#.*|\\$", "", text)).lstrip().startswith("--"):
-        return Job.from_text(words)  # a list of flags, with no program before it
+        return Job.from_text(words)  # The file is a list of flags with no program before them.
     from .bash.launch import read_bash
 
     return read_bash(text, path, environment)

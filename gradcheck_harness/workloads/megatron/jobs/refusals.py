@@ -1,4 +1,4 @@
-"""Combinations that Megatron refuses or cannot capture, so that a grid need not start them."""
+"""The flag combinations that Megatron refuses or cannot capture, so that a grid can skip them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,17 +16,21 @@ _RECOMPUTE = (
 
 
 class Refusal(NamedTuple):
+    """One reason why Megatron cannot run a job."""
+
     reason: str
     flags: tuple[str, ...] = ()
-    """Those that graphs do not allow, where that is the trouble."""
+    """The flags to remove, if the job would run with them but for its graphs."""
 
 
 def refusals(flags: Flags) -> Iterator[Refusal]:
+    """Yield every reason why Megatron cannot run a job with these flags."""
     for rules in (_of_graphs, _of_experts, _of_the_rest):
         yield from (Refusal(reason, *more) for holds, reason, *more in rules(flags) if holds)
 
 
 _Rules = list[tuple[object, str] | tuple[object, str, tuple[str, ...]]]
+"""Each rule is a condition that is true if the job is refused, then the fields of the `Refusal`."""
 
 
 def _is_fp32(flags: Flags) -> bool:
@@ -34,7 +38,7 @@ def _is_fp32(flags: Flags) -> bool:
 
 
 def _of_graphs(flags: Flags) -> _Rules:
-    by_layer, parts, again = (
+    by_layer, parts, recomputes = (
         impl_of(flags) != "full_iteration",
         modules_of(flags),
         recomputed(flags),
@@ -42,14 +46,16 @@ def _of_graphs(flags: Flags) -> _Rules:
     attention, hidden = map(flags.fraction, DROPOUTS)
     draws = {"core_attn": attention, "mlp": hidden, "moe": hidden}
     holders = {"core_attn": "attn", "mlp": "mlp", "moe": "moe"}
-    redraws = any(draws[m] and (not parts or holders[m] in parts) for m in again & draws.keys())
+    redraws = any(
+        draws[m] and (not parts or holders[m] in parts) for m in recomputes & draws.keys()
+    )
     return [
         (
             by_layer and flags.text("--recompute-granularity") == "full",
             "only a graph of the full iteration allows full recomputation",
             _RECOMPUTE,
         ),
-        (redraws, "a graph cannot recompute what has dropout", _RECOMPUTE),
+        (redraws, "a graph cannot recompute a module that has dropout", _RECOMPUTE),
         (
             by_layer and flags.number("--cpu-offloading-num-layers"),
             "only a graph of the full iteration allows offloading to the CPU",
@@ -60,9 +66,11 @@ def _of_graphs(flags: Flags) -> _Rules:
 
 
 def _of_experts(flags: Flags) -> _Rules:
-    parts, again = modules_of(flags), recomputed(flags)
+    parts, recomputes = modules_of(flags), recomputed(flags)
     if flags.number(EXPERTS) < 2:
-        wanted = any(name.startswith("moe") for name in parts | again) or flags.number(EXPERT) > 1
+        wanted = (
+            any(name.startswith("moe") for name in parts | recomputes) or flags.number(EXPERT) > 1
+        )
         return [(wanted or EXPERT_OVERLAP in flags, f"these flags need {EXPERTS}")]
     overlaps, tensor = EXPERT_OVERLAP in flags, flags.number(TENSOR) > 1
     return [
@@ -71,29 +79,38 @@ def _of_experts(flags: Flags) -> _Rules:
             (not parts or "moe" in parts) and not has_fixed_capacity(flags),
             "a graph holds the experts only if their input is padded to a fixed capacity",
         ),
-        ("moe_router" in parts and "moe" in again, "a recomputed MoE layer has no router graph"),
-        (tensor and "--sequence-parallel" not in flags, "experts need sequence parallelism here"),
+        (
+            "moe_router" in parts and "moe" in recomputes,
+            "a recomputed MoE layer has no router graph",
+        ),
+        (
+            tensor and "--sequence-parallel" not in flags,
+            "experts with tensor parallelism need sequence parallelism",
+        ),
         (
             tensor and "--disable-bias-linear" not in flags,
             "experts with tensor parallelism take no bias",
         ),
-        (overlaps and flags.number(EXPERT) < 2, "the experts' overlap needs expert parallelism"),
+        (
+            overlaps and flags.number(EXPERT) < 2,
+            "overlapped expert communication needs expert parallelism",
+        ),
         (
             overlaps and flags.number(PIPELINE) > 1 == chunks_of(flags),
-            "the experts' overlap needs virtual stages in a pipeline",
+            "overlapped expert communication needs virtual stages in a pipeline",
         ),
         (
             overlaps
-            and ({"moe", "mlp"} & parts or "moe" in again or "--recompute-method" in flags),
-            "the experts' overlap allows neither a graph of the MLP nor its recomputation",
+            and ({"moe", "mlp"} & parts or "moe" in recomputes or "--recompute-method" in flags),
+            "overlapped expert communication allows neither graphing nor recomputing the MLP",
         ),
         (
             overlaps and _is_fp32(flags),
-            "the experts' overlap needs bf16 or fp16",
+            "overlapped expert communication needs bf16 or fp16",
         ),
         (
             overlaps and flags.number("--mtp-num-layers") and ends_dense(flags),
-            "the experts' overlap allows multi-token prediction only after an MoE layer",
+            "overlapped expert communication allows multi-token prediction only after an MoE layer",
         ),
         (
             {"--delay-wgrad-compute", "--overlap-grad-reduce"} <= flags.keys()

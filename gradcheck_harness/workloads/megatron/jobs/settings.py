@@ -1,4 +1,4 @@
-"""Settings by name, as a log's block of arguments and Megatron-Bridge's config have them."""
+"""Converts named settings, from a Megatron log or a Megatron-Bridge config, into flags."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -22,7 +22,7 @@ _COPIES = {
     "expert_tensor_parallel_num_weight_shards": "expert_tensor_parallel_size",
     "expert_tensor_parallel_size": "tensor_model_parallel_size",
 }
-"""Megatron fills in each from the other, and refuses some as flags."""
+"""Settings that Megatron copies from another setting. It refuses some of them as flags."""
 _PROGRESS = re.compile(r"consumed_.*|skipped_train_samples|(curr_)?iteration|do_(train|valid|test)")
 _BRIDGE_NAMES = {
     "num_moe_experts": "num_experts",
@@ -41,7 +41,10 @@ _BRIDGE_OWN = re.compile(
 
 
 def read_log(text: str, path: Path) -> Job:
-    """A log of several runs gives its first. A launcher's prefix on each line is passed over."""
+    """Return the job in the block of arguments that Megatron prints at start-up.
+
+    If the log holds several runs, the first is read. A launcher's prefix on each line is ignored.
+    """
     start = text.find("----- arguments -----")
     block, end, _ = re.sub(r"\x1b\[[\d;]*m", "", text[max(start, 0) :]).partition(
         "end of arguments"
@@ -56,6 +59,7 @@ def read_log(text: str, path: Path) -> Job:
 
 
 def from_bridge(pairs: Iterable[tuple[str, str]]) -> Job:
+    """Return the job for the names and values of a Megatron-Bridge config."""
     given = {_BRIDGE_NAMES.get(name, name): value for name, value in pairs if value != "None"}
     activation, gated = given.get("activation_func", ""), given.get("gated_linear_unit") == "True"
     heads = given.get("num_attention_heads")
@@ -75,7 +79,7 @@ def from_bridge(pairs: Iterable[tuple[str, str]]) -> Job:
         settings.pop("num_query_groups", None)
     job = _job(settings | {name: str(holds) for name, holds in implied.items()})
     if gated and not (implied["swiglu"] or implied["quick_geglu"]):
-        job.unchecked["gated_linear_unit"] = f"Megatron has no flag for it with {activation}"
+        job.unchecked["gated_linear_unit"] = f"Megatron has no flag for a gated {activation}"
     return job
 
 
@@ -88,6 +92,7 @@ def _flags_by_setting() -> dict[str, list[str]]:
 
 
 def _job(settings: Mapping[str, str]) -> Job:
+    """Return the job with these settings. A setting that has no flag is recorded as unchecked."""
     world_size = settings.get("world_size", "")
     job = Job(world_size=int(world_size) if world_size.isdecimal() else None)
     by_setting, implied = _flags_by_setting(), _implied(settings)
@@ -106,16 +111,17 @@ def _job(settings: Mapping[str, str]) -> Job:
 
 
 def _implied(settings: Mapping[str, str]) -> set[str]:
-    """Return the settings that only follow from others."""
+    """Return the settings that need no flag, because Megatron derives them from others."""
     names = {name for name, origin in _COPIES.items() if settings.get(name) == settings.get(origin)}
     if settings.get("virtual_pipeline_model_parallel_size", "None") == "None":
         names |= {"overlap_p2p_comm", "align_param_gather"}
     if settings.get("position_embedding_type") != "rope":
         names.add("apply_rope_fusion")
-    return names | set(derived_settings())
+    return names | derived_settings()
 
 
 def _flag_for(flags: list[str], text: str) -> Flags:
+    """Return the flag that gives a setting the value `text`, or no flag if that is the default."""
     option = options()[flags[0]]
     if option.is_switch:
         setting = (f for f in flags if str(options()[f].takes) == text != str(option.default))
@@ -127,14 +133,16 @@ def _flag_for(flags: list[str], text: str) -> Flags:
 
 
 def _words(text: str, option: Option) -> Words:
-    text = re.sub(r"<\w+\.(\w+): [^>]*>", r"\1", text)  # an enumeration's member in a list
+    """Convert a value as Python prints it into command-line words."""
+    text = re.sub(r"<\w+\.(\w+): [^>]*>", r"\1", text)  # `<Scope.attn: 2>` becomes `attn`.
     if option.takes != "1":
         return tuple(word for item in text.strip("[]()").split(",") if (word := item.strip(" '\"")))
     if re.fullmatch(r"[\[(][-\d, ]*[\])]", text):
         numbers = text.replace(" ", "")
         return (numbers[1:-1] if option.setting == "window_size" else numbers,)
     name = re.sub(r"^(torch|[A-Z][a-z]\w+)\.(?=[a-z]\w*$)", "", text)
-    return (_DTYPES.get(name, name) if text.startswith("torch.") else name,) * bool(name)
+    word = _DTYPES.get(name, name) if text.startswith("torch.") else name
+    return (word,) if word else ()
 
 
 def _same(word: str, default: object) -> bool:

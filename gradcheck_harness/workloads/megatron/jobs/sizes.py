@@ -1,4 +1,4 @@
-"""Fitting a job's widths, experts and batch. A size that is small and divides well stays."""
+"""Reduces a job's widths, experts and batch. A size that is small and divides evenly is kept."""
 
 from math import lcm
 
@@ -23,7 +23,7 @@ from .names import (
 from .parallel import DATA, Sizes
 
 WARM_UP_STEPS = 2
-_BLOCK = 128  # each rank's share of a matrix must be whole blocks of block-scaled FP8
+_BLOCK = 128  # Block-scaled FP8 needs each rank's part of a matrix to be a multiple of this.
 _INNER_WIDTHS = ("--ffn-hidden-size", "--moe-shared-expert-intermediate-size")
 _NARROW_WIDTHS = ("--q-lora-rank", "--kv-lora-rank", "--moe-latent-size")
 _CEILINGS = {
@@ -41,6 +41,7 @@ _GROUPS = "--num-query-groups"
 
 
 def fit_sizes(flags: Flags, sizes: Sizes) -> None:
+    """Reduce the model's widths, sequence length and experts, for the parallel sizes `sizes`."""
     tensor, context = sizes[TENSOR], sizes[CONTEXT]
     for flag, most in _CEILINGS.items():
         _shrink(flags, flag, most)
@@ -51,28 +52,30 @@ def fit_sizes(flags: Flags, sizes: Sizes) -> None:
         _shrink(flags, flag, _BLOCK * tensor, tensor)
     _shrink(flags, SEQUENCE, _BLOCK * tensor * context, tensor * context * min(context, 2))
     flags.put(POSITIONS, flags.number(SEQUENCE))
-    if "--window-size" in flags:  # one as long as the sequence would be no window
+    if "--window-size" in flags:  # The window must stay shorter than the sequence to matter.
         sides = flags.text("--window-size").strip("()[]").split(",")
         most = max(1, flags.number(SEQUENCE) // 4)
         fitted = (min(int(side), most) if side.strip().isdecimal() else side for side in sides)
         flags.put("--window-size", ",".join(map(str, fitted)))
     if flags.number(EXPERTS):
         _fit_experts(flags, sizes)
-    else:  # an older Megatron's log has it all the same
+    else:  # Logs of older Megatron releases show this setting even for a dense model.
         flags.remove("--moe-ffn-hidden-size")
     if "--overlap-grad-reduce" in flags and "--ddp-num-buckets" not in flags:
-        bucket = 4 * flags.number(HIDDEN) ** 2  # or all gradients would wait for one reduction
+        # With a larger bucket, the small model's gradients would all wait for a single reduction.
+        bucket = 4 * flags.number(HIDDEN) ** 2
         flags.put("--ddp-bucket-size", min(flags.number("--ddp-bucket-size", bucket), bucket))
 
 
 def _fit_attention(flags: Flags, splits: int) -> None:
-    """`splits` is the number of ranks that may share out the heads."""
+    """Reduce the heads and the hidden size. The heads must divide among `splits` ranks."""
     heads, hidden = flags.number(HEADS), flags.number(HIDDEN)
     _shrink(flags, HEADS, lcm(4, 2 * splits), splits)
     fitted = flags.number(HEADS)
     _shrink(flags, HIDDEN, _BLOCK * fitted // 2 if fitted % 2 == 0 else _BLOCK * fitted, fitted)
     if "--kv-channels" not in flags and hidden // heads != flags.number(HIDDEN) // fitted:
-        flags.put("--kv-channels", min(hidden // heads, 256))  # it decides the attention kernel
+        # Keep the size of a head, because it selects the attention kernel.
+        flags.put("--kv-channels", min(hidden // heads, 256))
     if (groups := flags.number(_GROUPS)) > 1:
         shared = fitted // 2 if groups < heads and fitted % (2 * splits) == 0 else fitted
         stays = fitted == heads and groups % splits == 0
@@ -97,7 +100,11 @@ def _fit_experts(flags: Flags, sizes: Sizes) -> None:
 
 
 def fit_batch(flags: Flags, sizes: Sizes, own_microbatches: int) -> None:
-    """Leave more microbatches than the first rank's warm-up, if the job has them."""
+    """Set the global batch size for a job that originally had `own_microbatches` per step.
+
+    If the original had enough, the fitted job keeps more microbatches than the first pipeline
+    rank's warm-up takes, so that the schedule reaches its steady state.
+    """
     ranks, chunks = sizes[PIPELINE], chunks_of(flags)
     group = flags.number(GROUP, ranks) if chunks > 1 else 1
     warm_up = 2 * (ranks - 1) + (chunks - 1) * group if chunks > 1 else ranks - 1
@@ -107,6 +114,7 @@ def fit_batch(flags: Flags, sizes: Sizes, own_microbatches: int) -> None:
 
 
 def _shrink(flags: Flags, flag: str, most: int, multiple: int = 1) -> None:
+    """If the flag is present, cap its value at `most` and round that up to a multiple."""
     if flag in flags:
         flags.put(flag, _rounded_up(min(flags.number(flag), most), multiple))
 

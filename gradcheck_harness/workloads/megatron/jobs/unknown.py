@@ -1,4 +1,8 @@
-"""Values that a file does not tell. Each is a mark in the text, and goes where that does."""
+"""Placeholders for values that a launch file does not determine, such as `$1` or `$(date)`.
+
+An unknown value is encoded as a "mark": a short string that is concatenated and copied like any
+other text. A mark is an error only if it ends up in something that the fitted job keeps.
+"""
 
 import json
 import re
@@ -10,44 +14,51 @@ _MARK = re.compile("\ue000([0-9a-f]+)\ue001")
 
 
 class Unknown(NamedTuple):
+    """A value or a condition that cannot be known from the launch file."""
+
     place: str
-    """A file's name and a line's number."""
+    """The file name and line number."""
     source: str
-    """As it is written there."""
+    """The expression as the file writes it."""
     variable: str = ""
-    """The variable that would settle it, if the caller's environment can."""
+    """The environment variable that the user could set to supply the value, if there is one."""
     is_condition: bool = False
-    """The word that bears it is known, but not whether the script gets to it."""
+    """True if the marked word is known, but it is unknown whether the script uses the word."""
 
     @property
     def mark(self) -> str:
+        """The string that stands for this unknown inside other text."""
         return f"\ue000{json.dumps(self).encode().hex()}\ue001"
 
     def explain(self, what: str, fix: str) -> str:
-        setting = f"set {self.variable} in the environment"
-        helps = bool(self.variable) and not marks_a_secret(self.variable)
-        fixes = ", or ".join(filter(None, [setting * helps, fix]))
+        """Return the error message that `what` depends on this unknown, ending with `fix`."""
+        if self.variable and not marks_a_secret(self.variable):
+            fix = f"set {self.variable} in the environment, or {fix}"
         return (
             f"{self.place}: {what} depends on `{self.source}`, which cannot be known from the "
-            f"file. {fixes[0].upper()}{fixes[1:]}."
+            f"file. {fix[0].upper()}{fix[1:]}."
         )
 
 
 def unknowns(text: str) -> list[Unknown]:
+    """Return the unknowns whose marks are in the text."""
     return [Unknown(*json.loads(bytes.fromhex(code))) for code in _MARK.findall(text)]
 
 
 def marks(*texts: str) -> str:
-    """Return what stands for a value that is computed from these, if any is unknown."""
+    """Return the mark for a value computed from these texts. It is empty if all are known."""
     found = (unknown for text in texts for unknown in unknowns(text))
     return next((unknown._replace(is_condition=False).mark for unknown in found), "")
 
 
 def bare(text: str) -> str:
+    """Return the text without its marks."""
     return _MARK.sub("", text)
 
 
 def as_written(text: str) -> str:
+    """Return the text for display, with each unknown value as the launch file wrote it."""
+
     def source(match: re.Match[str]) -> str:
         [unknown] = unknowns(match[0])
         return "" if unknown.is_condition else unknown.source

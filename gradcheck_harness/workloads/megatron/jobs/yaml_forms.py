@@ -1,4 +1,4 @@
-"""The YAML forms: `MODEL_ARGS` or `ARGS` with `ENV_VARS`, and Megatron-Bridge's config."""
+"""Reads a job from YAML: `MODEL_ARGS` or `ARGS` with `ENV_VARS`, or a Megatron-Bridge config."""
 
 import re
 from collections.abc import Mapping
@@ -19,7 +19,11 @@ _TRUE, _FALSE = ("true", "yes", "on"), ("false", "no", "off")
 
 
 def read_yaml(text: str, path: Path, environment: Mapping[str, str]) -> Job:
-    """Values are taken from the nodes, as text. Loading would read `1e-2` and `1:2` its own way."""
+    """Return the job in a YAML file.
+
+    Values are taken as text from the parser's nodes. Loading the document would apply YAML's types,
+    and turn `1:2` into 62, for example.
+    """
     try:
         document = _mapping(yaml.compose(text, yaml.SafeLoader))
         reader = _Reader(path, dict(environment))
@@ -34,7 +38,8 @@ def read_yaml(text: str, path: Path, environment: Mapping[str, str]) -> Job:
         mark = getattr(error, "problem_mark", None)
         raise UsageError(
             f"{path.name}{f', line {mark.line + 1}' if mark else ''}: this is not valid YAML: "
-            f"{getattr(error, 'problem', None) or error}. Indent with spaces, and quote odd values."
+            f"{getattr(error, 'problem', None) or error}. "
+            "Indent with spaces, and quote values that contain punctuation."
         ) from None
     raise UsageError(
         f"{path} has no MODEL_ARGS, ARGS or model at its top level. Put the flags under MODEL_ARGS."
@@ -42,6 +47,7 @@ def read_yaml(text: str, path: Path, environment: Mapping[str, str]) -> Job:
 
 
 def _mapping(node: yaml.Node | None) -> dict[str, yaml.Node]:
+    """Return a mapping node's entries with `<<` merges applied, or nothing for another node."""
     if not isinstance(node, yaml.MappingNode):
         return {}
     yaml.constructor.SafeConstructor().flatten_mapping(node)
@@ -49,10 +55,13 @@ def _mapping(node: yaml.Node | None) -> dict[str, yaml.Node]:
 
 
 class _Reader:
+    """Converts the nodes of one YAML file into flags and text."""
+
     def __init__(self, path: Path, variables: dict[str, str]) -> None:
         self._path, self.variables = path, variables
 
     def flags(self, section: yaml.Node) -> Flags:
+        """Return the flags in a section, which may be a mapping, a list or one string."""
         if isinstance(section, yaml.SequenceNode):
             return parse_flags(self.text("the list", item) for item in section.value)
         if isinstance(section, yaml.ScalarNode):
@@ -61,6 +70,7 @@ class _Reader:
         return parse_flags(word for key, node in pairs for word in self._words(spelling(key), node))
 
     def text(self, key: str, node: yaml.Node) -> str:
+        """Return a scalar's text with `$NAME` and `${NAME}` expanded. `key` names it in errors."""
         place = f"{self._path.name}, line {node.start_mark.line + 1}"
         if not isinstance(node, yaml.ScalarNode) or "python/" in node.tag:
             raise UsageError(f"{place}: {key} has no plain value. Give it a word or a number.")
@@ -74,15 +84,13 @@ class _Reader:
         return _VARIABLE.sub(value, node.value)
 
     def setting(self, node: yaml.Node) -> str:
-        """Return a value of Megatron-Bridge's as a log would show it."""
+        """Return a Megatron-Bridge value in the form that Megatron's log would print."""
         if isinstance(node, yaml.MappingNode):
             parts = _mapping(node)
             arguments = parts["_args_"].value if "_args_" in parts else []
-            return (
-                self.setting(parts.get("_name_") or arguments[0])
-                if arguments
-                else self._target(parts)
-            )
+            if arguments:
+                return self.setting(parts.get("_name_") or arguments[0])
+            return str(parts["_target_"].value) if "_target_" in parts else "None"
         if isinstance(node, yaml.SequenceNode):
             if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
                 return self._stages(node)
@@ -90,24 +98,23 @@ class _Reader:
         names = {"null": "None", "": "None", "~": "None", "true": "True", "false": "False"}
         return names.get(node.value.lower(), self.text("a setting", node))
 
-    def _target(self, parts: dict[str, yaml.Node]) -> str:
-        return str(parts["_target_"].value) if "_target_" in parts else "None"
-
     def _stages(self, node: yaml.SequenceNode) -> str:
-        """A list of lists is a pipeline's layout."""
+        """Convert a pipeline layout from a list of lists into Megatron's string form."""
         letters = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
         stages = (stage.value for stage in node.value if isinstance(stage, yaml.SequenceNode))
         return "|".join("".join(letters.get(str(n.value)[:9], "") for n in s) for s in stages)
 
     def _words(self, flag: str, node: yaml.Node) -> list[str]:
+        """Return the command-line words for one entry of a mapping of flags."""
         option = options().get(flag)
         if isinstance(node, yaml.SequenceNode):
             items = [self.text(flag, item) for item in node.value]
-            is_one_word = option and not option.is_list
-            return [flag, f"[{','.join(items)}]"] if is_one_word else [flag, *items] * bool(items)
+            if option and not option.is_list:
+                return [flag, f"[{','.join(items)}]"]
+            return [flag, *items] if items else []
         text = self.text(flag, node).strip()
         if node.tag.endswith("null"):
-            return [flag] * bool(not text and (not option or option.is_switch))
+            return [flag] if not text and (not option or option.is_switch) else []
         if not option or option.is_switch:
             if text.lower() in (*_TRUE, ""):
                 return [flag]
@@ -118,4 +125,4 @@ class _Reader:
         if option and option.is_switch and (found := unknowns(text)):
             return [flag + found[0]._replace(is_condition=True).mark]
         items = re.split(r"[\s,]+", text.strip("[]").strip()) if option else [text]
-        return [flag, *items] * any(items)
+        return [flag, *items] if any(items) else []

@@ -1,4 +1,4 @@
-"""Bash's whole-number arithmetic, on text whose `$` expansions are done."""
+"""Evaluates bash's 64-bit integer arithmetic, on text whose `$` expansions are already done."""
 
 import operator
 import re
@@ -11,6 +11,7 @@ _Binary = Callable[[int, int], int]
 
 
 def _quotient(a: int, b: int) -> int:
+    """Divide and round towards zero, as bash does."""
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
@@ -36,37 +37,45 @@ _UNARY: dict[str, Callable[[int], int]] = {
 }
 
 
-class _Unknown(Exception):
-    """Holds the mark, or nothing where the expression is not one that we can compute."""
+class _NotComputable(Exception):
+    """Raised with an unknown operand's mark, or with an empty string for invalid syntax."""
 
 
 def calculate(text: str, get: Callable[[str], str], put: Callable[[str, str], None]) -> str:
-    """Return the number, an unknown's mark, or nothing for an expression that is none."""
+    """Return an expression's value, or a mark if it is unknown, or "" if it is invalid.
+
+    `get` and `put` read and write the shell's variables.
+    """
     try:
         return str(_Calculation(text, get, put).whole())
-    except (_Unknown, ArithmeticError, ValueError, IndexError) as error:
-        return str(error) if isinstance(error, _Unknown) else ""
+    except (_NotComputable, ArithmeticError, ValueError, IndexError) as error:
+        return str(error) if isinstance(error, _NotComputable) else ""
 
 
 def assigned_names(text: str) -> list[str]:
+    """Return the variables that an expression assigns, or changes with a trailing `++` or `--`."""
     return re.findall(r"([A-Za-z_]\w*)\s*(?:[-+*/%]?=(?!=)|\+\+|--)", text)
 
 
 class _Calculation:
+    """A precedence-climbing parser that evaluates one expression as it reads it."""
+
     def __init__(self, text: str, get: Callable[[str], str], put: Callable[[str, str], None]):
         if mark := marks(text):
-            raise _Unknown(mark)
+            raise _NotComputable(mark)
         self._tokens, self._get, self._put = [*_TOKEN.findall(text), ""], get, put
 
     def whole(self) -> int:
+        """Evaluate the entire expression."""
         value = self._assignment() if self._tokens[0] else 0
         while self._take(","):
             value = self._assignment()
         if self._tokens[0]:
-            raise _Unknown("")
+            raise _NotComputable("")
         return value
 
     def _take(self, *tokens: str) -> str:
+        """Consume and return the next token if it is one of these, or else return no text."""
         return self._tokens.pop(0) if self._tokens[0] in tokens else ""
 
     def _assignment(self) -> int:

@@ -1,4 +1,4 @@
-"""Simple commands: the few that change variables are followed, and Megatron's is noted."""
+"""Interprets simple commands: follows those that change variables, and records those with flags."""
 
 import os
 import re
@@ -27,21 +27,26 @@ _SUCCEED = ("true", ":", "cd", "pushd", "popd", "mkdir", "echo", "printf")
 
 
 class Command(NamedTuple):
+    """A command that the script would run, with its words expanded."""
+
     place: str
     words: list[str]
     environment: dict[str, str]
     outer: list[str]
-    """The words of the commands that start it, such as `srun`'s."""
+    """The words of the enclosing commands, such as the `srun` in `srun bash -c '...'`."""
 
 
 class Shell(Flow):
+    """Interprets a script, and collects the commands that could be its Megatron launch."""
+
     def __init__(self, path: Path, environment: Mapping[str, str]) -> None:
         super().__init__()
         own = {"0": str(path), "BASH_SOURCE": str(path), "PWD": str(Path.cwd())}
         self.state = State({name: {"0": text} for name, text in {**environment, **own}.items()})
         self.commands: list[Command] = []
-        """Those that give flags to a program."""
+        """The commands that pass flags to a program."""
         self.taken_as_unset: dict[str, str] = {}
+        """The place where each unknown variable was first tested and assumed to be empty."""
         self.unread: dict[str, str] = {}
         """The place of each `source` whose file could not be read."""
         self._folder, self._file, self._fixed_place = path.parent, path.name, ""
@@ -50,15 +55,19 @@ class Shell(Flow):
         self._printed: list[str] | None = None
 
     def read(self, text: str) -> Truth:
+        """Interpret bash source in the current state, and return whether it succeeds."""
         self._assigned |= set(re.findall(r"(?m)(?:^|[\s;])(\w+)\+?=(?!\"?\$\{?\1\b\}?\"?$)", text))
         return self.run(self._parsed(text))
 
     def _parsed(self, text: str) -> Node:
-        """A one-line value that the parser cannot read, such as `<your path>`, is only unknown."""
+        """Return the syntax tree of bash source.
+
+        A one-line assignment that does not parse, such as `DATA=<your path>`, is not an error. Its
+        value becomes unknown.
+        """
         parser = Parser(Language(tree_sitter_bash.language()))
-        lines = re.sub(r"`\s*#[^`\n]*`", "", text).split(
-            "\n"
-        )  # the parser misses such a comment's end
+        # Remove comments in backticks, because the parser misses their closing backtick.
+        lines = re.sub(r"`\s*#[^`\n]*`", "", text).split("\n")
         for left in range(_MOST_UNREAD_VALUES, -1, -1):
             root = parser.parse("\n".join([*lines, ""]).encode()).root_node
             broken = next((n for n in _descendants(root) if n.is_error or n.is_missing), None)
@@ -76,15 +85,17 @@ class Shell(Flow):
         )
 
     def follow(self, text: str) -> None:
+        """Interpret a whole script, until it ends or exits."""
         with catching("exit"), catching("return"), catching("break"), catching("continue"):
             self.read(text)
 
     def unknown(self, node: Node, variable: str = "") -> str:
+        """Return a mark that records the node's place and its first line of source."""
         written = as_written(source(node)).strip().splitlines()[0]
         return Unknown(self._place(node), written[:80], variable).mark
 
     def unset(self, name: str, node: Node) -> str:
-        """One that the file sets elsewhere is its own, and so is empty here."""
+        """Return an empty string if the script sets the variable elsewhere, or else a mark."""
         if name in self._assigned or name in self.state.variables:
             return ""
         if not name.isidentifier():
@@ -92,9 +103,11 @@ class Shell(Flow):
         return self.unknown(node, name)
 
     def take_as_unset(self, unknown: Unknown) -> None:
+        """Remember the first place where a variable was assumed to be empty."""
         self.taken_as_unset.setdefault(unknown.variable, unknown.place)
 
     def output(self, substitution: Node) -> str:
+        """Interpret a command substitution in a subshell, and return what it prints, or a mark."""
         outer, self._printed = self._printed, []
         try:
             with self.subshell():
@@ -106,8 +119,9 @@ class Shell(Flow):
         return self.unknown(substitution) if piped or "\0" in printed else printed
 
     def command(self, node: Node, redirects: Sequence[Node] = ()) -> Truth:
+        """Interpret a simple command: a function call, a builtin, or a program to record."""
         redirects = [*redirects, *node.children_by_field_name("redirect")]
-        # The parser takes the words after a redirection for more of its targets.
+        # The parser mistakes the arguments after a redirection for further targets of it.
         late = [word for r in redirects for word in r.children_by_field_name("destination")[1:]]
         arguments = [*node.children_by_field_name("argument"), *late]
         words = self.words(*node.children_by_field_name("name"), *arguments)
@@ -128,9 +142,10 @@ class Shell(Flow):
         return self._builtin(node, name, words[1:], document)
 
     def _builtin(self, node: Node, name: str, arguments: list[str], document: str | None) -> Truth:
+        """Apply the effect of a shell builtin, and return whether the command succeeds."""
         match name:
             case "exit" if not self.commands and not self.in_doubt:
-                pass  # a check of the arguments or the machine, which the real launch passes
+                pass  # Assume a check of the arguments or the machine that the real launch passes.
             case "exit" | "return" | "break" | "continue":
                 raise Leave(name)
             case "false" | "getopts":
@@ -141,9 +156,8 @@ class Shell(Flow):
             case "source" | "." if arguments:
                 self._source(node, arguments[0])
             case "let":
-                return [self.truth_of(self.arithmetic(text, node)) for text in ["0", *arguments]][
-                    -1
-                ]
+                values = [self.arithmetic(text, node) for text in arguments]
+                return self.truth_of(values[-1] if values else "0")
             case "shift" if self.state.arguments:
                 count = arguments[0] if arguments else "1"
                 del self.state.arguments[: int(count) if count.isdecimal() else 1]
@@ -158,11 +172,11 @@ class Shell(Flow):
         return name in _SUCCEED or self.undecided(node)
 
     def _print(self, node: Node, name: str, arguments: list[str], document: str | None) -> str:
-        """Return a command's output, with a NUL if we cannot know it."""
+        """Return what a command prints, or a NUL character if that cannot be known."""
         plain = [word for word in arguments if word not in ("-n", "-e", "-f", "-P", "--")]
         match name:
             case "echo":
-                return " ".join(plain) + "\n" * ("-n" not in arguments)
+                return " ".join(plain) + ("" if "-n" in arguments else "\n")
             case "cat" if document is not None:
                 return document
             case "expr" if ":" not in arguments:
@@ -180,11 +194,11 @@ class Shell(Flow):
         return "" if name in ("cd", "return", "exit", "shift", "let", "true", ":") else "\0"
 
     def _note(self, node: Node, words: list[str], document: str | None) -> None:
-        """Keep a command that has flags, and look into one that starts a shell."""
+        """Record a command that has flags, or interpret the script that it passes to a shell."""
         names = [Path(bare(word)).name for word in words]
         if not words or names[0] in (*_PRINTERS, "eval"):
             return
-        scripts = [document or ""] * (names[0] in _SHELLS)
+        scripts = [document] if document and names[0] in _SHELLS else []
         for before, word in zip(["", *words], words, strict=False):
             if re.fullmatch(r"-\w*c|--wrap", before) and not {*_SHELLS}.isdisjoint(names):
                 scripts.append(word)
@@ -199,6 +213,7 @@ class Shell(Flow):
             self.commands.append(Command(place, words, environment, self._outer))
 
     def _source(self, node: Node, name: str) -> None:
+        """Interpret a sourced file, unless it only sets up tools such as conda."""
         if _SETS_UP_TOOLS.search(name):
             return
         near = [self._folder / name, Path(name), self._folder / Path(name).name]
@@ -218,7 +233,7 @@ class Shell(Flow):
 
     @contextmanager
     def _variables_of(self, command: Node) -> Iterator[None]:
-        """Those in front of a command hold for it alone."""
+        """Apply the assignments in front of a command for the duration of that command."""
         assignments = [child for child in command.children if child.type == "variable_assignment"]
         if not assignments:
             yield
@@ -229,6 +244,7 @@ class Shell(Flow):
 
     @contextmanager
     def _placed(self, file: str, fixed_place: str) -> Iterator[None]:
+        """Attribute the code in the block to `file`, or to the one line `fixed_place` if given."""
         outer, self._file, self._fixed_place = (self._file, self._fixed_place), file, fixed_place
         try:
             yield
@@ -240,7 +256,7 @@ class Shell(Flow):
 
 
 def _descendants(node: Node) -> Iterator[Node]:
-    """Yield those on the way to an error, innermost first."""
+    """Yield the descendants that contain a syntax error, innermost first, and then the node."""
     for child in node.children:
         if child.has_error:
             yield from _descendants(child)

@@ -1,8 +1,9 @@
-"""The tests `[ ]`, `[[ ]]` and `test`, which may be undecided."""
+"""Evaluates the tests `[ ]`, `[[ ]]` and `test`, whose result may be true, false or unknown."""
 
 import operator
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from tree_sitter import Node
@@ -18,25 +19,31 @@ _BINARY = ("=", "==", "!=", "=~", "<", ">", "-nt", "-ot", "-ef", *_COMPARISONS)
 
 
 def negated(truth: Truth) -> Truth:
+    """Return the logical NOT. An unknown stays unknown."""
     return not truth if isinstance(truth, bool) else truth
 
 
 def both(first: Truth, second: Truth) -> Truth:
+    """Return the logical AND. One false side decides it, even if the other side is unknown."""
     return False if False in (first, second) else second if first is True else first
 
 
 def any_of(first: Truth, second: Truth) -> Truth:
+    """Return the logical OR. One true side decides it, even if the other side is unknown."""
     return negated(both(negated(first), negated(second)))
 
 
 def matches(text: str, pattern: str) -> Truth:
+    """Return whether the text matches a glob pattern, or the unknown that this depends on."""
     return pattern == "*" or next(iter(unknowns(text + pattern)), fnmatchcase(text, pattern))
 
 
 class Test:
-    """It reads the operands in a row, since the parser's tree gives `-a` the wrong precedence.
+    """Evaluates one test command.
 
-    `as_unset` is told of a variable that an `-n` or `-z` takes to be empty, as bash would.
+    The operands are parsed again from a flat list, because tree-sitter gives `-a` the wrong
+    precedence. When a test for emptiness meets an unset variable, the variable counts as empty, as
+    it does in bash, and `as_unset` is called with it.
     """
 
     def __init__(
@@ -46,11 +53,9 @@ class Test:
         self._rest = [leaf for operand in operands for leaf in _leaves(operand)]
 
     def truth(self) -> Truth:
+        """Return the result of the test."""
         truth = self._disjunction() if self._rest else False
-        return self._undecided() if self._rest else truth
-
-    def _undecided(self) -> Unknown:
-        return unknowns(self._shell.unknown(self._node))[0]
+        return self._shell.undecided(self._node) if self._rest else truth
 
     def _take(self, *signs: str) -> str:
         found = self._rest and source(self._rest[0]).lstrip("\\") in signs
@@ -75,7 +80,7 @@ class Test:
             truth, _ = self._disjunction(), self._take(")")
             return truth
         if not self._rest:
-            return self._undecided()
+            return self._shell.undecided(self._node)
         first = self._rest.pop(0)
         if (sign := self._take(*_BINARY)) and self._rest:
             return self._compare(self._shell.text(first), sign, self._rest.pop(0))
@@ -87,9 +92,11 @@ class Test:
         if source(first) in ("-n", "-z"):
             filled = self._is_filled(text)
             return filled if source(first) == "-n" else negated(filled)
-        return self._undecided()  # the files of this machine say nothing of the cluster's
+        # What remains tests a file, and the cluster's files may differ from the local ones.
+        return self._shell.undecided(self._node)
 
     def _is_filled(self, text: str) -> Truth:
+        """Return whether the text is not empty."""
         found = unknowns(text)
         if undecided := [u for u in found if u.is_condition or not (u.variable or bare(text))]:
             return undecided[0]
@@ -115,15 +122,9 @@ class Test:
         if sign in _COMPARISONS:
             return _COMPARISONS[sign](int(left), int(right))
         if sign == "=~" and re.fullmatch(r"[\w\-^$|().]*(\.\*[\w\-^$|]*)?", right):
-            return _searches(right, left, self._undecided())
-        return self._undecided()
-
-
-def _searches(expression: str, text: str, otherwise: Truth) -> Truth:
-    try:
-        return bool(re.search(expression, text))
-    except re.error:
-        return otherwise
+            with suppress(re.error):
+                return bool(re.search(right, left))
+        return self._shell.undecided(self._node)
 
 
 def _leaves(node: Node) -> Iterator[Node]:

@@ -1,4 +1,7 @@
-"""Assignments, branches, loops and functions. An undecided branch is taken both ways."""
+"""Interprets assignments, branches, loops and functions.
+
+If a condition cannot be decided, both branches are followed and their states are merged.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -18,29 +21,31 @@ Action = Callable[[], Truth]
 
 
 class Leave(Exception):
-    """Holds `exit`, `return`, `break` or `continue`."""
+    """Unwinds the interpreter. Its argument is `exit`, `return`, `break` or `continue`."""
 
 
 class Flow(Expander):
+    """The control flow of the interpreter. A subclass supplies the simple commands."""
+
     def __init__(self) -> None:
         self.functions: dict[str, Node] = {}
         self.exports_all = False
         self.in_doubt = 0
-        """The undecided conditions around the current statement."""
+        """The number of undecided conditions around the current statement."""
         self._shadowed: list[dict[str, dict[str, str] | None]] = []
         self._keyed: set[str] = set()
         self._steps = 0
 
     @abstractmethod
-    def command(self, node: Node, redirects: Sequence[Node] = ()) -> Truth: ...
+    def command(self, node: Node, redirects: Sequence[Node] = ()) -> Truth:
+        """Interpret a simple command, and return whether it succeeds."""
 
     @abstractmethod
-    def take_as_unset(self, unknown: Unknown) -> None: ...
-
-    def undecided(self, node: Node) -> Unknown:
-        return unknowns(self.unknown(node))[0]
+    def take_as_unset(self, unknown: Unknown) -> None:
+        """Record that a test has assumed an unknown variable to be empty."""
 
     def run(self, *nodes: Node) -> Truth:
+        """Interpret statements in order, and return whether the last one succeeds."""
         truth: Truth = True
         for node in (node for node in nodes if node.is_named and node.type != "comment"):
             self._steps += 1
@@ -53,6 +58,7 @@ class Flow(Expander):
         return truth
 
     def call(self, body: Node, arguments: list[str]) -> Truth:
+        """Interpret a function's body, and then restore the variables that it declared local."""
         outer, self.state.arguments = self.state.arguments, arguments
         self._shadowed.append({})
         try:
@@ -67,6 +73,7 @@ class Flow(Expander):
 
     @contextmanager
     def subshell(self) -> Iterator[None]:
+        """Discard the block's changes to variables when it ends. An `exit` ends only the block."""
         outer, self.state = self.state, self.state.copy()
         try:
             with catching("exit"):
@@ -75,6 +82,7 @@ class Flow(Expander):
             self.state = outer
 
     def truth_of(self, number: str) -> Truth:
+        """Return whether an arithmetic result is not zero, or the unknown that it depends on."""
         return next(iter(unknowns(number)), number != "0")
 
     def _statement(self, node: Node) -> Truth:
@@ -120,7 +128,11 @@ class Flow(Expander):
         return True
 
     def _redirected(self, body: Node | None, redirects: list[Node]) -> Truth:
-        """The parser hangs the last command's redirections on a whole list."""
+        """Interpret a statement with redirections.
+
+        In `a && b > file`, the parser attaches the redirection to the whole list, but it belongs to
+        the last command.
+        """
         if body and body.type == "list":
             return self._list(body, partial(self._redirected, body.children[-1], redirects))
         if body and body.type == "command":
@@ -128,7 +140,7 @@ class Flow(Expander):
         return self.run(body) if body else True
 
     def assign(self, node: Node) -> str:
-        """Return the variable's name."""
+        """Interpret an assignment, and return the variable's name."""
         target, given = node.children[0], node.child_by_field_name("value")
         name, appends = (
             source(target.child_by_field_name("name") or target),
@@ -141,13 +153,14 @@ class Flow(Expander):
                 pairs = (self.text(element)[1:].partition("]=") for element in elements)
                 value = (value if appends else {}) | {key: text for key, _, text in pairs}
             else:
-                value = as_array([*value.values()] * appends + self.words(*elements))
+                value = as_array([*(value.values() if appends else ()), *self.words(*elements)])
         else:
             index = "0"
             if target.type == "subscript":
                 keys = target.children_by_field_name("index")
                 index = self.text(*keys) if name in self._keyed else self.index(name, target)
-            value[index] = value.get(index, "") * appends + (self.text(given) if given else "")
+            before = value.get(index, "") if appends else ""
+            value[index] = before + (self.text(given) if given else "")
         self.within_limit(" ".join(value.values()))
         self.state.variables[name] = value
         self.state.exported |= {name} if self.exports_all else set()
@@ -172,6 +185,7 @@ class Flow(Expander):
             self.state.exported |= {name} if keyword == "export" or "x" in switches else set()
 
     def _branch(self, truth: Truth, taken: Action, otherwise: Action = lambda: True) -> Truth:
+        """Follow the branch that `truth` selects, or both branches if it is unknown."""
         if isinstance(truth, bool):
             return taken() if truth else otherwise()
         before, ends, leaving = self.state, [], None
@@ -254,7 +268,8 @@ class Flow(Expander):
             for _ in range(MAX_SHELL_STEPS):
                 before = self.state.copy()
                 self._branch(truth := goes_on(), turn)
-                if truth is not True or self.state == before:  # as a loop that restarts the job
+                # A loop that changes nothing, such as one that restarts the job, is followed once.
+                if truth is not True or self.state == before:
                     return
             raise UsageError(
                 f"{self.undecided(node).place}: the loop does not end. Give the flags after `--`."
@@ -263,6 +278,7 @@ class Flow(Expander):
 
 @contextmanager
 def catching(keyword: str) -> Iterator[None]:
+    """End the block quietly when the script leaves it with this keyword, such as `break`."""
     try:
         yield
     except Leave as left:

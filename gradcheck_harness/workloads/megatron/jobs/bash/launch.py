@@ -1,4 +1,4 @@
-"""The job that a bash script launches."""
+"""Finds the Megatron job that a bash script launches."""
 
 import re
 from collections.abc import Mapping
@@ -11,10 +11,12 @@ from ..options import options
 from ..unknown import bare
 from .commands import Command, Shell
 
-_OF_LAUNCHERS = ("--host", "--local-rank", "--profile", "--seed")  # Megatron has these too
+_OF_LAUNCHERS = ("--host", "--local-rank", "--profile", "--seed")
+"""Megatron flags that launchers also have, and that therefore do not identify its command."""
 
 
 def read_bash(text: str, path: Path, environment: Mapping[str, str]) -> Job:
+    """Return the job that a script launches. A script that launches different jobs is refused."""
     shell = Shell(path, {k: v for k, v in environment.items() if not marks_a_secret(k)})
     try:
         shell.follow(text)
@@ -34,8 +36,8 @@ def read_bash(text: str, path: Path, environment: Mapping[str, str]) -> Job:
     for other, other_start in training:
         if other.words[other_start:] != command.words[start:]:
             raise UsageError(
-                f"{other.place}: this starts Megatron with other flags than "
-                f"{'its first turn' if other.place == command.place else command.place} did. "
+                f"{other.place}: this starts Megatron with different flags than "
+                f"{'its first run' if other.place == command.place else command.place} did. "
                 "Check one job at a time: copy the file, and keep one launch."
             )
     job = Job(parse_flags(command.words[start:]), world_size=_world_size(command, start, text))
@@ -45,7 +47,7 @@ def read_bash(text: str, path: Path, environment: Mapping[str, str]) -> Job:
     )
     job.script = Path(bare(command.words[start - 1])).name
     job.unchecked = {
-        f"source {name}": f"{place} reads this file, which is not there, so its settings are not"
+        f"source {name}": f"{place} reads this file, but it is missing, so its settings are unknown"
         for name, place in shell.unread.items()
     }
     job.remarks = [
@@ -56,7 +58,7 @@ def read_bash(text: str, path: Path, environment: Mapping[str, str]) -> Job:
 
 
 def _start_of_flags(words: list[str]) -> int | None:
-    """Return the place after the program's name, if Megatron's flags follow."""
+    """Return the index of Megatron's first argument, or None if the command is not Megatron's."""
     names = [spelling(re.split(r"[\s=]", bare(w).strip())[0]) if "--" in w else "" for w in words]
     known = [n for n, name in enumerate(names) if name in options() and name not in _OF_LAUNCHERS]
     if not known:
@@ -68,10 +70,12 @@ def _start_of_flags(words: list[str]) -> int | None:
     ]
     if programs:
         return programs[-1] + 1
-    return known[0] if len(known) > 2 else None  # the program's name is in an unknown variable
+    # The program's name may be in an unknown variable, so three Megatron flags are enough.
+    return known[0] if len(known) > 2 else None
 
 
 def _world_size(command: Command, start: int, text: str) -> int | None:
+    """Return the `Job.world_size` that the launcher's flags and the `#SBATCH` lines give."""
     directives = " ".join(re.findall(r"(?m)^#SBATCH\s+([^#\n]*)", text))
     line = " ".join([directives, *command.outer, *command.words[:start]]).replace("_", "-")
 

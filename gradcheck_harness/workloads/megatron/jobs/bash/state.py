@@ -1,4 +1,4 @@
-"""What a script's variables hold at one point."""
+"""The values of a script's variables, and how the values from two branches are merged."""
 
 from dataclasses import dataclass, field
 
@@ -10,26 +10,34 @@ Value = dict[str, str]
 
 @dataclass
 class State:
+    """The shell's variables and positional arguments at one point in a script."""
+
     variables: dict[str, Value] = field(default_factory=dict)
     exported: set[str] = field(default_factory=set)
     arguments: list[str] | None = None
-    """A function's. Those of the script itself are unknown."""
+    """The current function's arguments, or None outside a function, where they are unknown."""
 
     def copy(self) -> "State":
+        """Return a copy that can be changed without affecting this state."""
         variables = {name: dict(value) for name, value in self.variables.items()}
         return State(variables, set(self.exported), self.arguments and list(self.arguments))
 
     def environment(self) -> dict[str, str]:
+        """Return the exported variables, as a program would receive them."""
         exported = ((name, v) for name, v in self.variables.items() if name in self.exported)
         return {name: value["0"] for name, value in exported if "0" in value}
 
 
 def as_array(elements: list[str]) -> Value:
+    """Return the value of an indexed array with these elements."""
     return {str(index): element for index, element in enumerate(elements)}
 
 
 def either(first: State, second: State, condition: Unknown) -> State:
-    """Return the state after one of two branches. Words that only one has bear the condition."""
+    """Merge the states after the two branches of a condition that cannot be decided.
+
+    In each variable, the words from the first difference onwards get the condition's mark.
+    """
     mark = condition._replace(is_condition=True).mark
     merged = State(exported=first.exported | second.exported, arguments=first.arguments)
     for name in first.variables | second.variables:

@@ -1,4 +1,4 @@
-"""Bash's expansions: from a word as it is written to the words that a command gets."""
+"""Performs bash's expansions, which turn a word as written into the words that a command gets."""
 
 import glob
 import re
@@ -10,7 +10,7 @@ from tree_sitter import Node
 
 from .....core.errors import UsageError
 from .....core.limits import MAX_CONFIG_BYTES
-from ..unknown import marks
+from ..unknown import Unknown, marks, unknowns
 from .arithmetic import assigned_names, calculate
 from .state import State
 
@@ -21,37 +21,49 @@ _CASES = {
     ",": lambda text: text[:1].lower() + text[1:],
     "^": lambda text: text[:1].upper() + text[1:],
 }
-_LONGEST_MATCHED = 500  # characters; a pattern is tried on every part of a value
+_LONGEST_MATCHED = 500  # In characters. A pattern is tried on every substring, which is slow.
 _LONGEST_RANGE = 1000
 
 
 class Piece(NamedTuple):
+    """A part of an expanded word, before word splitting."""
+
     text: str
     quoted: bool = False
     splits: bool = False
-    """Whether its blanks part words."""
+    """Whether whitespace in the text separates words."""
     starts_word: bool = False
+    """Whether the piece begins a new word, as the later elements of `${array[@]}` do."""
 
 
 def source(node: Node | None) -> str:
+    """Return a node's text as the script writes it, or an empty string for None."""
     return ((node and node.text) or b"").decode()
 
 
 class Expander(ABC):
+    """Expands variables, quotes, arithmetic and command substitutions in the current state."""
+
     state: State
 
     @abstractmethod
     def unknown(self, node: Node, variable: str = "") -> str:
-        """Return the mark for the value of this node."""
+        """Return a mark for this node's value. `variable` is the one that would supply it."""
 
     @abstractmethod
     def unset(self, name: str, node: Node) -> str:
-        """Return what a variable stands for that has no value here."""
+        """Return the value to use for a variable that is not set at this point."""
 
     @abstractmethod
-    def output(self, substitution: Node) -> str: ...
+    def output(self, substitution: Node) -> str:
+        """Return what a command substitution prints, or a mark if that cannot be known."""
+
+    def undecided(self, node: Node) -> Unknown:
+        """Return the result for a statement whose success cannot be known."""
+        return unknowns(self.unknown(node))[0]
 
     def words(self, *nodes: Node) -> list[str]:
+        """Expand the nodes and split them into words, as for a command's arguments."""
         made: list[str] = []
         for node in nodes:
             is_open = False
@@ -65,27 +77,34 @@ class Expander(ABC):
         return made
 
     def text(self, *nodes: Node) -> str:
-        """Return them as one value, as an assignment does."""
+        """Expand the nodes into one string without word splitting, as for an assignment."""
         pieces = [piece for node in nodes for piece in self._pieces(node)]
-        return self.within_limit("".join(" " * p.starts_word + p.text for p in pieces))
+        return self.within_limit("".join(f" {p.text}" if p.starts_word else p.text for p in pieces))
 
     def pattern(self, *nodes: Node) -> str:
+        """Expand the nodes into a glob pattern, in which quoted parts match literally."""
         pieces = (piece for node in nodes for piece in self._pieces(node))
         return "".join(glob.escape(p.text) if p.quoted else p.text for p in pieces)
 
     def interpolated(self, node: Node, escapes: str, trim: int = 0) -> list[Piece]:
-        """Expand what lies in a node, and leave the text between as it is, but for its escapes."""
+        """Expand a node as if it were in double quotes.
+
+        `escapes` lists the characters that a backslash escapes. `trim` is the number of quote
+        characters to remove from each end.
+        """
         pieces, data, at = [], node.text or b"", trim
         for part in [*_outermost_expansions(node), None]:
             end = part.start_byte - node.start_byte if part else len(data) - trim
-            # The parser counts the blanks before an expansion as its own.
+            # The parser includes the whitespace before an expansion in the expansion's node.
             end += len(source(part)) - len(source(part).lstrip())
             between = re.sub(rf"\\\n|\\([{escapes}])", r"\1", data[at:end].decode())
-            pieces += [Piece(between)] * bool(between) + (self._pieces(part) if part else [])
+            pieces += ([Piece(between)] if between else []) + (self._pieces(part) if part else [])
             at = part.end_byte - node.start_byte if part else at
         return [piece._replace(quoted=True, splits=False) for piece in pieces]
 
     def arithmetic(self, text: str, node: Node) -> str:
+        """Evaluate an arithmetic expression. If it is unknown, so are the variables it assigns."""
+
         def get(name: str) -> str:
             value = self.state.variables.get(name, {}).get("0")
             return self.unset(name, node) if value is None else value
@@ -99,9 +118,11 @@ class Expander(ABC):
         return result
 
     def inner_text(self, node: Node) -> str:
+        """Return a node's text with the expansions inside it done."""
         return "".join(piece.text for piece in self.interpolated(node, "$"))
 
     def within_limit(self, text: str) -> str:
+        """Return the text, or raise an error if the script has made it too long."""
         if len(text) > MAX_CONFIG_BYTES:
             raise UsageError(
                 f"a value in the script is over the limit of {MAX_CONFIG_BYTES:,} characters. "
@@ -142,6 +163,7 @@ class Expander(ABC):
         return [Piece(self.unknown(node))]
 
     def _parameter(self, node: Node) -> list[Piece]:
+        """Expand `$NAME` or `${...}`, with any default value or modifier."""
         parts = node.children[1 : -1 if node.type == "expansion" else None]
         prefix = source(parts.pop(0)) if len(parts) > 1 and not parts[0].is_named else ""
         if not parts:
@@ -162,8 +184,8 @@ class Expander(ABC):
                 if sign.endswith("="):
                     self.state.variables[name] = {"0": self.text(*operands)}
                 pieces = (piece for operand in operands for piece in self._pieces(operand))
-                # Whether a value that we do not know is empty, we do not know either.
-                doubt = [Piece(marks(*values or []))] * sign.endswith("+")
+                # An unknown value may be empty, so the result of `${NAME:+word}` is unknown too.
+                doubt = [Piece(marks(*values or []))] if sign.endswith("+") else []
                 return [*(p._replace(splits=not p.quoted) for p in pieces), *doubt]
             values, sign = [] if sign.endswith("+") else values, ""
         if values is None:
@@ -184,6 +206,7 @@ class Expander(ABC):
         return name, self.index(name, node)
 
     def index(self, name: str, subscript: Node) -> str:
+        """Return the key that an array subscript selects. A negative index counts from the end."""
         text = self.text(*subscript.children_by_field_name("index"))
         value = self.state.variables.get(name, {})
         if text in ("@", "*") or text in value or not all(map(str.isdigit, value)):
@@ -192,6 +215,7 @@ class Expander(ABC):
         return str(len(value) + int(number)) if number.startswith("-") else number
 
     def _lookup(self, name: str, index: str, keys: bool = False) -> list[str] | None:
+        """Return the selected elements of a variable, or its keys, or None if it is not set."""
         arguments = self.state.arguments
         if name == "#":
             return [str(len(arguments or []))]
@@ -208,6 +232,7 @@ class Expander(ABC):
     def _modified(
         self, values: list[str], is_array: bool, sign: str, operands: list[Node], node: Node
     ) -> list[str]:
+        """Apply a modifier that changes case, takes a slice, or removes or replaces a pattern."""
         cut = next((n for n, o in enumerate(operands) if source(o) == sign[0]), len(operands))
         first, second = operands[:cut], operands[cut + 1 :]
         if mark := marks(*values, self.text(*operands)):
@@ -222,7 +247,7 @@ class Expander(ABC):
             return values[start:][:length] if is_array else [values[0][start:][:length]]
         if sign[0] in "#%/" and all(len(value) <= _LONGEST_MATCHED for value in values):
             pattern, new = self.pattern(*first), self.text(*second)
-            if "$" not in pattern:  # the parser leaves some patterns unread
+            if "$" not in pattern:  # The parser misses the expansions in some patterns.
                 return [_replaced(value, sign, pattern, new) for value in values]
         return [self.unknown(node)]
 
@@ -236,6 +261,7 @@ def _outermost_expansions(node: Node) -> list[Node]:
 
 
 def _replaced(text: str, sign: str, pattern: str, new: str) -> str:
+    """Apply `${text#pattern}`, `${text%pattern}`, `${text/pattern/new}` or a variant of them."""
     ends = range(len(text) + 1)
     spans = {
         "#": ((0, end) for end in ends),
