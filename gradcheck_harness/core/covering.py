@@ -31,9 +31,7 @@ def complete(
             else draw.choice(options)
             for name, options in values.items()
         } | dict(fixed)
-        if (case := build(row)) and all(
-            all_axes()[axis_in(name)].has_effect(case) for name in fixed
-        ):
+        if (case := build(row)) and all(case.is_affected_by(axis_in(name)) for name in fixed):
             return row
     return None
 
@@ -54,9 +52,7 @@ def covering_cases(
     ]
 
     def met_in(row: dict[str, Any], case: Case) -> Iterator[_Combination]:
-        settings = [
-            (name, row[name]) for name in varied if all_axes()[axis_in(name)].has_effect(case)
-        ]
+        settings = [(name, row[name]) for name in varied if case.is_affected_by(axis_in(name))]
         return combinations(settings, strength)
 
     def build_allowed(row: dict[str, Any]) -> Case | None:

@@ -166,8 +166,8 @@ class ModelCase(Case):
         graphs = self.total_layers * self.microbatches
         if graphs > MAX_GRAPHS:
             raise UsageError(
-                f"a case of {graphs:,} graphs (chunks × layers × microbatches) is over the limit of "
-                f"{MAX_GRAPHS:,}. Lower one of them."
+                f"a case of {graphs:,} graphs (chunks × layers × microbatches) is over the limit "
+                f"of {MAX_GRAPHS:,}. Lower one of them."
             )
         kept_steps = self.steps if self.tolerance else min(self.steps, MAX_LISTED_STEPS)
         if (elements := kept_steps * self.elements_per_step) > MAX_RECORDED_ELEMENTS:
