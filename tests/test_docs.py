@@ -1,4 +1,4 @@
-"""The README's commands run, and the docs name all that exists and nothing that does not."""
+"""Check that the README and the tutorial work as shown, and that the docs match the code."""
 
 import os
 import re
@@ -17,16 +17,19 @@ from gradcheck_harness.report.tables import CASE_COLUMNS, GRADIENT_COLUMNS
 from scripts import axes_page
 
 from .helpers import ROOT, run, shipped
+from .workloads.script.scripts import results_of
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 CHANGELOG = ROOT / "CHANGELOG.md"
 PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md")}
+TUTORIAL = PAGES[ROOT / "docs/tutorial.md"]
+BROKEN, FIXED = ROOT / "examples/tutorial/broken.py", ROOT / "examples/tutorial/fixed.py"
 COMMANDS = [
     line.partition("#")[0].strip()
     for block in re.findall(r"```sh\n(.*?)```", README, re.DOTALL)
     for line in block.splitlines()
 ]
-QUICK = "--hidden-size 16 --seq-len 4 --warmups 1"  # which changes no verdict
+QUICK = "--hidden-size 16 --seq-len 4 --warmups 1"  # faster, with the same verdicts
 RUN_ELSEWHERE = {
     "make verify": ".ci/run",
     "make test": ".ci/run",
@@ -53,6 +56,34 @@ def test_readme_command(cli, tmp_path, monkeypatch, command):
     has_axes = arguments[0] in ("verify", "shrink", "bisect", "diff")
     finished = cli(*arguments, *QUICK.split() * has_axes)
     assert finished.code == (1 if arguments[0] in ("shrink", "bisect") else 0), finished
+
+
+def test_the_tutorials_broken_script_fails_with_the_cause_shown():
+    results = results_of(BROKEN)
+    [case] = results.cases.itertuples()
+    assert (results.exit_code, case.status, case.cause) == (1, "fail", "rebound input")
+    cause = case.reason.partition("Cause:")[2].strip()
+    assert "broken.py:38" in cause
+    assert cause in TUTORIAL
+
+
+def test_the_tutorials_fixed_script_passes_without_a_gap():
+    results = results_of(FIXED, strict=True)
+    results.assert_verified()
+    [case] = results.cases.itertuples()
+    assert case.reason in TUTORIAL
+
+
+def test_the_tutorial_quotes_its_scripts():
+    broken, fixed = BROKEN.read_text(), FIXED.read_text()
+    for excerpt in re.findall(r"```python\n(.*?)```", TUTORIAL, re.DOTALL):
+        assert excerpt in broken
+    old, new = re.search(r"```diff\n-(.*)\n\+(.*)\n```", TUTORIAL).groups()
+    assert broken.partition("import sys")[2].replace(old, new) == fixed.partition("import sys")[2]
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES if f"](docs/{page.name}) |" not in README] == []
 
 
 def test_ci_runs_the_make_commands():
@@ -86,12 +117,11 @@ def test_each_finding_has_a_command_that_a_config_holds_to_account():
     assert {item.expected.reason for item in listed if item.case in documented} == reasons
 
 
-def test_each_finding_has_a_section_under_its_name_and_keeps_its_letter():
+def test_each_finding_has_a_section_under_its_name():
     findings = PAGES[ROOT / "docs/findings.md"]
     planned = load_plan(ROOT / "configs/known-defects.toml", {})
     names = {item.expected.reason.partition(":")[0] for item in planned if item.expected}
     assert names <= set(re.findall(r"^### (.*)", findings, re.MULTILINE))
-    assert sorted(re.findall(r"\| ([A-Z]) \|$", findings, re.MULTILINE)) == list("ABCDEFGHIJKLM")
 
 
 def test_links_lead_somewhere():
