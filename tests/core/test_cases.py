@@ -181,9 +181,7 @@ def test_draws_are_seeded_legal_and_cover_every_value():
         cases[:50] == list(islice(random_cases(5, {}), 50)) != list(islice(random_cases(6, {}), 50))
     )
     assert not any(case.why_refused() for case in cases)
-    for name, axis in all_axes().items():
-        if (
-            "stack" in (axis.workloads or ["stack"]) and name != "workload"
-        ):  # a hunt draws only stacks
+    for name, axis in cases[0].axes().items():
+        if name != "workload":
             drawn = {getattr(case, name) for case in cases}
             assert set(axis.kind.choices) - {"literal"} <= drawn, name
