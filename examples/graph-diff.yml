@@ -1,5 +1,6 @@
-# For Transformer Engine's repository: copy this to .github/workflows/, and set the repository
-# variable GRADCHECK_REPOSITORY to the OWNER/NAME that holds gradcheck-harness. It needs no GPU.
+# A workflow for Transformer Engine's repository that compares graph.py before and after a pull
+# request, without a GPU. Copy this file to .github/workflows/, and set the repository variable
+# GRADCHECK_REPOSITORY to the OWNER/NAME of the repository that holds gradcheck-harness.
 name: graph.py diff
 
 on:
@@ -17,7 +18,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           path: te
-          fetch-depth: 2  # the merge, and the branch that it goes into
+          fetch-depth: 2  # HEAD is the merge commit, and HEAD^ is the target branch
           persist-credentials: false
       - uses: actions/checkout@v5
         with:
@@ -38,7 +39,8 @@ jobs:
           name: graph-diff
           path: report
 
-  # A job of its own, since the other runs the pull request's code. A fork's token cannot comment.
+  # Commenting is a separate job, so that the pull request's code never runs with write permission.
+  # Pull requests from forks are left out, because their token cannot comment.
   comment:
     needs: diff
     if: ${{ !cancelled() && !github.event.pull_request.head.repo.fork }}

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .core.errors import UsageError
     from .workloads.stack.layer_spec import LayerSpec
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["LayerSpec", "Results", "UsageError", "verify", "verify_case", "verify_training"]
 
 _HOMES = {

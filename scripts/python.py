@@ -1,110 +1,124 @@
-"""Run Python with the packages that a job needs: `python.py run|test|lint ARGUMENT...`.
+"""Run Python with the packages that a job needs: `python.py JOB ARGUMENT...`.
 
-A Python that has them is used as it is, and nothing is installed. Otherwise they go into `.venv`,
-at the versions in constraints.txt. If this Python has torch, `.venv` borrows that torch and TE.
+JOB is `run`, which needs the project's dependencies, or a dependency group of pyproject.toml, which
+needs that group too. If the current Python has the packages, it is used and nothing is installed.
+Otherwise the missing packages are installed into `.venv`. If the current Python has torch, `.venv`
+sees all of that Python's packages, so that the user's torch and Transformer Engine stay in use.
+
+This script reads the groups itself, because `pip install --group` needs pip 25.1 and would also
+replace installed packages that differ from the pinned versions.
 """
+
+from __future__ import annotations
 
 import os
 import shutil
 import site
 import subprocess
 import sys
+from importlib import import_module, invalidate_caches, metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
-CONSTRAINTS = ROOT / "constraints.txt"
 
-_RUN = {
-    "torch": "torch",
-    "numpy": "numpy",
-    "charset_normalizer": "charset-normalizer",
-    "cloudpickle": "cloudpickle",
-    "jinja2": "jinja2",
-    "pandas": "pandas",
-    "psutil": "psutil",
-    "pytest": "pytest",
-    "xdist": "pytest-xdist",
-    "rich": "rich",
-    "typer": "typer",
-    **({"tomli": "tomli"} if sys.version_info < (3, 11) else {}),
-}
-_LAUNCH_FILES = {  # which no grid needs
-    "yaml": "pyyaml",
-    "tree_sitter": "tree-sitter",
-    "tree_sitter_bash": "tree-sitter-bash",
-}
-_TEST = {
-    **_RUN,
-    "expecttest": "expecttest",
-    "hatchling": "hatchling",
-    "hypothesis": "hypothesis",
-    "peft": "peft",
-    "transformers": "transformers",
-    "uv": "uv",
-    **_LAUNCH_FILES,
-    **({"playwright": "playwright"} if shutil.which("chromium") else {}),
-}
-PACKAGES = {  # by the name under which each is imported
-    "run": _RUN,
-    "test": _TEST,
-    "lint": {
-        **_TEST,
-        "importlinter": "import-linter",
-        "mypy": "mypy",
-        "ruff": "ruff",
-        "pandas-stubs": "pandas-stubs",
-        "psutil-stubs": "types-psutil",
-        "yaml-stubs": "types-pyyaml",
-    },
-}
+TOML_READER = "tomllib" if sys.version_info >= (3, 11) else "tomli"
+BOOTSTRAP = ("packaging", TOML_READER)
+"""The modules that read pyproject.toml. A Python that has pytest has both."""
+LAUNCH_FILE_READERS = ("pyyaml", "tree-sitter", "tree-sitter-bash")
+"""The dependencies that only `gradcheck megatron` imports, to read a launch file."""
 
 
-def absent(packages: dict[str, str]) -> list[str]:
-    return [package for module, package in packages.items() if not find_spec(module)]
+def is_installed(name: str) -> bool:
+    """Return whether this Python has a package, as a distribution or as an importable module."""
+    return any(metadata.distributions(name=name)) or bool(find_spec(name.replace("-", "_")))
 
 
-def missing(job: str) -> list[str]:
-    return absent(PACKAGES[job])
+def missing(job: str, ignore: tuple[str, ...] = ()) -> list[str]:
+    """Return the job's requirements that are not installed in any version, except `ignore`."""
+    from packaging.requirements import Requirement
+
+    project = import_module(TOML_READER).loads((ROOT / "pyproject.toml").read_text("utf-8"))
+
+    def group(name: str) -> list[str]:
+        texts = []
+        for entry in project["dependency-groups"][name]:
+            texts += [entry] if isinstance(entry, str) else group(entry["include-group"])
+        return texts
+
+    texts = [*project["project"]["dependencies"], *group("tested-torch")]
+    if job != "run":
+        texts += group(job)
+    if job == "test" and shutil.which("chromium"):
+        texts += group("browser")
+    return [
+        str(wanted)
+        for wanted in map(Requirement, texts)
+        if not wanted.marker or wanted.marker.evaluate()
+        if wanted.name not in ignore and not is_installed(wanted.name)
+    ]
+
+
+def is_ready(job: str) -> bool:
+    """Return whether this Python can do the job without installing anything.
+
+    `run` and `gpu-test` do without the readers of launch files, which an offline machine may lack.
+    """
+    optional = LAUNCH_FILE_READERS if job in ("run", "gpu-test") else ()
+    return all(map(find_spec, BOOTSTRAP)) and not missing(job, ignore=optional)
 
 
 def make_venv() -> None:
-    print(f"Making {VENV.name} (once).", file=sys.stderr)
+    """Create `.venv`. If this Python has torch, let `.venv` import this Python's packages."""
+    print(f"Creating {VENV.name}. This happens only once.", file=sys.stderr)
     subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
     if find_spec("torch"):
-        # Not --system-site-packages, which misses a Python that is itself a virtual environment.
+        # --system-site-packages would miss the packages of a Python that is itself in a venv.
         [packages] = VENV.glob("lib/python*/site-packages")
         folders = [*site.getsitepackages(), site.getusersitepackages()]
         lines = [f"import site; site.addsitedir({folder!r})\n" for folder in folders]
         (packages / "borrowed.pth").write_text("".join(lines))
 
 
-def install(packages: list[str]) -> None:
-    print(f"Installing {', '.join(packages)} into {VENV.name}.", file=sys.stderr)
-    packages = [*packages, *absent(_LAUNCH_FILES)]  # so that the `gradcheck` of .venv is whole
-    pins = CONSTRAINTS.read_text().splitlines()
-    wanted = [pin for pin in pins if pin.partition("==")[0] in packages]
-    # Only what is missing is pinned: pip then leaves a borrowed torch or TE alone.
+def pip_install(*arguments: str) -> None:
+    """Run `pip install` in this Python, with its output on standard error."""
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-    subprocess.run([*pip, *wanted], check=True, stdout=sys.stderr)
-    subprocess.run([*pip, "--no-deps", "--editable", ROOT], check=True, stdout=sys.stderr)
+    subprocess.run([*pip, *arguments], check=True, stdout=sys.stderr)
+    invalidate_caches()
+
+
+def install(job: str) -> None:
+    """Install the job's missing packages, optional ones included, and the `gradcheck` command.
+
+    pip is given only what is missing, so it leaves the user's torch and Transformer Engine alone.
+    """
+    if modules := [name for name in BOOTSTRAP if not find_spec(name)]:
+        pip_install(*modules)
+    # Some GPU tests use packages of the whole `test` group, such as transformers.
+    if requirements := missing("test" if job == "gpu-test" else job):
+        print(f"Installing into {VENV.name}: {', '.join(requirements)}", file=sys.stderr)
+        pip_install(*requirements)
+    pip_install("--no-deps", "--editable", str(ROOT))
 
 
 def main(job: str, *arguments: str) -> None:
-    if sys.version_info < (3, 10):  # noqa: UP036 - this script is what meets an old Python
+    """Set up the job's packages if necessary, then replace this process with `python ARGUMENTS`."""
+    if sys.version_info < (3, 10):  # noqa: UP036 - this script may be started by an older Python
         sys.exit("gradcheck-harness needs Python 3.10 or later. Name one: make PYTHON=python3.12")
     command = [sys.executable, *arguments]
     try:
-        if missing(job) and Path(sys.prefix).resolve() == VENV.resolve():
-            install(missing(job))
-        elif missing(job):
+        needs_setup = not is_ready(job)
+        if needs_setup and Path(sys.prefix).resolve() == VENV.resolve():
+            install(job)
+        elif needs_setup:
             if not (VENV / "bin/pip").exists():
                 make_venv()
             command = [str(VENV / "bin/python"), __file__, job, *arguments]
     except subprocess.CalledProcessError:
         sys.exit(
-            f"Set-up failed. Mend the error above, or install {', '.join(missing(job))} yourself."
+            "The set-up failed. Fix the error above, or install the packages yourself: "
+            "pyproject.toml lists them under `dependencies` and `[dependency-groups]`."
         )
     os.execv(command[0], command)
 

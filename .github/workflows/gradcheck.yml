@@ -24,7 +24,7 @@ jobs:
         with:
           python-version: "3.12"
           cache: pip
-          cache-dependency-path: constraints.txt
+          cache-dependency-path: pyproject.toml
       - name: Install actionlint
         run: |
           go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.8
@@ -39,12 +39,12 @@ jobs:
           name: reports-cpu
           path: reports/latest
 
-  # Opt in by hand, or for every push with the repository variable GRADCHECK_GPU=true. The runner's
-  # python3 needs torch and Transformer Engine. Pull requests never reach it.
+  # Start this job by hand, or set the repository variable GRADCHECK_GPU=true to run it on every push.
+  # It never runs for pull requests. The runner's python3 must have torch and Transformer Engine.
   gpu:
     if: inputs.gpu || (vars.GRADCHECK_GPU == 'true' && github.event_name == 'push')
     runs-on: ${{ vars.GRADCHECK_GPU_RUNNER || 'gpu' }}
-    timeout-minutes: 30
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
@@ -60,3 +60,7 @@ jobs:
         with:
           name: reports-gpu-${{ matrix.config }}
           path: reports/latest
+      # The tests do not depend on the config, so only one job of the matrix runs them.
+      - name: Run the GPU tests
+        if: ${{ !cancelled() && matrix.config == 'default' }}
+        run: make test TEST_GROUP=test ARGS="-m gpu"
