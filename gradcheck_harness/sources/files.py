@@ -1,4 +1,4 @@
-"""Finding the graph.py that a `graph_source` names. Imports neither torch nor TE."""
+"""Finds and reads the graph.py that a value of the `graph_source` axis names."""
 
 import ast
 import hashlib
@@ -17,39 +17,49 @@ from .releases import NEWEST_TESTED, fetch_wheel
 
 GRAPH_PY = "transformer_engine/pytorch/graph.py"
 SWAPPED_FILE = "graph_under_test.py"
-"""The name under which a reproducer finds a graph.py that is not installed."""
+"""The file name of the copy of graph.py beside a reproducer, if it is not the installed one."""
 
 
 @dataclass(frozen=True)
 class GraphSource:
+    """The content of a graph.py, and where it was read from."""
+
     name: str
-    """The value of the axis."""
+    """The value of the `graph_source` axis, such as `installed`, `1.13.0` or a path."""
     origin: str
+    """The file name that tracebacks and messages show. It may lie inside a wheel or a commit."""
     content: bytes
 
     @property
     def sha256(self) -> str:
+        """The SHA-256 hash of the content, in hexadecimal."""
         return hashlib.sha256(self.content).hexdigest()
 
     @property
     def is_release(self) -> bool:
+        """Whether the source was named by a release number, such as `1.13.0`."""
         return bool(RELEASE.fullmatch(self.name))
 
     @property
     def is_swapped(self) -> bool:
+        """Whether the file runs in place of the one that is installed with TE or torch."""
         return self.name not in ("installed", "torch")
 
     def names(self) -> frozenset[str]:
-        """Return the names that the code binds, uses or looks up. Comments have none."""
+        """Return the identifiers that the code defines or uses, ignoring comments.
+
+        A string that is an identifier counts too, as in `getattr(layer, "backward_dw")`.
+        """
         return _names(self.content)
 
     def code(self) -> CodeType:
+        """Return the file compiled as a module, ready for `exec`."""
         return _compile(self.content, self.origin)
 
 
 @lru_cache(maxsize=64)
 def _compile(content: bytes, origin: str) -> CodeType:
-    # Lets tracebacks quote a file that lies inside a wheel or a commit.
+    # With this entry, tracebacks can quote a file that lies inside a wheel or a commit.
     lines = content.decode(errors="replace").splitlines(keepends=True)
     linecache.cache[origin] = len(content), None, lines, origin
     return compile(content, origin, "exec", dont_inherit=True)
@@ -65,7 +75,12 @@ def _names(content: bytes) -> frozenset[str]:
 
 
 def resolve(name: str, folder: Path = Path()) -> GraphSource:
-    """Read the file once, so that an edit during a run cannot mix two versions."""
+    """Read the graph.py that `name` stands for, or raise `UsageError`.
+
+    `name` is `installed`, `torch`, a release number, `CHECKOUT@REVISION`, or the path of a file, a
+    wheel or a checkout. Paths are relative to `folder`. Without TE, `installed` is the newest
+    tested release. The result holds the content, so an edit during a run cannot mix two versions.
+    """
     try:
         if name in ("installed", "torch") and (path := installed_file(name)):
             return GraphSource(name, str(path), path.read_bytes())
@@ -80,10 +95,11 @@ def resolve(name: str, folder: Path = Path()) -> GraphSource:
 
 
 def git(checkout: Path, *arguments: str) -> bytes:
+    """Run git in a checkout and return its output. Raise `UsageError` if git fails."""
     try:
         done = subprocess.run(["git", "-C", checkout, *arguments], capture_output=True, check=False)
     except OSError:
-        raise UsageError("reading a checkout's history needs git. Install it.") from None
+        raise UsageError("reading a checkout's history needs git. Install git.") from None
     if done.returncode:
         detail = done.stderr.decode(errors="replace").strip().partition("\n")[0]
         raise UsageError(f"git {arguments[0]} failed in {checkout}: {detail}")
@@ -91,7 +107,10 @@ def git(checkout: Path, *arguments: str) -> bytes:
 
 
 def installed_file(name: str = "installed") -> Path | None:
-    """Return torch's file, or TE's if TE is installed."""
+    """Return the path of the installed TE's graph.py, or None if TE is not installed.
+
+    If `name` is `torch`, return the path of torch's `cuda/graphs.py` instead.
+    """
     package, file = ("torch", "cuda/graphs.py") if name == "torch" else GRAPH_PY.split("/", 1)
     spec = importlib.util.find_spec(package)
     for folder in (spec and spec.submodule_search_locations) or ():
@@ -103,6 +122,7 @@ def installed_file(name: str = "installed") -> Path | None:
 
 
 def _from_path(name: str, folder: Path) -> GraphSource:
+    """Read graph.py from a file, a wheel, a folder or `CHECKOUT@REVISION`."""
     path = folder / name
     checkout, _, revision = name.rpartition("@")
     if not path.exists() and checkout and (folder / checkout).is_dir():
@@ -127,7 +147,8 @@ def _from_wheel(wheel: Path) -> bytes:
             return archive.read(GRAPH_PY)
     except KeyError:
         raise UsageError(
-            f"{wheel} holds no {GRAPH_PY}. Use a `transformer-engine` wheel from 1.9.0.post1 on."
+            f"{wheel} holds no {GRAPH_PY}. "
+            "Use a `transformer-engine` wheel of release 1.9.0.post1 or later."
         ) from None
     except zipfile.BadZipFile:
         raise UsageError(
@@ -139,6 +160,8 @@ def _check_defines_function(source: GraphSource) -> None:
     try:
         names = source.names()
     except (SyntaxError, ValueError) as error:
-        raise UsageError(f"{source.origin} is not valid Python: {error}. Fix that first.") from None
+        raise UsageError(f"{source.origin} is not valid Python: {error}. Fix the file.") from None
     if "make_graphed_callables" not in names:
-        raise UsageError(f"{source.origin} has no make_graphed_callables. Give TE's graph.py.")
+        raise UsageError(
+            f"{source.origin} has no make_graphed_callables. Give Transformer Engine's graph.py."
+        )

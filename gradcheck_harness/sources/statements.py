@@ -1,4 +1,4 @@
-"""The statements of a graph.py, and those in which two such files differ."""
+"""Lists the statements of a graph.py, and finds those that differ between two versions."""
 
 import ast
 from collections.abc import Iterator, Sequence
@@ -12,26 +12,35 @@ _DECLARATIONS = (ast.Global, ast.Nonlocal, ast.Try)
 
 
 class Statement(NamedTuple):
-    """One that Python executes. Of a compound statement, only its head."""
+    """A statement that Python executes. For a compound statement, this is only its header."""
 
     lines: range
-    """It has run if any of these has."""
+    """The statement's line numbers. The statement counts as run if any of these lines has run."""
     code: str
-    """With the blocks around it, and without comments or layout."""
+    """A text for comparing statements: the syntax tree, and the kinds of block that enclose it.
+
+    Comments and layout do not affect the text.
+    """
     runs_at_import: bool
+    """Whether the statement lies outside every function."""
     raises: bool
+    """Whether the statement is a `raise`."""
     concerns_fp8: bool
-    """By the names in it, in the conditions and functions around it, or in what it guards."""
+    """Whether FP8 is named in the statement, an enclosing `if` or function, or the guarded body."""
 
 
 def statements(content: bytes) -> list[Statement]:
+    """Return the executable statements of a Python file, in source order."""
     return list(_within(ast.parse(content), "", True, False))
 
 
 def changed(
     base: Sequence[Statement], head: Sequence[Statement]
 ) -> tuple[list[Statement], list[Statement]]:
-    """Return the statements that went with nothing in their place, and those that are new."""
+    """Return the statements that were deleted from `base`, and those that are new in `head`.
+
+    An edited statement counts only as new.
+    """
     before, after = ([statement.code for statement in side] for side in (base, head))
     edits = SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
     removed = [s for edit, start, end, _, _ in edits if edit == "delete" for s in base[start:end]]
@@ -41,19 +50,20 @@ def changed(
 
 
 def changes_fp8(base: bytes, head: bytes) -> bool:
+    """Return whether two versions of a file differ in a statement or an argument about FP8."""
     before, after = statements(base), statements(head)
     edited = *changed(before, after)[1], *changed(after, before)[1]
-    is_named = any(statement.concerns_fp8 for statement in edited)
-    return is_named or fp8_arguments(base) != fp8_arguments(head)
+    return any(s.concerns_fp8 for s in edited) or fp8_arguments(base) != fp8_arguments(head)
 
 
 def _within(parent: ast.AST, place: str, at_import: bool, in_fp8: bool) -> Iterator[Statement]:
+    """Yield the statements nested in `parent`. `place` names the blocks that enclose `parent`."""
     at_import &= not isinstance(parent, ast.FunctionDef)
     for block in _BLOCKS:
         for node in getattr(parent, block, ()):
             is_fp8_block = in_fp8 or opens_fp8(node)
             if _is_executed(node):
-                parts = _head(node)
+                parts = _header(node)
                 spans = [n for part in parts for n in ast.walk(part) if hasattr(n, "end_lineno")]
                 first = min(getattr(n, "lineno", 1 << 30) for n in (node, *spans))
                 last = max([first, *(getattr(n, "end_lineno", 0) for n in spans)])
@@ -66,12 +76,14 @@ def _within(parent: ast.AST, place: str, at_import: bool, in_fp8: bool) -> Itera
 
 
 def _is_executed(node: ast.AST) -> bool:
+    """Return False for docstrings, bare annotations, `global`, `nonlocal` and the line `try:`."""
     is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
     is_annotation = isinstance(node, ast.AnnAssign) and node.value is None
     return not (is_text or is_annotation or isinstance(node, _DECLARATIONS))
 
 
-def _head(node: ast.AST) -> list[ast.AST]:
+def _header(node: ast.AST) -> list[ast.AST]:
+    """Return a simple statement whole, or the parts of a compound statement outside its blocks."""
     if not any(hasattr(node, block) for block in _BLOCKS):
         return [node]
     inner = [child for block in _BLOCKS for child in getattr(node, block, ())]

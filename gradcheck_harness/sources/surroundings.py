@@ -1,4 +1,9 @@
-"""The rest of the package around a graph.py, which never runs. A change there goes unchecked."""
+"""Finds changes to Transformer Engine's source files other than graph.py.
+
+Of a checkout or a wheel, only graph.py is run. A change to any other file is therefore not checked,
+and the reports say so. Throughout, `name` is a value of the `graph_source` axis, and `folder` is
+the folder that its path is relative to.
+"""
 
 import hashlib
 import re
@@ -35,54 +40,65 @@ _MISSING_MODULE = re.compile(r"No module named '([\w.]+)'")
 
 @dataclass(frozen=True)
 class _File:
+    """A source file, which is compared by its hash and can be read on demand."""
+
     blob: str
-    """Git's hash of it."""
+    """The hash that git gives the file's content."""
     read: Callable[[], bytes] = field(compare=False)
 
 
 Files = dict[str, _File]
-"""Each source file, in Python, C++ or CUDA, by its path from the root of a checkout."""
+"""Python, C++, CUDA and CMake source files, keyed by their paths from the root of a checkout."""
 
 
 def unused_changes(name: str, folder: Path) -> list[str]:
-    """Return the files beside a source of the user's that differ from the installed TE's."""
+    """Return the paths of the files, except graph.py, that differ from the installed TE's.
+
+    The list is empty unless `name` is the user's own checkout or wheel.
+    """
     return list(_unused(name, folder))
 
 
 def file_needed(name: str, folder: Path, message: str) -> str | None:
-    """Return the unused file that brings the name which an exception's message misses.
+    """Return the changed file that has the name or module which an exception reports as missing.
 
-    A misspelt name, or one that the installed TE has anywhere, stays an error of the graph.py.
+    For example, graph.py may call a function that the user's change adds to another file, which is
+    not run. Return None if no changed file has the name, or if the installed TE has the name
+    anywhere. The exception is then an error in graph.py itself.
     """
     if module := _MISSING_MODULE.search(message):
         stem = module[1].replace(".", "/")
-        starts = f"{stem}.py", f"{stem}/"
-        return next((path for path in _unused(name, folder) if path.startswith(starts)), None)
+        prefixes = f"{stem}.py", f"{stem}/"
+        return next((path for path in _unused(name, folder) if path.startswith(prefixes)), None)
     if not (missing := _MISSING_NAME.search(message)):
         return None
     word = re.compile(rf"\b{missing[1]}\b".encode())
 
-    def first_with_it(files: Files) -> str | None:
+    def first_with_word(files: Files) -> str | None:
         return next((path for path, file in files.items() if word.search(file.read())), None)
 
-    found = first_with_it(_unused(name, folder))
-    return found if found and not first_with_it(_files("installed", folder)) else None
+    found = first_with_word(_unused(name, folder))
+    return found if found and not first_with_word(_files("installed", folder)) else None
 
 
 def changes_between(base: str, head: str, folder: Path) -> list[str]:
-    """Return the source files that differ, where both sources have a package around them."""
+    """Return the paths of the files, except graph.py, that differ between two sources.
+
+    The list is empty if either source is a lone file, without a package around it.
+    """
     before, after = _files(base, folder), _files(head, folder)
     if _is_built(base) or _is_built(head):
-        before, after = _beside_a_build(before, after)
+        before, after = _comparable_with_build(before, after)
     paths = (before.keys() | after.keys()) - {GRAPH_PY} if before and after else ()
     return _nearest_first(path for path in paths if before.get(path) != after.get(path))
 
 
 def _unused(name: str, folder: Path) -> Files:
+    """Return the files whose paths `unused_changes` lists."""
     if name in ("installed", "torch") or RELEASE.fullmatch(name):
         return {}
     theirs = {path: file for path, file in _files(name, folder).items() if path != GRAPH_PY}
-    theirs, ours = _beside_a_build(theirs, _files("installed", folder) if theirs else {})
+    theirs, ours = _comparable_with_build(theirs, _files("installed", folder) if theirs else {})
     paths = _nearest_first(path for path, file in theirs.items() if ours.get(path) != file)
     return {path: theirs[path] for path in paths}
 
@@ -91,9 +107,13 @@ def _is_built(name: str) -> bool:
     return name == "installed" or bool(RELEASE.fullmatch(name)) or name.endswith(".whl")
 
 
-def _beside_a_build(left: Files, right: Files) -> tuple[Files, Files]:
-    """A built package has no C++ sources, so those of the other side get one entry for them all."""
-    if all(map(_has_compiled_sources, (left, right))):  # It is an editable install.
+def _comparable_with_build(left: Files, right: Files) -> tuple[Files, Files]:
+    """Prepare two sets of files for comparison, of which at least one is a built package.
+
+    A built package has no C++ or CUDA sources, so only Python files can be compared. If the other
+    set has such sources, the single entry `_COMPILED` stands for all of them.
+    """
+    if all(map(_has_compiled_sources, (left, right))):  # An editable install keeps its sources.
         return left, right
 
     def comparable(files: Files) -> Files:
@@ -108,10 +128,12 @@ def _has_compiled_sources(files: Files) -> bool:
 
 
 def _nearest_first(paths: Iterable[str]) -> list[str]:
+    """Sort paths so that the files nearest to graph.py come first."""
     return sorted(paths, key=lambda path: (not path.startswith(_PARTS[0]), path.count("/"), path))
 
 
 def _files(name: str, folder: Path) -> Files:
+    """Return the source files of the package around a graph.py, or none if there is no package."""
     if name == "torch":
         return {}
     if name == "installed" and (installed := installed_file()):
@@ -125,11 +147,13 @@ def _files(name: str, folder: Path) -> Files:
         entries = (line.split(maxsplit=3) for line in tree.decode(errors="replace").splitlines())
         read = partial(git, folder / checkout, "cat-file", "blob")
         return {
-            file: _File(blob, partial(read, blob)) for _, _, blob, file in entries if _counts(file)
+            file: _File(blob, partial(read, blob))
+            for _, _, blob, file in entries
+            if _is_source(file)
         }
     if path.suffix in (".whl", ".zip"):
         return _in_wheel(path)
-    # The source is the root, or a folder on the way from it to graph.py, or that file.
+    # The path names the checkout's root, graph.py itself, or a folder between the two.
     path = path.absolute()
     roots = (root for root in (path, *path.parents[:3]) if (root / GRAPH_PY).is_relative_to(path))
     return next((_in_folder(root) for root in roots if (root / GRAPH_PY).is_file()), {})
@@ -138,18 +162,18 @@ def _files(name: str, folder: Path) -> Files:
 def _in_folder(root: Path) -> Files:
     paths = (path for part in _PARTS for path in (root / part).rglob("*") if path.is_file())
     files = {path.relative_to(root).as_posix(): path for path in paths}
-    return {name: _file(path.read_bytes()) for name, path in files.items() if _counts(name)}
+    return {name: _file(path.read_bytes()) for name, path in files.items() if _is_source(name)}
 
 
 def _in_wheel(wheel: Path) -> Files:
     with zipfile.ZipFile(wheel) as archive:
-        return {name: _file(archive.read(name)) for name in archive.namelist() if _counts(name)}
+        return {name: _file(archive.read(name)) for name in archive.namelist() if _is_source(name)}
 
 
-def _counts(name: str) -> bool:
-    """A checkout also holds scripts that only build the package."""
-    builds = name.endswith("/setup.py") or "/build_tools/" in name
-    return name.startswith(_PARTS) and name.endswith(_SOURCE_FILES) and not builds
+def _is_source(name: str) -> bool:
+    """Return whether a path is a source file of the package, and not a script that builds it."""
+    is_build_script = name.endswith("/setup.py") or "/build_tools/" in name
+    return name.startswith(_PARTS) and name.endswith(_SOURCE_FILES) and not is_build_script
 
 
 def _file(content: bytes) -> _File:
