@@ -39,7 +39,7 @@ jobs:
           name: reports-cpu
           path: reports/latest
 
-  # Start this job by hand, or set the repository variable GRADCHECK_GPU=true to run it on every push.
+  # Start this job by hand, or set the repository variable GRADCHECK_GPU=true to run on every push.
   # It never runs for pull requests. The runner's python3 must have torch and Transformer Engine.
   gpu:
     if: inputs.gpu || (vars.GRADCHECK_GPU == 'true' && github.event_name == 'push')
