@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .workloads.script.library import verify_training
     from .workloads.stack.layer_spec import LayerSpec
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["LayerSpec", "Results", "UsageError", "verify", "verify_case", "verify_training"]
 
 _HOMES = {
