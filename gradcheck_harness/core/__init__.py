@@ -1,1 +1,1 @@
-"""What to check: the case, its axes, grids, config files and schedules. Imports no torch."""
+"""The data model: cases, axes, grids, configs, failures and results. Imports no torch."""

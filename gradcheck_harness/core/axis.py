@@ -1,7 +1,7 @@
-"""The declaration of an axis.
+"""The declaration of an axis, which is one setting that a case can vary.
 
-Its flag, config key, column, id part and help follow from it, as do its row in docs/axes.md, the
-values that a hunt draws and the steps by which it shrinks.
+The axis's flag, config key, report column, id part and help text all follow from its declaration.
+So do its row in docs/axes.md, the values that a hunt draws, and the values that shrinking tries.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,7 +22,10 @@ ROLE_TITLES: dict[Role, str] = {
 }
 
 Rules = Mapping[str, Callable[[Any], object]]
-"""Reasons, each with the test of a case that calls for it. `{value}` is the axis's value."""
+"""Maps each reason to a predicate that tells whether the reason applies to a case.
+
+In a `needs_gpu` reason, `{value}` stands for the axis's value.
+"""
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,9 @@ class Axis:
     replaces: Sequence[str] = ()
     """The axes whose values in a config are dropped when a flag sets this one."""
     expands: Callable[[Mapping[str, list[Any]]], list[Any]] | None = None
-    """Given a grid's values, it returns this axis's, with words such as `all` spelled out."""
+    """Returns this axis's values from a grid's values, with words such as `all` spelled out."""
     applies: Callable[[Any], bool] | None = None
-    """Whether it has any effect on a case. Where it has none, the case holds the default."""
+    """Tells whether the axis affects a case. If it does not, the case holds the default."""
     refuses: Rules = field(default_factory=dict)
     """The combinations that would misuse TE on any device."""
     needs_gpu: Rules = field(default_factory=dict)
@@ -53,8 +56,11 @@ class Axis:
     plainest: Any = None
     """The value at which shrinking ends, where that is not the default."""
     shrinks: Callable[[Any], Iterable[Any]] | None = None
-    """The simpler values to try for a case. Without it, shrinking goes straight to the simplest:
-    a value in between could slip into another defect."""
+    """Returns the simpler values to try for a case.
+
+    By default, shrinking tries only the simplest value, because a value in between could trigger a
+    different defect.
+    """
     escapes: Sequence[Any] | None = None
     """The values to try as workarounds, where they are not the kind's choices."""
 
@@ -65,7 +71,7 @@ class Axis:
 
     @property
     def is_unset_by_default(self) -> bool:
-        """Whether its default stands for no value, as an empty text or a count of 0 does."""
+        """Whether the default means "no value", as an empty string or a count of 0 does."""
         return self.default in ("", ()) or (self.default == 0 and self.kind is COUNT)
 
     def drawn_values(self) -> Sequence[Any]:
@@ -87,7 +93,7 @@ def axis(default: object, kind: Kind, role: Role, help: str, **more: Any) -> Any
 
 
 def refined(inherited: Axis, **changes: Any) -> Any:
-    """Declare a field of `Case` anew in a subclass, with other rules or another default."""
+    """Redeclare a field of `Case` in a subclass, with other rules or another default."""
     declared = replace(inherited, **changes)
     return field(default=declared.default, metadata={"axis": declared})
 

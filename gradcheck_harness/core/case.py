@@ -19,7 +19,7 @@ _Self = TypeVar("_Self", bound="Case")
 
 
 class Misfit(UsageError):
-    """Two values that do not pair, such as rank 3 and a pipeline of 2."""
+    """Two axis values are incompatible, such as rank 3 and a pipeline of 2 ranks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,15 +93,15 @@ class Case:
         return declared is not None and (declared.applies is None or declared.applies(self))
 
     def value(self, name: str) -> Any:
-        """Return its value on an axis. For another workload's axis, that is the default."""
+        """Return the case's value on an axis, or the default for another workload's axis."""
         return getattr(self, name, all_axes()[name].default)
 
     def settings(self) -> dict[str, Any]:
-        """Return every axis as tables show it: a number, a flag or text, or None if it is idle."""
+        """Return the value of every axis for reports, with None for axes that have no effect."""
         return {n: self.value(n) if self.is_affected_by(n) else None for n in all_axes()}
 
     def changed(self: _Self, change: Change) -> _Self | None:
-        """Return the case with other values, or None if they make no other case that can run."""
+        """Return the case with the change applied, or None if that is the same or cannot run."""
         values = {name: change.get(name, getattr(self, name)) for name in self.axes()}
         try:
             result = self.from_values(values)
@@ -110,7 +110,7 @@ class Case:
         return None if result == self or result.why_refused() else result
 
     def with_source(self: _Self, name: str) -> _Self:
-        """Return the case on another graph.py. It must be one that has a `source`."""
+        """Return the same case with another graph.py. The case must have a `source`."""
         change: Change = {"graph_source": name}
         return replace(self, **change)
 
@@ -130,12 +130,12 @@ class Case:
         return next(reasons, None)
 
     def id_values(self) -> dict[str, Any]:
-        """Return the values that its id spells out."""
+        """Return the values that appear in the case's id, which are those off their defaults."""
         values = {name: getattr(self, name) for name in self.axes()}
         return {name: v for name, v in values.items() if v != self.axes()[name].default}
 
     def leaps(self, first_wrong_step: int) -> Iterator[Change]:
-        """Yield the bold changes that shrinking tries first, so that its later trials are cheap."""
+        """Yield the large changes that shrinking tries first, to make its later trials cheap."""
         yield {"steps": min(self.steps, first_wrong_step)}
 
     def pass_order(self) -> tuple[float, ...] | None:
@@ -144,27 +144,27 @@ class Case:
 
     @property
     def source(self) -> str | None:
-        """The name of the graph.py that it calls, if any."""
+        """The name of the graph.py that the case calls, if any."""
         return self.value("graph_source") if self.is_affected_by("graph_source") else None
 
     @property
     def loaded_code(self) -> str:
-        """What must be found before it can run, besides torch and TE."""
+        """The name of the code, besides torch and TE, that must load before the case can run."""
         return ""
 
     @property
     def processes(self) -> int:
-        """How many processes train at once, as far as the case tells."""
+        """How many processes train at once, as far as the axes tell."""
         return 1
 
     @property
     def cost(self) -> int:
-        """A rough measure of its time, in passes of one layer."""
+        """A rough measure of the case's running time, in passes of one layer."""
         return 1
 
     @property
     def elements_per_step(self) -> int:
-        """Roughly how many numbers one step records, if the case tells."""
+        """Roughly how many tensor elements one step records, or 0 if that is unknown."""
         return 0
 
 

@@ -1,4 +1,4 @@
-"""Config files and flags, read into grids."""
+"""Reading config files and flags into grids."""
 
 import re
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 
 from .case import flag_name
 from .catalog import all_axes
-from .errors import UsageError, suggest
+from .errors import UsageError, error_prefix, suggest
 from .expectation import Expectation, Planned
 from .failure import CAUSES, plain
 from .grid import DEFAULT_GRID, Grid, Values, plan
@@ -39,36 +39,35 @@ def load_plan(config: Path | None, overrides: Mapping[str, list[Any]]) -> list[P
 
 
 def shipped_config(name: str) -> Path:
-    """A wheel has it inside the package, and a clone in configs/."""
+    """Return the path of a bundled config: inside the package in a wheel, or in configs/."""
     package = Path(__file__).parents[1]
     inside = package / f"{name}.toml"
     return inside if inside.exists() else package.parent / f"configs/{name}.toml"
 
 
 def read_flags(flags: Mapping[str, object]) -> dict[str, list[Any]]:
+    """Parse the values of axis flags into a list of values for each axis."""
     values = {}
     for name, raw in flags.items():
-        try:
+        with error_prefix(f"{flag_name(name)}: "):
             values[name] = all_axes()[name].kind.read_all(raw, Path.cwd())
-        except UsageError as error:
-            raise UsageError(f"{flag_name(name)}: {error}") from None
     return values
 
 
 def read_axes(table: Mapping[str, object], folder: Path) -> dict[str, list[Any]]:
+    """Parse a config table into a list of values for each axis. Paths are relative to `folder`."""
     values = {}
     for name, raw in _known_keys(table, tuple(all_axes())).items():
         in_parts = isinstance(raw, dict) and all_axes()[name].kind.parts
         lists = {f"{name}.{part}": raw[part] for part in raw} if in_parts else {name: raw}
         for key, listed in lists.items():
-            try:
+            with error_prefix(f"{key}: "):
                 values[key] = all_axes()[name].kind.read_all(listed, folder)
-            except UsageError as error:
-                raise UsageError(f"{key}: {error}") from None
     return values
 
 
 def read_config(path: Path) -> list[Grid]:
+    """Return the grids of a TOML config file."""
     advice = "Use lists and ranges in place of many grids."
     text = read_limited(path, MAX_CONFIG_BYTES, "config", advice)
     try:
@@ -83,7 +82,7 @@ def read_config(path: Path) -> list[Grid]:
         if key.lower() != "grid":
             fix = (
                 "Put it under a [[grid]] line."
-                if _plain(key) in all_axes()
+                if _normalized_key(key) in all_axes()
                 else suggest(key, ["grid"])
             )
             raise UsageError(f"{path}: unknown top-level key {key!r}. {fix}")
@@ -97,15 +96,14 @@ def read_config(path: Path) -> list[Grid]:
 
 
 def read_grid(table: Mapping[str, object], folder: Path, origin: str) -> Grid:
-    try:
+    """Parse one `[[grid]]` table. `origin` says where it stands, for error messages."""
+    with error_prefix(f"{origin}: "):
         keys = _known_keys(table, (*all_axes(), *_GRID_KEYS))
         expected = _expectation(keys, folder)
         coverage = _one_of(_COVERAGE, "coverage", keys.pop("coverage", "full"), folder)
         exclude, avoid = (_patterns(key, keys.pop(key, []), folder) for key in ("exclude", "avoid"))
         values = read_axes(keys, folder)
         return Grid(values, origin, expected, _STRENGTHS[coverage], exclude, avoid=avoid)
-    except UsageError as error:
-        raise UsageError(f"{origin}: {error}") from None
 
 
 def _patterns(key: str, given: object, folder: Path) -> list[Values]:
@@ -131,10 +129,8 @@ def _expectation(keys: dict[str, Any], folder: Path) -> Expectation | None:
 
 
 def _listed(kind: Kind, key: str, keys: dict[str, Any], folder: Path) -> tuple[Any, ...]:
-    try:
+    with error_prefix(f"{key}: "):
         return tuple(kind.read_all(keys.pop(key), folder)) if key in keys else ()
-    except UsageError as error:
-        raise UsageError(f"{key}: {error}") from None
 
 
 def _cause(text: str, _: Path) -> str:
@@ -143,21 +139,19 @@ def _cause(text: str, _: Path) -> str:
     return text
 
 
-def _one_of(kind: Any, key: str, raw: object, folder: Path) -> str:
-    try:
+def _one_of(kind: Kind, key: str, raw: object, folder: Path) -> str:
+    with error_prefix(f"{key}: "):
         return str(kind.read(str(raw).strip(), folder))
-    except UsageError as error:
-        raise UsageError(f"{key}: {error}") from None
 
 
-def _plain(key: str) -> str:
+def _normalized_key(key: str) -> str:
     return re.sub(r"[- ]", "_", key.strip().lstrip("-").lower())
 
 
 def _known_keys(table: Mapping[str, object], valid: tuple[str, ...]) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     for key, raw in table.items():
-        name = _plain(key)
+        name = _normalized_key(key)
         if name not in valid:
             raise UsageError(f"unknown key {key!r}. {suggest(name, valid)}")
         if name in keys:

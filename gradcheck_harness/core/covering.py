@@ -1,4 +1,4 @@
-"""Few cases in which every pair, or every triple, of axis values meets."""
+"""Covering arrays: a small set of cases that holds every pair, or triple, of axis values."""
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -39,9 +39,9 @@ def complete(
 def covering_cases(
     values: Values, strength: int, build: Build, is_avoided: Callable[[Case], bool]
 ) -> list[Case]:
-    """Return cases such that each possible combination of `strength` values is in one.
+    """Return cases that together hold each possible combination of `strength` values.
 
-    An avoided case gives way to new ones at the end, so that avoiding it changes no other.
+    Avoided cases are replaced only at the end, so that avoiding one case changes no other.
     """
     varied = [name for name, options in values.items() if len(options) > 1]
     strength = min(strength, len(varied))
@@ -79,7 +79,7 @@ def _cover(
     uncovered = dict.fromkeys(wanted)
 
     def gain(row: dict[str, Any]) -> tuple[list[_Combination], float]:
-        """Return what it newly covers, and how much that is for each of its processes."""
+        """Return the combinations that the row newly covers, and their number per process."""
         if not (case := build(row)):
             return [], 0
         covered = [c for c in met_in(row, case) if c in uncovered]

@@ -3,7 +3,8 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -24,11 +25,20 @@ class Unsupported(Exception):
 
 
 class UnsupportedMidway(Unsupported):
-    """The lack showed only during a capture, which leaves the process unfit for more."""
+    """The missing feature showed up during a capture, so the process cannot be reused."""
+
+
+@contextmanager
+def error_prefix(prefix: str) -> Iterator[None]:
+    """Put `prefix` before the message of any `UsageError` that the block raises."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{prefix}{error}") from None
 
 
 def no_space(out: Path | None = None) -> str:
-    """Return a message for a full disk: that of the reports, if it is, and else that of TMPDIR."""
+    """Return the message for a full disk. It names `out` or TMPDIR, whichever has less space."""
     temporary = Path(os.environ.get("TMPDIR") or "/tmp")
     if out and _free_bytes(out) <= _free_bytes(temporary):
         return f"No space is left for the reports in {out}. Free some, or choose another --out."

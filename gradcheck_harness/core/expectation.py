@@ -1,4 +1,4 @@
-"""A case as a run plans it: its place, and the failure that its config expects."""
+"""Planned cases, and the failures that a config expects of them."""
 
 from dataclasses import dataclass
 
@@ -7,19 +7,19 @@ from .case import Case
 
 @dataclass(frozen=True, slots=True)
 class Expectation:
-    """A failure that the config announces. With `raises`, it is an error holding that text."""
+    """A failure that the config expects. With `raises`, it is an error that holds that text."""
 
     reason: str
     raises: str = ""
     causes: tuple[str, ...] = ()
-    """If any are given, the failure has one of them."""
+    """If any are given, the failure must have one of these causes."""
     capabilities: tuple[int, ...] = ()
     """If any are given, a GPU of another major compute capability is expected to pass."""
 
 
 @dataclass(frozen=True, slots=True)
 class Planned:
-    """A case at its place in a run."""
+    """A case with its position in the run and its expected failure, if any."""
 
     case: Case
     position: int = 0

@@ -35,7 +35,7 @@ Mistake = Literal[
     "freed tensor",
     "repeated draw",
 ]
-"""The usual mistakes in a script. An earlier one can cause the signs of a later one."""
+"""The common mistakes in a script. An earlier one can cause the symptoms of a later one."""
 
 
 def _detail(default: object) -> Any:
@@ -45,59 +45,63 @@ def _detail(default: object) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Failure:
-    """Two failures are equal if the cases fail in the same way, wherever and however badly."""
+    """The base class of all failures.
+
+    Two failures are equal if they are of the same kind and cause. Their place and size do not
+    count.
+    """
 
     kind: ClassVar[str]
     is_about_graphs: ClassVar[bool] = True
 
     run: str | None = None
-    """The name of the run that went wrong, if it was only one."""
+    """The name of the run that went wrong, if only one did."""
     rank: int = _detail(0)
     place: str = _detail("")
     """The line to look at, as `FILE:LINE`, if one is known."""
 
     @property
     def cause(self) -> str:
-        """The label in reports."""
+        """The label that reports show for this failure."""
         return self.kind
 
     @property
     def concerns_graphs(self) -> bool:
-        """Whether it says anything about the graphs, so that a config may expect it."""
+        """Whether the failure says anything about the graphs, so that a config may expect it."""
         return self.is_about_graphs and self.run in (None, GRAPHED.name)
 
     def has_cause(self, cause: str) -> bool:
-        """Return whether a config's `cause` names it: by its label, its symptom or its kind."""
+        """Return whether a config's `cause` matches this failure's label, symptom or kind."""
         return plain(cause) in map(
             plain, (self.cause, getattr(self, "symptom", "") or "", self.kind)
         )
 
     def to_json(self) -> dict[str, Any]:
-        """Return it as the journal stores it."""
+        """Return the failure as the journal stores it."""
         return {"kind": self.kind, **asdict(self)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class WrongNumbers(Failure):
-    """The graphed run differs from a reference that repeats itself."""
+    """The graphed run differs from the reference, and the reference is repeatable."""
 
     kind = "wrong numbers"
     tensor_kind: TensorKind | None = None
     symptom: Symptom | None = None
     mistake: Mistake | None = None
-    """A usual mistake that accounts for the numbers. `place` is then the line that makes it."""
+    """A common mistake that explains the difference. `place` is then the line that makes it."""
     step: int = _detail(0)
     tensor: str = _detail("")
     knock_on_effects: int = _detail(0)
     only_state: bool = _detail(False)
     """Whether the gradients and the trained weights are equal throughout."""
     subject: str = _detail("")
-    """What the mistake was made with, in the script's own words."""
+    """The object that the mistake concerns, named as the script names it."""
     source_line: str = _detail("")
     other_draws: bool = _detail(False)
-    """Whether the runs had drawn different random numbers by then."""
+    """Whether the runs had drawn different random numbers by the first difference."""
     other_tracker: bool = _detail(False)
-    """Whether all that set the runs apart by then was the RNG tracker that graphs need."""
+    """Whether the runs differed until then only in the RNG tracker that graphs need."""
 
     @property
     def cause(self) -> str:
@@ -110,12 +114,15 @@ class Unstable(Failure):
 
     kind, is_about_graphs = "unstable", False
     step: int = _detail(0)
-    """0 if they differ before the first step."""
+    """The first step that differs, or 0 if the runs differ before the first step."""
     tensor: str = _detail("")
     tensor_kind: TensorKind | None = field(default=None, compare=False)
     first_drift: float | None = _detail(None)
     largest_drift: float | None = _detail(None)
-    """The largest relative errors in that step and in all measured ones, if they are finite."""
+    """The largest relative error in all measured steps, if it is finite.
+
+    `first_drift` is the same for the first step that differs.
+    """
     unseeded_lines: str = _detail("")
 
 
@@ -126,19 +133,19 @@ class NoReference(Failure):
     kind, is_about_graphs = "no reference", False
     step: int = _detail(0)
     not_finite: str = _detail("")
-    """The first such tensor. It is empty if the gradients are all zero."""
+    """The first tensor that is not finite. Empty if the fault is that all gradients are zero."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class NoReplay(Failure):
-    """The graphed run, or a part of it, used no graph that matters."""
+    """The graphed run, or a part of it, replayed no graph that affects the results."""
 
     kind = "no replay"
     part: str = _detail("")
     eager_calls: int = _detail(0)
     """How often that part ran without a graph."""
     unrelated_site: str = _detail("")
-    """Where graphs were captured that were replayed, but affect nothing."""
+    """The line that captured graphs which were replayed but affect nothing."""
     gpu_queries: str = _detail("")
     """The lines that call `torch.cuda.is_available()`, if graphs are emulated."""
 
@@ -149,7 +156,7 @@ class FreedMemory(Failure):
 
     kind = "freed memory"
     size: int | None = _detail(None)
-    """In bytes."""
+    """The tensor's size in bytes."""
     tensor: str = _detail("")
     used_at: str = _detail("")
 
@@ -160,7 +167,7 @@ class Exceptional(Failure):
 
     kind = "raised"
     exception: str = ""
-    """The name of its class."""
+    """The name of the exception's class."""
     message: str = _detail("")
 
     @property
@@ -190,7 +197,7 @@ class Unusable(Failure):
 
     kind, is_about_graphs = "usage", False
     message: str = _detail("")
-    """It names the cause and the fix."""
+    """The complete message, which names the cause and the fix."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,7 +206,7 @@ class NoStep(Failure):
 
     kind, is_about_graphs = "no step", False
     reference_steps: int = _detail(0)
-    """How many the first run took, if this is a later one."""
+    """How many steps the first run took, if the failing run is a later one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,7 +216,7 @@ class OtherStart(Failure):
     kind, is_about_graphs = "other start", False
     tensor: str = _detail("")
     resumed_after: int = _detail(0)
-    """The step of the first run from whose weights a later one starts, if it does."""
+    """If a later run starts from the first run's weights: the step that produced them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,7 +237,7 @@ class OtherTraining(Failure):
     tensor: str = _detail("")
     step: int = _detail(0)
     optimizer_settings: str = _detail("")
-    """Those that differ, each with both of its values."""
+    """The optimizer settings that differ, each with its value in both runs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,7 +255,7 @@ class Crash(Failure):
 
     kind = "crash"
     exit_code: int | None = _detail(None)
-    """It is negative for a signal, and None if it is not known."""
+    """Negative for a signal, and None if it is not known."""
 
 
 _BY_KIND = {kind.kind: kind for kind in Failure.__subclasses__()}
@@ -266,7 +273,7 @@ _IN_FORMAT_2 = {
     "tensor": "not_finite part",
     "subject": "optimizer_settings",
 }
-"""Format 2 has the same few fields for all kinds. These are the fields that each stands for."""
+"""Maps each generic field of journal format 2 to the named fields that it stands for."""
 
 
 def plain(cause: str) -> str:
@@ -283,7 +290,7 @@ def failure_from_json(data: dict[str, Any]) -> Failure:
 
 
 def failure_from_cause(cause: str) -> Failure | None:
-    """Return the failure with this label, for a stored report that holds no more than that."""
+    """Return the failure with this label, for a stored report that holds only the label."""
     tensor_kind, _, symptom = cause.partition(" ")
     if not cause or cause in _BY_KIND:
         return _BY_KIND[cause]() if cause else None

@@ -12,7 +12,7 @@ from .axis import Axis, axis_in
 from .case import Case, Misfit, flag_name
 from .catalog import all_axes
 from .covering import covering_cases
-from .errors import UsageError
+from .errors import UsageError, error_prefix
 from .expectation import Expectation, Planned
 from .ids import case_id, id_values
 from .limits import MAX_CASES, MAX_COMBINATIONS
@@ -23,11 +23,11 @@ Values = Mapping[str, list[Any]]
 
 @dataclass(frozen=True)
 class Grid:
-    """Lists of values by axis. Its cases are their product, or a covering choice from it."""
+    """Lists of values by axis. The cases are their product, or a covering subset of it."""
 
     values: Values
     origin: str = ""
-    """Where it was written, for messages."""
+    """Where the grid was written, for error messages."""
     expected: Expectation | None = None
     strength: int | None = None
     """2 for pairwise coverage, 3 for three-way, None for the full product."""
@@ -35,7 +35,7 @@ class Grid:
     flags: tuple[str, ...] = ()
     """The axes whose values came from overrides."""
     avoid: Sequence[Values] = ()
-    """Left out as `exclude` is, but only once the other cases are chosen."""
+    """Patterns that are left out like `exclude`, but only after the other cases are chosen."""
 
     def overridden(self, overrides: Values) -> "Grid":
         """Return the grid with the values of some flags in place of its own."""
@@ -53,7 +53,7 @@ def case_grid(text: str) -> Grid:
 
 
 def plan(grids: Sequence[Grid]) -> list[Planned]:
-    """Return the cases of all grids, each once, or say why there are none or too many."""
+    """Return the distinct cases of all grids. Raise `UsageError` if there are none or too many."""
     sizes = [_size(grid) for grid in grids]
     if sum(sizes) > MAX_CASES:
         largest = grids[sizes.index(max(sizes))]
@@ -62,11 +62,11 @@ def plan(grids: Sequence[Grid]) -> list[Planned]:
             'Use fewer values, or coverage = "pairwise".'
         )
     planned: dict[Case, Planned] = {}
-    # Flags cut across all grids, and may well suit only some. So they are judged over all.
+    # A flag applies to every grid but may suit only some, so its values are checked over all grids.
     of_flags = _Pairing()
     for grid in grids:
         pairing = of_flags if grid.flags else _Pairing()
-        try:
+        with error_prefix(_prefix(grid)):
             cases = _cases(grid, pairing)
             if not grid.flags:
                 pairing.check(grid.values, bool(cases))
@@ -82,16 +82,14 @@ def plan(grids: Sequence[Grid]) -> list[Planned]:
                 if (earlier.expected is None) != (grid.expected is None):
                     raise UsageError(
                         f"{case_id(case)} is expected to fail in one grid and to pass in another. "
-                        "Remove it from one, or drop the flag that makes the two alike."
+                        "Remove it from one, or drop the flag that makes both grids contain it."
                     )
-        except UsageError as error:
-            raise UsageError(f"{_prefix(grid)}{error}") from None
     of_flags.check({name for grid in grids for name in grid.flags}, bool(planned))
     return list(planned.values())
 
 
 def ignored_values(planned: Sequence[Planned]) -> list[str]:
-    """Return a line for each axis whose typed value changed nothing in some grid."""
+    """Return a warning for each axis whose given value had no effect in some grid."""
     counts = Counter(name for item in planned for name in dict.fromkeys(item.ignored))
     return [
         f"{flag_name(name)} has no effect on {'these' if count == len(planned) else count} "
@@ -101,7 +99,7 @@ def ignored_values(planned: Sequence[Planned]) -> list[str]:
 
 
 class _Pairing:
-    """Which values have made a case, and what stopped the others."""
+    """Tracks which values have made a valid case, and why the others have not."""
 
     def __init__(self) -> None:
         self._paired: set[tuple[str, Any]] = set()
@@ -118,7 +116,7 @@ class _Pairing:
         return case
 
     def check(self, axes: Container[str], any_case: bool) -> None:
-        """Refuse a value of these axes that paired with nothing: it would go unchecked."""
+        """Raise if a value of these axes is in no valid case, since it would go unchecked."""
         for (name, value), obstacle in self._obstacles.items():
             if (name, value) not in self._paired and (name in axes or not any_case):
                 raise UsageError(obstacle)
@@ -158,7 +156,10 @@ def _size(grid: Grid) -> int:
 
 
 def _has_any(case: Case, key: str, options: list[Any]) -> bool:
-    """A list of settings has an option if it has each of that option's parts."""
+    """Return whether the case's value is among the options.
+
+    A value that is a list of settings matches an option if it holds all of that option's settings.
+    """
     value, parts = case.value(axis_in(key)), _axis_of(key).kind.parts
     if parts is None or not value:
         return value in options

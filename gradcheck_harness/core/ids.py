@@ -10,7 +10,7 @@ from typing import Any
 
 from .case import COUNTS, Case
 from .catalog import WORKLOADS, all_axes
-from .errors import UsageError, suggest
+from .errors import UsageError, error_prefix, suggest
 from .redaction import redact, remember_command
 from .rules import make_case
 from .values import LAYERS
@@ -20,7 +20,7 @@ _NEEDS_ESCAPE = re.compile(rf"[^A-Za-z0-9_.:/-]|{_NEXT_PART}|:(?=:)")
 
 
 def case_id(case: Case) -> str:
-    """Return a case's id. If the case has no counts, the name of its workload stands for them."""
+    """Return a case's id. A case without counts starts with the name of its workload instead."""
     values, head = case.id_values(), case.workload
     in_head: tuple[str, ...] = ("workload",)
     if case.is_affected_by(COUNTS[0]):
@@ -55,14 +55,12 @@ def id_values(text: str) -> dict[str, Any]:
         if name not in all_axes():
             raise UsageError(f"case {text}: unknown axis {name!r}. {suggest(name, all_axes())}")
         texts[name] = re.sub(r"(\+[0-9A-F]{2})+", _unescape, value)
-    try:
+    with error_prefix(f"case {text}: "):
         values = {
             name: all_axes()[name].kind.read(value, Path.cwd()) for name, value in texts.items()
         }
         make_case(values)
-        return values
-    except UsageError as error:
-        raise UsageError(f"case {text}: {error}") from None
+    return values
 
 
 def _escape(match: re.Match[str]) -> str:

@@ -8,19 +8,19 @@ from .failure import Failure
 
 
 class KnownDefect(NamedTuple):
-    """A defect that the docs describe. A failure is given its name only if the controls hold."""
+    """A documented defect. A failure is attributed to it only if all its controls pass."""
 
     name: str
     workaround: str
     fails_as: type[Failure] | tuple[type[Failure], ...]
     could_be: Callable[[Any, Any], object]
-    """Whether a case's settings and its failure fit the defect."""
+    """Tells whether a case's settings and its failure fit the defect."""
     controls: Sequence[Change | Callable[[Any], Change]]
     """With each of these changes, the case must pass."""
     fixed_in: str = ""
     """The release of TE that fixes it, on which the case must pass too."""
     seen_in: str = ""
-    """A release that has it, if the newest does not. A user's graph.py must fail as that does."""
+    """A release with the defect, if the newest has none. A user's graph.py must fail like it."""
 
     @property
     def sentence(self) -> str:

@@ -1,4 +1,4 @@
-"""What a case that is a program needs of its caller, beyond its axes."""
+"""The settings, besides its axes, with which a case's processes are started."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,12 +6,14 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Launch:
+    """What the controller tells a trainer that starts processes of its own."""
+
     environment: dict[str, str]
-    """The caller's own. A worker's has one thread and one GPU."""
+    """The caller's environment. A worker's own is limited to one thread and one GPU."""
     gpus: tuple[str, ...]
-    """Each as `CUDA_VISIBLE_DEVICES` names it."""
+    """The GPUs to use, each as `CUDA_VISIBLE_DEVICES` names it."""
     timeout: float
-    """The seconds that it may go without an optimizer step."""
+    """How many seconds a run may go without an optimizer step."""
     logs: Path | None = None
     """The folder for each run's output."""
     function: bytes | None = None
@@ -19,8 +21,8 @@ class Launch:
     in_place: bool = False
     """Whether the runs may change the user's real files."""
     brief: bool = False
-    """Whether it is enough to know that the runs differ, which takes two and not four."""
+    """Whether it is enough to know that the runs differ, which takes two runs instead of four."""
     imported_with: tuple[str, ...] = ()
-    """The variables that the worker has from the first jobs, and not from the caller."""
+    """The variables that the fork server set before its imports, and that are not the caller's."""
     has_room_for_both: bool = False
-    """Whether cores and memory are idle, so that the eager and the graphed run may be at once."""
+    """Whether enough cores and memory are idle to run the reference and the graphs at once."""

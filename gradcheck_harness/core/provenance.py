@@ -7,13 +7,15 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 COMMAND = ContextVar("command", default="")
-"""What the user typed, where `sys.argv` is not that."""
+"""The command that the user typed, for callers whose `sys.argv` does not hold it."""
 
 
 def command() -> str:
+    """Return the command line that started this run."""
     program, *arguments = sys.argv or [""]
     return COMMAND.get() or shlex.join([Path(program).name or "python", *arguments])
 
 
 def now() -> str:
+    """Return the current time in UTC, in ISO 8601 format."""
     return datetime.now(timezone.utc).isoformat(timespec="seconds")

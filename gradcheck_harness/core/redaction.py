@@ -119,7 +119,7 @@ def _redacted_entry(name: object, value: object) -> object:
 
 
 def _named_secrets(text: str, in_command: bool = False) -> Iterator[tuple[int, int]]:
-    """Yield where each secret that its surroundings give away starts and ends."""
+    """Yield the start and end of each secret that a name or a URL around it identifies."""
     if not _HINT.search(text):
         return
     for pattern in (_URL_PASSWORD, _URL_TOKEN, _FLAG_AND_VALUE, _SETTING):

@@ -10,34 +10,37 @@ class Run:
     """The part that one training run plays in a trial."""
 
     name: str
-    """It stands in messages, in a failure's cause and in the names of logs."""
+    """The run's name in messages, in a failure's cause and in the names of log files."""
     graphs: bool = False
     is_repeat: bool = False
-    """Whether it repeats the reference, to show that the reference agrees with itself."""
+    """Whether the run repeats the reference, to show that the reference is repeatable."""
 
 
 GRAPHED = Run("graphed", graphs=True)
 
 
 class Reference:
-    """What a graphed run is compared with. This one is the same case with its graphs turned off."""
+    """What a graphed run is compared with. By default, that is the same case without graphs."""
 
     name = "eager"
 
     @property
     def run(self) -> Run:
-        """Its first run."""
+        """The first run of the reference."""
         return Run(self.name)
 
     @property
     def repeat(self) -> Run:
-        """The run that is made after a difference."""
+        """The second run of the reference, which is made only after a difference is found."""
         return Run(f"second {self.name}", is_repeat=True)
 
     def applies_to(self, case: Case) -> bool:
-        """Return whether it can be the reference of this case."""
+        """Return whether this reference can be used for the case."""
         return True
 
     def case_for(self, case: Case) -> Case:
-        """Return the case that its runs train. Cases that get the same one may share those runs."""
+        """Return the case that the reference trains.
+
+        Cases that map to one case may share its runs.
+        """
         return case

@@ -15,9 +15,9 @@ from .gaps import Gap, distinct, gaps_from_json
 
 FORMAT_VERSION = 3
 AT_END = "@end"
-"""It follows the name of a tensor as it stands when a program ends."""
+"""The suffix of a tensor's name for its value when a program ends."""
 LOGGED = "logged at "
-"""It precedes the file and line, in the name of what a line of a script reads back."""
+"""The prefix, before `FILE:LINE`, of the name of a value that a script reads to the host."""
 
 Status = Literal["pass", "fail", "unstable", "error", "skipped", "xfail", "xpass"]
 TensorStatus = Literal["ok", "mismatch", "nan", "missing"]
@@ -27,6 +27,8 @@ TROUBLE: tuple[Status, ...] = ("fail", "xpass", "error", "unstable")
 
 
 class ExitCode(IntEnum):
+    """The exit status of a `gradcheck` command."""
+
     VERIFIED = 0
     FAILED = 1
     """A case is `fail` or `xpass`."""
@@ -37,6 +39,7 @@ class ExitCode(IntEnum):
 
 
 def exit_code(statuses: Iterable[Status], complete: bool) -> ExitCode:
+    """Return the exit status for a run's case statuses. `complete` means that every case ran."""
     seen = set(statuses)
     if seen & {"fail", "xpass"}:
         return ExitCode.FAILED
@@ -63,7 +66,7 @@ class TensorRow(NamedTuple):
 
 
 class Compared(NamedTuple):
-    """One tensor of a case."""
+    """A tensor that was compared, with the range of steps in which it was."""
 
     name: str
     kind: TensorKind
@@ -74,6 +77,8 @@ class Compared(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CaseResult:
+    """The verdict on one case, with the evidence for it."""
+
     case: str
     status: Status
     reason: str = ""
@@ -81,14 +86,17 @@ class CaseResult:
     settings: dict[str, Any] = field(default_factory=dict)
     failure: Failure | None = None
     tensors: list[Compared] = field(default_factory=list)
-    """In the order in which they arose."""
+    """The compared tensors, in the order in which the run produced them."""
     differences: list[TensorRow] = field(default_factory=list)
     """The rows that are not exactly equal. All other rows follow from `tensors`."""
     listed_steps: list[int] = field(default_factory=list)
-    """The steps that have rows, if not all do. Every step was compared."""
+    """The steps that have rows, or empty if all do. Unlisted steps were compared too."""
     ranks: int = 1
     replays: dict[str, int] | None = None
-    """By layer and direction. None if the graphed run did not end, and in format 1."""
+    """The number of replays by layer and direction.
+
+    None if the graphed run did not finish, and in format 1.
+    """
     capability: int | None = None
     """The GPU's major compute capability."""
     traceback: str = ""
@@ -111,16 +119,17 @@ class CaseResult:
 
     @property
     def cause(self) -> str:
+        """The label of the failure, or an empty string if there is none."""
         return self.failure.cause if self.failure else ""
 
     @property
     def cell(self) -> tuple[Any, ...] | None:
-        """Its place in a report's table: its chunks, microbatches and layers, if it has them."""
+        """The chunks, microbatches and layers, if any, that place the case in a report's table."""
         counts = tuple(self.settings.get(name) for name in COUNTS)
         return None if None in counts else counts
 
     def spoils_like(self, other: "CaseResult") -> bool:
-        """Return whether the same tensors go wrong at the first step with any."""
+        """Return whether both results have the same wrong tensors in their first wrong step."""
 
         def first(wrong: list[TensorRow]) -> set[tuple[int, str, str, int]]:
             return {(*row[:3], row.rank) for row in wrong if row.step == wrong[0].step}
@@ -135,6 +144,7 @@ class CaseResult:
 
     @property
     def row_count(self) -> int:
+        """The number of rows that `rows` yields."""
         steps = self.steps
         return sum(
             bisect_right(steps, tensor.last_step) - bisect_left(steps, tensor.first_step)
@@ -142,6 +152,7 @@ class CaseResult:
         )
 
     def rows(self) -> Iterator[TensorRow]:
+        """Yield a row for each compared tensor in each listed step, equal ones included."""
         different = {(row.step, row.tensor, row.kind, row.rank): row for row in self.differences}
         for step in self.steps:
             for name, kind, last_step, rank, first_step in self.tensors:
@@ -151,10 +162,14 @@ class CaseResult:
 
     @property
     def wrong(self) -> list[TensorRow]:
+        """The rows whose difference is not within the tolerance."""
         return [row for row in self.differences if row.status != "ok"]
 
     def worst_parameters(self, most: int) -> list[TensorRow]:
-        """Return the worst gradients of the first step with any: later steps only follow."""
+        """Return up to `most` of the worst parameter rows of the first step that has any.
+
+        Later steps are left out, because their errors follow from that step's.
+        """
         rows = [row for row in self.wrong if row.kind in ("param_grad", "weight")] or self.wrong
         first = [row for row in rows if (row.step, row.kind) == (rows[0].step, rows[0].kind)]
         return sorted(first, key=self._prominence, reverse=True)[:most]
@@ -164,7 +179,7 @@ class CaseResult:
         return self.failure is None or row.rank == self.failure.rank, measured, severity(row)
 
     def placed(self, planned: Planned) -> "CaseResult":
-        """Return the result at its place in the run, judged against what the config expects."""
+        """Return the result with its position in the run, and the config's expectation applied."""
         result, expected = replace(self, position=planned.position), planned.expected
         if expected is None:
             return result
@@ -194,12 +209,14 @@ class CaseResult:
         return self.status == ("error" if expected.raises else "fail")
 
     def to_json(self) -> dict[str, Any]:
+        """Return the result as the journal stores it."""
         data = {field.name: getattr(self, field.name) for field in fields(self)}
         failure = self.failure and self.failure.to_json()
         return data | {"failure": failure, "gaps": list(map(asdict, self.gaps))}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "CaseResult":
+        """Read a result from a journal of this format or an earlier one."""
         if data["status"] not in WORST_FIRST or not data["settings"].keys() >= set(COUNTS):
             raise ValueError(f"the status or settings of {data['case']} are not valid")
         if "failure" in data:
@@ -218,18 +235,19 @@ class CaseResult:
 
 @cache
 def _default_settings() -> dict[str, Any]:
-    """Return the values of the axes that a stored result lacks, because they came later."""
+    """Return the defaults for axes that were added after a stored result was written."""
     settings: dict[str, Any] = load_workload(DEFAULT_WORKLOAD).case_type().settings()
     return settings
 
 
 def severity(row: TensorRow) -> float:
+    """Return a row's relative error for sorting. An unmeasured error counts as infinite."""
     return float("inf") if row.rel_error is None else row.rel_error
 
 
 @dataclass(frozen=True)
 class RunInfo:
-    """What ran, and where. It is `run.json` and the head of the journal."""
+    """What ran, and where. It is stored as `run.json` and as the first line of the journal."""
 
     engine: str
     device: str
@@ -241,7 +259,7 @@ class RunInfo:
     """The variables that change what TE computes."""
     planned: int = 0
     grid: str = ""
-    """A digest of the whole grid, by which shards are known to belong together."""
+    """A digest of the whole grid, which shows whether shards belong together."""
     shards: list[str] = field(default_factory=list)
     """The shards that these results cover, such as `1/3`; none for a whole grid."""
     settings: dict[str, Any] = field(default_factory=dict)
@@ -253,12 +271,15 @@ class RunInfo:
     unchecked: list[str] = field(default_factory=list)
     """For each source of a graph.py, a sentence on the changed files beside it."""
     unchecked_flags: dict[str, str] = field(default_factory=dict)
-    """Those of a user's job that the fitted one goes without, and why."""
+    """The flags of a user's job that the scaled-down job drops, each with the reason."""
     not_checked: list[Gap] = field(default_factory=list)
     """The gaps that follow neither from the two fields above nor from a result."""
     file_protection: str = ""
     attempted_writes: dict[str, str] = field(default_factory=dict)
-    """As in a result. The two are set here when reports are read back without their journal."""
+    """As in `CaseResult`.
+
+    This field and `file_protection` are set only when reports are read back without their journal.
+    """
     remarks: list[str] = field(default_factory=list)
     strict: bool = False
     format_version: int = FORMAT_VERSION
@@ -273,6 +294,7 @@ class RunInfo:
         )
 
     def to_json(self) -> dict[str, Any]:
+        """Return the run's description as `run.json` stores it."""
         return vars(self) | {"not_checked": list(map(asdict, self.not_checked))}
 
     @classmethod
@@ -285,7 +307,7 @@ class RunInfo:
         return cls(**known)
 
     def differences(self, other: "RunInfo") -> list[str]:
-        """Name whatever makes results of the two runs unfit to stand side by side."""
+        """Return the differences in set-up that make the results of two runs incomparable."""
         found = [
             f"{name} ({getattr(self, name)} and {getattr(other, name)})"
             for name in ("engine", "device")
@@ -306,7 +328,7 @@ class RunInfo:
         return found
 
     def joined(self, other: "RunInfo") -> "RunInfo":
-        """Return this run, also naming the devices and files of another part of it."""
+        """Return this run's description merged with that of another part of the same run."""
         devices = {*self.device.split(" and "), *other.device.split(" and ")}
         return replace(
             self,
@@ -323,15 +345,18 @@ class RunInfo:
         )
 
     def planning(self, cases: Iterable[str]) -> "RunInfo":
+        """Return a copy whose planned cases are these ids."""
         ids = list(dict.fromkeys(cases))
         return replace(self, cases=ids, planned=len(ids))
 
     @property
     def provenance(self) -> str:
+        """A sentence that says when the run started, and by which command."""
         return f"Started {self.started}" + (f" by: {self.command}" if self.command else "")
 
     @property
     def engine_note(self) -> str:
+        """A note that says which engine ran, and what that engine can check."""
         if not self.graph_sources:  # only scripts
             if self.engine == "cuda":
                 return f"CUDA engine: real graphs on {self.device}."

@@ -11,7 +11,7 @@ from .workload import workload_named
 
 
 def make_case(values: Mapping[str, Any]) -> Case:
-    """Return the canonical case for parsed values. Axes that are left out follow from the rest."""
+    """Return the canonical case for parsed values. Missing axes are defaulted or inferred."""
     given = _with_parts_joined(values)
     owned = [
         (workload, name, declared.ownership)

@@ -1,4 +1,4 @@
-"""The kinds of value that axes take, read as people type them."""
+"""The types of axis values, and how each is parsed from what people type."""
 
 import os
 import re
@@ -15,7 +15,7 @@ RELEASE = re.compile(r"\d+\.\d+\.\d+(\.post\d+|rc\d+)?")
 
 @dataclass(frozen=True)
 class Kind:
-    """How one value is read from text and written back. Paths are read against a folder."""
+    """How one value is parsed from text and written back. Paths are relative to a given folder."""
 
     read: Callable[[str, Path], Any]
     write: Callable[[Any], str] = str
@@ -23,11 +23,11 @@ class Kind:
     has_ranges: bool = False
     separator: str | None = "[,;]"
     parts: Callable[[str], tuple[str, ...]] | None = None
-    """For a value that is a list of settings, which `NAME.part` keys of a grid may add up to."""
+    """Splits a value that is a list of settings. A grid may build one from `NAME.part` keys."""
     holds_secrets: bool = False
-    """Whether a value is a command or a list of flags, in which a secret may stand."""
+    """Whether a value is a command or a list of flags, which may contain a secret."""
     from_python: Callable[[Any], object] = lambda given: given
-    """It turns an object that stands for one value, such as a function, into that value's text."""
+    """Converts an object that stands for one value, such as a function, into that value's text."""
 
     def read_all(self, raw: object, folder: Path) -> list[Any]:
         """Read one value, a list, or text such as `1, 2, 4` or `1-4`, without repeats."""
@@ -132,7 +132,7 @@ def _layers(text: str, folder: Path) -> tuple[int, ...]:
 
 
 def read_path(text: str, folder: Path) -> str:
-    """Return the path from the working directory if it lies there: ids then suit any checkout."""
+    """Return a path, made relative if it is in the working directory so that ids are portable."""
     if "\0" in text:
         raise UsageError(f"{text!r} is not a path.")
     path = Path(os.path.abspath(folder / os.path.expanduser(text)))  # noqa: PTH100, PTH111

@@ -14,7 +14,7 @@ ROUNDING_DRIFT = 0.01
 
 
 class Wording:
-    """A kind of failure is described by the method that is named after it."""
+    """Turns failures into sentences. Each kind of failure has a method named after the kind."""
 
     def sentence(self, failure: Failure, result: CaseResult) -> str:
         """Return the reason of a result with this failure."""
@@ -53,7 +53,9 @@ class Wording:
             else "That is more than rounding, so look for an unseeded generator or for state "
             "outside the module before you try --tolerance."
         )
-        size = "beyond measure" if drift is None else f"by up to {drift:.2g}"
+        size = (
+            "by an amount that could not be measured" if drift is None else f"by up to {drift:.2g}"
+        )
         name = tensor_name(failure.tensor, failure.tensor_kind, failure.rank, result.ranks)
         return (
             "The layer is not repeatable, so the graphs are not to blame: two eager runs differ "
@@ -64,7 +66,7 @@ class Wording:
         """Say what is wrong with the eager run."""
         name = on_rank(failure.not_finite, failure.rank, result.ranks)
         why = (
-            f"the eager run itself is not finite, from {name}"
+            f"the eager run itself is not finite, starting with {name}"
             if failure.not_finite
             else "every eager gradient is zero or None, or the update was skipped,"
         )
@@ -78,13 +80,13 @@ class Wording:
         return f"This case proves nothing: {what}, so eager was compared with eager."
 
     def other_steps(self, failure: kinds.OtherSteps, result: CaseResult) -> str:
-        """Give both counts."""
+        """Say how many steps each run took."""
         return (
             f"{on_rank('The training', failure.rank, result.ranks)} took "
             f"{counted(failure.reference_steps, 'optimizer step')} eagerly and "
-            f"{failure.graphed_steps} with graphs, and those that both took are equal. Give both "
-            "the same length, as with --steps. A capture runs nothing, so its batch needs a "
-            "replay too."
+            f"{failure.graphed_steps} with graphs, and the steps that both runs took are equal. "
+            "Give both runs the same length, as with --steps. A capture does not execute its "
+            "step, so the batch that was captured must also be replayed."
         )
 
     def freed_memory(self, failure: kinds.FreedMemory, result: CaseResult) -> str:
@@ -113,11 +115,11 @@ class Wording:
         """Name what the CPU engine lacks."""
         return (
             f"The CPU engine cannot emulate {failure.feature}{at(failure.place)}. That is a gap in "
-            "gradcheck-harness, and no fault of the code under test: run this case on a GPU."
+            "gradcheck-harness, not a fault in the code under test: run this case on a GPU."
         )
 
     def usage(self, failure: kinds.Unusable, result: CaseResult) -> str:
-        """Return the message, which is whole already."""
+        """Return the failure's own message, which is already complete."""
         return failure.message
 
     def time_out(self, failure: kinds.TimeOut, result: CaseResult) -> str:
@@ -130,7 +132,7 @@ class Wording:
         """Say how the process ended."""
         code, place = failure.exit_code, at(failure.place)
         if code is None:
-            return f"{who} died without a word{place}, as by a signal."
+            return f"{who} died{place} with no error message, perhaps from a signal."
         if code >= 0:
             return f"{who} exited with status {code}{place}."
         memory = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
@@ -175,11 +177,11 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
 
 
 def rerun_flags(info: RunInfo) -> str:
-    """Return the flags of a command that repeats a case, without replacing the reports in hand."""
+    """Return the flags for rerunning a case without overwriting the current reports."""
     run = zlib.crc32(info.provenance.encode(errors="replace"))
     return f"--out reports/rerun-{run:08x} --device {info.engine}"
 
 
 def verify_command(info: RunInfo) -> str:
-    """Return the start of a command that a case's id completes."""
+    """Return a `gradcheck verify` command that lacks only a case's id at its end."""
     return f"gradcheck verify {rerun_flags(info)} --case "

@@ -21,9 +21,9 @@ class Workload:
 
     case_type: ClassVar[type[Case]]
     trainer: ClassVar[str]
-    """Its `judge.trainer.Trainer`, as `module:class`. Only workers import that module."""
+    """The workload's `judge.trainer.Trainer`, as `module:class`. Only workers import it."""
     investigation: ClassVar[str] = "gradcheck_harness.search.investigation:Investigation"
-    """The class that shrinks its failing cases and writes them up, as `module:class`."""
+    """The class that shrinks failing cases and writes them up, as `module:class`."""
     references: ClassVar[Sequence[Reference]] = (Reference(),)
     """A case is compared with the first of these that applies to it."""
     wording: ClassVar[Wording] = Wording()
@@ -34,7 +34,7 @@ class Workload:
     """How many cases run at once unless the user says. None means as many as the machine allows."""
 
     def commands(self) -> Mapping[str, Callable[..., None]]:
-        """Return its own subcommands of `gradcheck`, by name."""
+        """Return the workload's own subcommands of `gradcheck`, by name."""
         return {}
 
     def reference(self, case: Case) -> Reference:
@@ -58,7 +58,7 @@ class Workload:
         return verify_command(info) + shlex.quote(result.case)
 
     def fails_alike(self, one: CaseResult, other: CaseResult) -> bool:
-        """Return whether two cases fail in the same way, as a search must keep them doing."""
+        """Return whether two cases fail in the same way. Shrinking must preserve this."""
         return one.failure == other.failure
 
     def shows_same_defect(self, one: CaseResult, other: CaseResult) -> bool:
@@ -67,7 +67,7 @@ class Workload:
 
 
 def workload_named(name: object) -> Workload:
-    """Return a workload. The default stands in for one that only a later release has."""
+    """Return a workload by name. An unknown name, as from a later release, gives the default."""
     workload: Workload = load_workload(name if name in WORKLOADS else DEFAULT_WORKLOAD)
     return workload
 

@@ -20,27 +20,36 @@ POISON = 0xFF
 
 
 class StrayWrite(NamedTuple):
-    """A graph's write to a freed tensor, with its bytes and the line that freed it, if known."""
+    """A graph's write to a freed tensor, with its size and the line that freed it, if known."""
 
     size: int | None = None
     place: str = ""
     tensor: str = ""
     used_at: str = ""
-    """For a script: what it calls the tensor, and the captured line that uses it."""
+    """For a script: the captured line that uses the tensor.
+
+    `tensor` is the script's name for it.
+    """
 
 
 class MemoryWatch:
-    """Looks for graphs that use freed memory. This one leaves that to their replay."""
+    """Detects graphs that use freed memory. This base class leaves that to the graphs' replay."""
 
     def capturing(self) -> AbstractContextManager[None]:
+        """Return a context manager to wrap around the capture."""
         return nullcontext()
 
     def stray_write(self) -> StrayWrite | None:
-        """Call once, after training."""
+        """Return a graph's write to freed memory, if there was one.
+
+        Call this once, after training.
+        """
         return None
 
 
 class Engine(ABC):
+    """A device on which graphs are captured and replayed: a real GPU, or the CPU emulation."""
+
     device: torch.device
 
     @abstractmethod
@@ -57,10 +66,13 @@ class Engine(ABC):
 
     @abstractmethod
     def forget_tracker(self) -> None:
-        """TE keeps the states of the latest RNG tracker for the whole process."""
+        """Clear the states of the latest RNG tracker, which TE keeps for the whole process."""
 
     def running_own_code(self, seed: int) -> AbstractContextManager[list[str]]:
-        """Surround a run of the user's code. The list gathers what the engine cannot know of it."""
+        """Return a context for running the user's code.
+
+        It yields notes on what cannot be emulated.
+        """
         return nullcontext([])
 
     def capability(self) -> int | None:

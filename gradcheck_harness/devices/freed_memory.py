@@ -1,6 +1,6 @@
-"""Showing that a real graph uses freed memory, which otherwise stays intact or not by luck.
+"""Detecting a real graph's use of freed memory, which otherwise shows only by luck.
 
-All memory that is free outside the graphs' pool is claimed and filled with ones, which is NaN in
+All free memory outside the graphs' pool is allocated and filled with 0xFF bytes, which are NaN in
 every floating type. A graph that reads it gives wrong numbers, and one that writes leaves a mark.
 """
 
@@ -23,6 +23,8 @@ _LARGEST_SMALL_BLOCK = 1 << 20
 
 
 class CudaMemoryWatch(MemoryWatch):
+    """Poisons the GPU's free memory after a capture, and later looks for writes to it."""
+
     def __init__(self, trace_frees: bool) -> None:
         self._trace_frees = trace_frees
         self._claimed: list[Tensor] = []
@@ -88,6 +90,7 @@ def claim_free_memory() -> list[Tensor]:
 
 
 def poison(claimed: list[Tensor]) -> None:
+    """Fill the claimed tensors with the poison byte."""
     # In two launches, on the stream that replays: a launch and a wait per block cost 5% of a case.
     if claimed:
         torch._foreach_zero_(claimed)
@@ -106,7 +109,7 @@ def requests_that_fill(segments: Sequence[dict[str, Any]]) -> list[tuple[int, in
 
 
 def find_write(addresses: Sequence[int], frees: Sequence[dict[str, Any]]) -> StrayWrite:
-    """Return the first tensor to be freed of those that lay at the addresses, if on record."""
+    """Describe the earliest freed tensor that held one of the addresses, if its free was traced."""
     for free in frees:
         if any(0 <= address - free["addr"] < free["size"] for address in addresses):
             places = [

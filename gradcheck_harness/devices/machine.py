@@ -26,6 +26,8 @@ _INSTALL = "pip install --no-build-isolation 'transformer-engine[pytorch]{}'"
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU, as `nvidia-smi` reports it."""
+
     id: str
     """What `CUDA_VISIBLE_DEVICES` must hold to show this GPU alone."""
     name: str
@@ -33,7 +35,7 @@ class Gpu:
 
 
 def visible_gpus() -> list[Gpu]:
-    """Ask the driver, not torch: a CPU build of torch must not hide a GPU."""
+    """Return the visible GPUs. This asks the driver, since a CPU build of torch would see none."""
     query = [
         "nvidia-smi",
         "--query-gpu=index,uuid,name,memory.free",
@@ -51,7 +53,8 @@ def visible_gpus() -> list[Gpu]:
     reordered = (
         len({row[2] for row in rows}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
     )
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(row[reordered] for row in rows))
+    every = ",".join(uuid if reordered else index for index, uuid, *_ in rows)
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES", every)
     if reordered and any(token.strip().isdigit() for token in chosen.split(",")):
         chosen = _uuids_by_cuda() or chosen
     gpus = []
@@ -67,7 +70,10 @@ def visible_gpus() -> list[Gpu]:
 
 
 def _uuids_by_cuda() -> str:
-    """Return the GPUs that CUDA shows, in its order. A process that has asked cannot fork."""
+    """Return the UUIDs of the visible GPUs in CUDA's order.
+
+    A subprocess asks, because a process that has initialised CUDA cannot fork workers.
+    """
     code = (
         "from torch.cuda import device_count, get_device_properties as about\n"
         "print(','.join(f'GPU-{about(index).uuid}' for index in range(device_count())))"
@@ -77,6 +83,7 @@ def _uuids_by_cuda() -> str:
 
 
 def usable_cores() -> int:
+    """Return how many cores this process may use, given its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -86,6 +93,7 @@ def usable_cores() -> int:
 
 
 def installed_version(distribution: str) -> str | None:
+    """Return the version of an installed distribution, or None if it is not installed."""
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
@@ -93,10 +101,12 @@ def installed_version(distribution: str) -> str | None:
 
 
 def te_parts() -> dict[str, str]:
+    """Return the version of each installed distribution of Transformer Engine."""
     return {part: version for part in TE_PARTS if (version := installed_version(part))}
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of the harness, Python and the libraries, for reports."""
     megatron = installed_version("megatron-core")
     return {
         "gradcheck_harness": __version__,

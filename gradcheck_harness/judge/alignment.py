@@ -1,4 +1,4 @@
-"""Whether two runs are the same training at all, so that graphs can be blamed for a difference."""
+"""Checks that two runs are the same training, so that a difference can be blamed on graphs."""
 
 from itertools import zip_longest
 
@@ -12,7 +12,7 @@ from .compare import Difference
 
 
 def _weights(run: Recording, step: int, role: Role) -> dict[tuple[str, int], Digest | None]:
-    """Return the digests before the step's update with `start`, and after it with `value`."""
+    """Return the weights' digests: before the update for role `start`, after it for `value`."""
     digests = run.digests(step).items()
     return {(k.name, k.rank): d for k, d in digests if k.kind == "weight" and k.role == role}
 
@@ -82,7 +82,7 @@ def other_training(reference: Recording, graphed: Recording, first: Difference) 
 
 
 def streams_differ(reference: Recording, graphed: Recording, first: Difference) -> bool:
-    """Return whether the runs had drawn other random numbers by the first difference."""
+    """Return whether the runs had drawn different random numbers by the first difference."""
     steps = _latest_step(first)
     return any(
         ours.random_states[:steps] != theirs.random_states[:steps]
@@ -91,9 +91,10 @@ def streams_differ(reference: Recording, graphed: Recording, first: Difference) 
 
 
 def repeated_draw(reference: Recording, graphed: Recording) -> str:
-    """Return the site of a graph after whose replay only the graphed run sets the generator back.
+    """Return the capture site of a graph whose replays repeat their random numbers, if any.
 
-    Both runs must have been seeded anew at each step.
+    That happens when only the graphed run resets the generator after a replay. Both runs must have
+    been reseeded at each step.
     """
     for ours, theirs in zip(reference.remarks, graphed.remarks, strict=False):
         for step, site in theirs.rewound_draws.items():

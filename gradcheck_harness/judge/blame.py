@@ -1,4 +1,4 @@
-"""Which rank of a program went wrong first, and which usual mistake accounts for it."""
+"""Finding the rank that went wrong first, and the common mistake that explains it."""
 
 import math
 from collections.abc import Sequence
@@ -17,16 +17,17 @@ _STEPS_TO_SHOW = 2  # a stale copy of the weights is right until their next upda
 
 
 def first_rank(
-    eager: Recording, graphed: Recording, wrong: Sequence[TensorRow]
+    reference: Recording, graphed: Recording, wrong: Sequence[TensorRow]
 ) -> tuple[int, set[int]]:
-    """Return the rank to blame, and those whose own gradients were right.
+    """Return the rank to blame, and the ranks whose own gradients were right.
 
-    Ranks that average their gradients are all wrong at once, so this looks at what each put in.
+    Ranks that average their gradients all go wrong at once, so this compares each rank's
+    contribution from before the averaging.
     """
     step = wrong[0].step
     ranks = list(dict.fromkeys(row.rank for row in wrong if row.step == step))
     theirs, errors = graphed.whole(step), dict[int, float]()
-    for key, shares in eager.whole(step).items():
+    for key, shares in reference.whole(step).items():
         if key.role == "shares" and shares is not None and (others := theirs.get(key)) is not None:
             gap = (wide(shares.sum(0)) - wide(others.sum(0))).norm().nan_to_num(math.inf)
             errors[key.rank] = max(errors.get(key.rank, 0.0), float(gap))
@@ -35,7 +36,10 @@ def first_rank(
     suspects = [rank for rank in ranks if rank not in right] or ranks
 
     def weight_of_evidence(rank: int) -> tuple[bool, int]:
-        """A wrong backward spoils every layer before its own."""
+        """Prefer a rank with a suspected mistake, and then the deepest wrong layer.
+
+        A wrong backward pass also spoils the gradients of every earlier layer.
+        """
         own = (row for row in wrong if (row.step, row.rank, row.kind) == (step, rank, "param_grad"))
         depth = max((graphed.remarks[rank].depths.get(row.tensor, 0) for row in own), default=0)
         return bool(_timely(graphed, rank, (step, step))), depth
@@ -44,14 +48,11 @@ def first_rank(
     return blamed, right - {blamed}
 
 
-def as_knock_on(row: TensorRow, blamed: int) -> TensorRow:
-    return row._replace(diagnosis=f"knock-on: only rank {blamed}'s own gradients were wrong")
-
-
 def with_mistake(failure: WrongNumbers, graphed: Recording, steps: tuple[int, int]) -> WrongNumbers:
-    """Name a mistake whose sign first showed just as the numbers parted.
+    """Return the failure with a mistake whose sign first appeared as the runs diverged, if any.
 
-    `steps` are the first to differ and the first to be wrong, which a tolerance sets apart.
+    `steps` holds the first step that differs and the first that is wrong. These are two different
+    steps only under a tolerance.
     """
     remarks, timely = graphed.remarks[failure.rank], _timely(graphed, failure.rank, steps)
     fitting = [s for s in timely if _can_cause(s, failure, remarks)]
@@ -71,6 +72,7 @@ def with_mistake(failure: WrongNumbers, graphed: Recording, steps: tuple[int, in
 
 
 def _timely(graphed: Recording, rank: int, steps: tuple[int, int]) -> list[Suspicion]:
+    """Return the rank's suspicions that arose at the right time to explain the difference."""
     suspicions = graphed.remarks[rank].suspicions
     return [s for s in suspicions if steps[0] - _STEPS_TO_SHOW <= s.step <= steps[1]]
 

@@ -21,7 +21,7 @@ from .trial import Trial
 def check(trainer: Trainer[Any], case: Case, assignment: Assignment) -> tuple[CaseResult, bool]:
     """Return the case's result, and whether this process is now unfit for another case.
 
-    That is so once a run has raised, because TE then leaves its classes patched.
+    A process is unfit once a run has raised, because TE then leaves its classes patched.
     """
     started, device = time.perf_counter(), trainer.engine.device.type
     result = CaseResult(case_id(case), "pass", settings=settings_as_run(case, device))
@@ -48,9 +48,10 @@ def check(trainer: Trainer[Any], case: Case, assignment: Assignment) -> tuple[Ca
 
 
 def _after(raised: Raised, result: CaseResult, case: Case) -> CaseResult:
-    """Return the result of a run that failed.
+    """Return the result of a case in which a run failed.
 
-    A graph.py is not at fault if it misses a name that another file of its own package adds.
+    The case is skipped if its graph.py needs a name that another file of the same TE source adds,
+    because that other file did not run.
     """
     message = raised.failure.message if isinstance(raised.failure, Exceptional) else ""
     if case.source and (file := file_needed(case.source, Path(), message)):

@@ -15,7 +15,10 @@ from ..record.recording import Recording
 
 _MAY_BE_INFINITE = ("state", "weight")  # on purpose, as an additive mask is
 _SAME_FORM_ONLY = ("optimizer", "copy", "loose", "replaced", "logged")
-"""Another shape or type makes these another thing, such as a line that is run more often."""
+"""Roles that are compared only if shape and dtype match in both runs.
+
+A mismatch means that the tensors are different things, as when a logging line runs more often.
+"""
 OF_THE_UPDATE = "the error is that of its update"
 
 
@@ -26,14 +29,14 @@ class Difference(NamedTuple):
     row: TensorRow
 
 
-def suspects(eager: Recording, other: Recording, step: int) -> dict[Key, TensorRow]:
-    """Return a row, without sizes, for each tensor whose digests do not show it to be equal."""
-    ours, theirs, rows = eager.digests(step), other.digests(step), {}
+def suspects(reference: Recording, other: Recording, step: int) -> dict[Key, TensorRow]:
+    """Return a row, with no error sizes, for each tensor that the digests do not prove equal."""
+    ours, theirs, rows = reference.digests(step), other.digests(step), {}
     later = {key[:3]: digest for key, digest in theirs.items() if key.role == "later"}
     for key in (key for key in ours | theirs if key.role not in ("later", "start")):
         expected, actual = ours.get(key), theirs.get(key)
         if key.role in PAIRED_ROLES:
-            is_judged = key.role != "replaced" and key.stem not in eager.ignored
+            is_judged = key.role != "replaced" and key.stem not in reference.ignored
             if is_judged and pair_differs(key, expected, actual):
                 rows[key] = _unmeasured(step, key, missing=False, bad=False)
             continue
@@ -54,7 +57,11 @@ def is_pair(key: Key, expected: Digest | None, actual: Digest | None) -> bool:
 
 
 def pair_differs(key: Key, expected: Digest | None, actual: Digest | None) -> bool:
-    """Such state may hold NaN as a mark. Where both runs do, `pairing.gaps` reports it."""
+    """Return whether a tensor of a paired role differs between the runs.
+
+    Such state may use NaN as a marker, so NaN in both runs is no difference. `pairing.gaps` reports
+    it as a gap instead.
+    """
     is_same = expected and actual and expected[:2] == actual[:2]
     return is_pair(key, expected, actual) and not is_same
 
@@ -80,15 +87,16 @@ def _unmeasured(step: int, key: Key, missing: bool, bad: bool) -> TensorRow:
     return row._replace(status="missing" if missing else "nan" if bad else "mismatch")
 
 
-def why_worthless(eager: Recording) -> NoReference | None:
+def why_worthless(reference: Recording) -> NoReference | None:
     """Return why agreement with this run would prove nothing, or None."""
-    idle = (step for step in eager.steps or [1] if not has_gradient(eager, step))
-    return first_not_finite(eager) or next((NoReference(step=s) for s in idle), None)
+    idle = (step for step in reference.steps or [1] if not has_gradient(reference, step))
+    return first_not_finite(reference) or next((NoReference(step=s) for s in idle), None)
 
 
-def first_not_finite(eager: Recording) -> NoReference | None:
-    for step in eager.steps:
-        for key, digest in eager.digests(step).items():
+def first_not_finite(reference: Recording) -> NoReference | None:
+    """Return a failure for the reference's first tensor that is wrongly non-finite, or None."""
+    for step in reference.steps:
+        for key, digest in reference.digests(step).items():
             if digest and key.role != "later" and _is_bad(key, digest.peak):
                 return NoReference(step=step, rank=key.rank, not_finite=key.name)
     return None
@@ -105,33 +113,36 @@ def has_gradient(run: Recording, step: int) -> bool:
 
 
 def differences(
-    eager: Recording, other: Recording, step: int, tolerance: float
+    reference: Recording, other: Recording, step: int, tolerance: float
 ) -> list[Difference]:
-    """Measure the step's suspects. One stays wrong if the tensors at hand do not show it so:
-    they may come from a second run, which need not go wrong in the same way."""
-    if not (rows := suspects(eager, other, step)):
+    """Measure the error of each tensor whose digests differ in this step.
+
+    A tensor stays wrong even if its full values are equal. Those values may come from a second run,
+    which need not go wrong in the same way.
+    """
+    if not (rows := suspects(reference, other, step)):
         return []
-    ours, theirs = eager.whole(step), other.whole(step)
+    ours, theirs = reference.whole(step), other.whole(step)
     for key in rows:
         expected, later = ours.get(key), key._replace(role="later")
         if key.role in PAIRED_ROLES and (expected is None or theirs.get(key) is None):
             continue
         row = compare(step, key, expected, theirs.get(key), tolerance)
         if row and row.status == "ok" and (key.kind == "weight" or key.role == "copy"):
-            row = _with_update(row, key, eager, other, tolerance)
+            row = _with_update(row, key, reference, other, tolerance)
         if later in theirs and (row is None or row.status == "ok"):
             row = compare(step, key, expected, theirs[later], tolerance) or row
         rows[key] = row or rows[key]
-    rows = _without_idle_starts(rows, eager.digests(step)) if step == 1 else rows
+    rows = _without_idle_starts(rows, reference.digests(step)) if step == 1 else rows
     return [Difference(key, row) for key, row in rows.items()]
 
 
 def _with_update(
-    row: TensorRow, key: Key, eager: Recording, other: Recording, tolerance: float
+    row: TensorRow, key: Key, reference: Recording, other: Recording, tolerance: float
 ) -> TensorRow:
-    """Hold a weight's update to the tolerance too, since it is far smaller than the weight."""
-    updates = [_update(run, row.step, key) for run in (eager, other)]
-    weight = eager.whole(row.step)[key]
+    """Apply the tolerance to a weight's update too, since that is far smaller than the weight."""
+    updates = [_update(run, row.step, key) for run in (reference, other)]
+    weight = reference.whole(row.step)[key]
     if updates[0] is None or updates[1] is None or weight is None:
         return row
     # Each run rounds its sum of weight and update to the weight's type.
@@ -145,7 +156,7 @@ def _with_update(
 
 
 def _update(run: Recording, step: int, key: Key) -> Tensor | None:
-    """Return how the step changed a tensor, if its value before the step is at hand."""
+    """Return how the step changed a tensor, if its value before the step was kept."""
     before = run.whole(step).get(key._replace(role="start"))
     before = run.whole(step - 1).get(key) if before is None else before
     after = run.whole(step).get(key)
@@ -154,21 +165,25 @@ def _update(run: Recording, step: int, key: Key) -> Tensor | None:
     return wide(after) - wide(before)
 
 
-def _without_idle_starts(rows: dict[Key, TensorRow], eager: Container[Key]) -> dict[Key, TensorRow]:
-    """Drop state that differs before the first step to no effect, or that eager makes lazily."""
+def _without_idle_starts(
+    rows: dict[Key, TensorRow], reference: Container[Key]
+) -> dict[Key, TensorRow]:
+    """Drop initial state whose difference has no effect, or that the reference creates lazily."""
     felt = any(
         row.status != "ok"
         and key.kind in ("output", "state")
         and key.role in ("value", "attribute")
         for key, row in rows.items()
     )
-    return {k: row for k, row in rows.items() if k.role != "initial" or (felt and k in eager)}
+    return {k: row for k, row in rows.items() if k.role != "initial" or (felt and k in reference)}
 
 
-def wrong_tensors(eager: Recording, other: Recording, tolerance: float) -> Iterator[Difference]:
+def wrong_tensors(reference: Recording, other: Recording, tolerance: float) -> Iterator[Difference]:
     """Yield what is wrong in the steps that both runs took, measured where tensors were kept."""
-    for step in min(eager.steps, other.steps, key=len):
-        yield from (d for d in differences(eager, other, step, tolerance) if d.row.status != "ok")
+    for step in min(reference.steps, other.steps, key=len):
+        yield from (
+            d for d in differences(reference, other, step, tolerance) if d.row.status != "ok"
+        )
 
 
 def compare(
@@ -213,11 +228,12 @@ def compare(
 
 
 def same_form(left: Tensor, right: Tensor) -> bool:
+    """Return whether two tensors have the same shape and dtype."""
     return left.shape == right.shape and left.dtype == right.dtype
 
 
 def wide(tensor: Tensor) -> Tensor:
-    """Return the values as one row of float64."""
+    """Return the values as a flat float64 tensor."""
     real = torch.view_as_real(tensor) if tensor.is_complex() else unpacked(tensor)
     return real.double().flatten()
 

@@ -1,4 +1,4 @@
-"""Saying what went wrong with each tensor, and with the case, from the numbers alone."""
+"""Diagnosing each wrong tensor, and the case as a whole, from the numbers alone."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,19 +22,23 @@ _TRAINED = ("param_grad", "weight")
 
 
 class Diagnosis(NamedTuple):
+    """What is wrong with one tensor: a symptom's label, and a description for the report."""
+
     symptom: Symptom
     text: str
 
 
 class Evidence(NamedTuple):
-    eager: Recording
+    """The recordings and settings from which a diagnosis is made."""
+
+    reference: Recording
     graphed: Recording
     asked: Recording
-    """The second eager run, which was asked for shares."""
+    """The second run of the reference, which recorded each microbatch's share of the gradients."""
     overwritten: Callable[[int], Recording]
-    """Runs graphed again up to a step, and asks for overwrites."""
+    """Reruns the graphs up to a given step, and records which gradients get overwritten."""
     eps: float | None
-    """The unit of rounding, or None for that of each tensor's type."""
+    """The relative size of one rounding, or None to use that of each tensor's dtype."""
 
 
 _OVERWRITTEN = Diagnosis("overwritten", OVERWRITTEN)
@@ -46,8 +50,11 @@ _ERRATIC = Diagnosis("erratic", "wrong in one graphed run and right in the next,
 def diagnose(
     rows: Sequence[tuple[Key, TensorRow]], evidence: Evidence
 ) -> tuple[WrongNumbers, list[TensorRow]]:
-    """Return the failure, and the rows with their diagnoses. They come in order of making."""
-    reader = _Reader(evidence)
+    """Return the failure, and the rows with their diagnoses.
+
+    `rows` must be in the order in which the run produced the tensors.
+    """
+    explainer = _Explainer(evidence)
     wrong = [(key, row) for key, row in rows if row.status != "ok"]
     first = wrong[0][1]
     diverged = next((row.step for _, row in wrong if row.kind in _TRAINED), wrong[-1][1].step)
@@ -79,9 +86,9 @@ def diagnose(
             elif since < row.step and key.role != "logged":
                 diagnoses[row] = Diagnosis("knock-on", f"knock-on: it was wrong at step {since}")
             else:
-                diagnoses[row] = reader.explain(key, row, None)
+                diagnoses[row] = explainer.explain(key, row, None)
             continue
-        diagnoses[row] = reader.explain(key, row, upstream.get((row.step, row.rank)))
+        diagnoses[row] = explainer.explain(key, row, upstream.get((row.step, row.rank)))
         feeds_others = row.kind in ("output", "input_grad") or key.role == "initial"
         if feeds_others and diagnoses[row] != _OVERWRITTEN:
             upstream.setdefault((row.step, row.rank), row)
@@ -113,13 +120,15 @@ def diagnose(
     ]
 
 
-class _Reader:
+class _Explainer:
+    """Explains one wrong tensor at a time, by testing known kinds of error against its values."""
+
     def __init__(self, evidence: Evidence) -> None:
-        self._eager, self._graphed, self._asked = evidence[:3]
+        self._reference, self._graphed, self._asked = evidence[:3]
         self._overwritten, self._given_eps = cache(evidence.overwritten), evidence.eps
 
     def explain(self, key: Key, row: TensorRow, upstream: TensorRow | None) -> Diagnosis:
-        expected = self._eager.whole(row.step).get(key)
+        expected = self._reference.whole(row.step).get(key)
         graphed = self._graphed.whole(row.step)
         actual = graphed.get(key)
         if row.status == "missing":
@@ -212,16 +221,16 @@ class _Reader:
         return [] if shares is None else list(map(wide, shares))
 
     def _previous(self, key: Key, step: int, length: int) -> list[tuple[str, Tensor]]:
-        value = self._eager.whole(step - 1).get(key)
+        value = self._reference.whole(step - 1).get(key)
         return [] if value is None or len(wide(value)) != length else [(key.name, wide(value))]
 
     def _peers(self, key: Key, step: int, length: int) -> list[tuple[str, Tensor]]:
         """Return this step's other tensors of the same kind and size; gradients by microbatch."""
         peers = [
             (other.name, part)
-            for other, value in self._eager.whole(step).items()
+            for other, value in self._reference.whole(step).items()
             if other[1:] == key[1:] and other != key and key.kind != "state"
-            if value is not None and value.numel() * (1 + value.is_complex()) == length
+            if value is not None and value.numel() * (2 if value.is_complex() else 1) == length
             for part in self._shares(other, step) or [wide(value)]
         ]
         return peers if len(peers) <= _MOST_PARTS else []
@@ -234,7 +243,7 @@ def _told_apart(left: float, right: float) -> tuple[str, str]:
 
 
 def _digits(factor: float) -> int:
-    """Return enough to tell the factor from 1, or from -1."""
+    """Return enough significant digits to tell the factor from 1 or -1."""
     return max(4, 2 - math.floor(math.log10(abs(abs(factor) - 1) or 1)))
 
 

@@ -1,4 +1,4 @@
-"""Explaining a wrong tensor as a whole-number mix of known ones."""
+"""Explaining a wrong tensor as a multiple, or an integer combination, of known tensors."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ _MOST_REPEATS = 1000
 def whole_mix(
     actual: Tensor, expected: Tensor, parts: Sequence[Tensor], eps: float
 ) -> list[int] | None:
-    """Return how often each part is in `actual`, if that leaves only rounding unexplained."""
+    """Return integer weights with which the parts sum to `actual`, up to rounding, or None."""
     if len(actual) < len(parts) + 3:
         return None  # so few numbers would fit anything
     picked = _coordinates(len(actual))
@@ -29,6 +29,7 @@ def whole_mix(
 
 
 def constant_factor(actual: Tensor, expected: Tensor, eps: float) -> float | None:
+    """Return the factor that turns `expected` into `actual`, up to rounding, or None."""
     if len(actual) < 4 or not expected.any():
         return None
     factor = float(actual @ expected / (expected @ expected))

@@ -1,4 +1,4 @@
-"""The steps of a long case that get rows in its report. Every step is compared all the same."""
+"""Choosing the steps of a long case that get rows in its report. All steps are still compared."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -9,15 +9,16 @@ from ..core.results import TensorRow, severity
 from ..record.recording import Recording
 from .compare import suspects
 
-_STEPS_AFTER = 8  # the first wrong one, to which a long program is run again
+_STEPS_AFTER = 8  # how far past the first wrong step a long program is rerun
 
 
 def listed_steps(steps: range, rows: Iterable[TensorRow]) -> list[int]:
-    """Choose from the rows of all steps, which pass by once and need not have sizes.
+    """Return the steps to list. `rows` is read once, and its rows need no error sizes.
 
-    Listed are the first and last step; the first to differ, to be wrong, to have a wrong gradient
-    and to turn non-finite, each with the step before; the two with the largest errors; and steps
-    at doubling distances from the first wrong one, which show how the error grows.
+    The list holds the first and the last step, and the two with the largest errors. It also holds
+    the first step to differ, to be wrong, to have a wrong gradient and to turn non-finite, each
+    with the step before. Steps at doubling distances from the first wrong one show how the error
+    grows.
     """
     if len(steps) <= MAX_LISTED_STEPS:
         return list(steps)
@@ -42,26 +43,30 @@ def listed_steps(steps: range, rows: Iterable[TensorRow]) -> list[int]:
 
 
 def measured_part(
-    eager: Recording, graphed: Recording, listed: list[int], first: int
+    reference: Recording, graphed: Recording, listed: list[int], first: int
 ) -> tuple[list[int], list[int], set[tuple[str, TensorKind, int]] | None]:
-    """Choose what a program is run again for, which must be soon over and fit in memory.
+    """Choose what the rerun of a program measures, so that it ends soon and fits in memory.
 
-    Return the steps to measure, the steps to list, and the tensors to keep unless all fit.
+    Return the steps to measure, the steps to list, and the tensors to keep (None if all fit).
     """
     sizes = {
         key[:3]: digest.form[0].itemsize * digest.form[1].numel() if digest else 0
-        for key, digest in eager.digests(first).items()
+        for key, digest in reference.digests(first).items()
     }
     steps = [step for step in listed if step <= max(MAX_LISTED_STEPS, first + _STEPS_AFTER)]
     keys = None
     if sum(sizes.values()) * len(steps) > MEASURED_BYTES:
         steps = [step for step in (first - 1, first) if step]
         room, keys = MEASURED_BYTES // len(steps), set()
-        for key in dict.fromkeys([*(key[:3] for key in suspects(eager, graphed, first)), *sizes]):
+        for key in dict.fromkeys(
+            [*(key[:3] for key in suspects(reference, graphed, first)), *sizes]
+        ):
             if sizes.get(key, 0) <= room:
                 room -= sizes.get(key, 0)
                 keys.add(key)
     # A step that is equal, or that turns non-finite, has rows that need no sizes.
     later = [step for step in listed if step > steps[-1]]
-    bad = (s for s in later if any(r.status == "nan" for r in suspects(eager, graphed, s).values()))
+    bad = (
+        s for s in later if any(r.status == "nan" for r in suspects(reference, graphed, s).values())
+    )
     return steps, sorted({*(s for s in listed if s < first), *steps, *islice(bad, 1)}), keys

@@ -25,71 +25,73 @@ _READ_ELSEWHERE = Gap(
 )
 _REPLACED = Gap(
     "replaced tensors",
-    "The runs differ in {}, where the script puts new tensors. That is harmless if they are "
+    "The runs differ in {}, where the script assigns new tensors. That is harmless if they are "
     "scratch values. If they matter, change them in place or log them, to get a verdict.",
 )
 
 
-def used_by_one_run(eager: Recording, graphed: Recording) -> set[str]:
+def used_by_one_run(reference: Recording, graphed: Recording) -> set[str]:
     """Return the names of the tensors outside modules that only one run works with.
 
-    One that the eager run never changes is a constant, or a graph's static buffer. A variable that
-    only the eager run fills is the input that such a buffer stands in for.
+    A tensor that the reference never changes is a constant, or a graph's static buffer. A variable
+    that only the reference fills is the input that such a buffer replaces.
     """
     names = set()
-    for key in eager.spans():
+    for key in reference.spans():
         is_variable = key.role == "loose" and not {".", "["} & set(key.stem)
-        if key.role in _OUTSIDE_MODULES and key.stem not in eager.changed:
+        if key.role in _OUTSIDE_MODULES and key.stem not in reference.changed:
             names.add(key.stem)
         if is_variable and key.stem not in graphed.changed:
             names.add(key.stem)
     return names
 
 
-def unrepeatable(eager: Recording, again: Recording, tolerance: float) -> set[str]:
-    """Return the names of the state and the logged values that differ between two eager runs."""
-    wrong = compare.wrong_tensors(eager, again, tolerance)
+def unrepeatable(reference: Recording, again: Recording, tolerance: float) -> set[str]:
+    """Return the names of the state and logged values that differ between two reference runs."""
+    wrong = compare.wrong_tensors(reference, again, tolerance)
     return {key.stem for key, _ in wrong if key.role in PAIRED_ROLES - {"final"}}
 
 
 def unrepeatable_gaps(names: Collection[str]) -> list[Gap]:
-    """Return the gap for the tensors that were left out because two eager runs differ in them."""
+    """Return the gap for tensors that were left out because two reference runs differ in them."""
     return [_filled(_UNREPEATABLE, sorted(names))] if names else []
 
 
-def gaps(eager: Recording, graphed: Recording, tolerance: float) -> list[Gap]:
-    """Return a gap for each other reason why something that training produces has no verdict."""
+def gaps(reference: Recording, graphed: Recording, tolerance: float) -> list[Gap]:
+    """Return the gaps for state and logged values that got no verdict, unrepeatable ones aside."""
     names: dict[Gap, dict[str, None]] = {}
-    for key, gap in (*_of_one_run(eager, graphed), *_by_step(eager, graphed, tolerance)):
+    for key, gap in (*_of_one_run(reference, graphed), *_by_step(reference, graphed, tolerance)):
         names.setdefault(gap, {})[key.stem] = None
     return [_filled(gap, found) for gap, found in names.items()]
 
 
-def _of_one_run(eager: Recording, graphed: Recording) -> Iterator[tuple[Key, Gap]]:
+def _of_one_run(reference: Recording, graphed: Recording) -> Iterator[tuple[Key, Gap]]:
     """Yield the tensors that change in one run, and that the other run lacks or leaves alone."""
-    ours, theirs = ({(key.stem, key.rank) for key in run.spans()} for run in (eager, graphed))
-    of_one_run = used_by_one_run(eager, graphed)
-    for name, run, of_other in ("eager", eager, theirs), ("graphed", graphed, ours):
+    ours, theirs = ({(key.stem, key.rank) for key in run.spans()} for run in (reference, graphed))
+    of_one_run = used_by_one_run(reference, graphed)
+    for name, run, of_other in ("eager", reference, theirs), ("graphed", graphed, ours):
         for key in run.spans():
             if key.role not in PAIRED_ROLES - {"logged", "replaced"} or key.stem not in run.changed:
                 continue
             if (key.stem, key.rank) not in of_other:
                 if key.role != "loose":
                     yield key, _unpaired(f"Only the {name} run has {{}}.")
-            elif key.stem in of_one_run and (key.role == "copy" or run is eager):
+            elif key.stem in of_one_run and (key.role == "copy" or run is reference):
                 yield key, _unpaired(f"Only the {name} run changes {{}}.")
 
 
-def _by_step(eager: Recording, graphed: Recording, tolerance: float) -> Iterator[tuple[Key, Gap]]:
+def _by_step(
+    reference: Recording, graphed: Recording, tolerance: float
+) -> Iterator[tuple[Key, Gap]]:
     """Yield the graphed run's tensors that got no verdict in some step."""
     for step in graphed.steps:
-        expected = eager.digests(step)
+        expected = reference.digests(step)
         for key, actual in graphed.digests(step).items():
-            if key.role not in PAIRED_ROLES or key.role == "loose" or key.stem in eager.ignored:
+            if key.role not in PAIRED_ROLES or key.role == "loose" or key.stem in reference.ignored:
                 continue
             if key.role == "replaced":
                 differs = compare.pair_differs(key, expected.get(key), actual)
-                if differs and not _is_close(key, step, eager, graphed, tolerance):
+                if differs and not _is_close(key, step, reference, graphed, tolerance):
                     yield key, _REPLACED
             elif actual and compare.is_pair(key, expected.get(key), actual):
                 if math.isnan(actual.peak):
@@ -100,23 +102,25 @@ def _by_step(eager: Recording, graphed: Recording, tolerance: float) -> Iterator
                 yield key, _unpaired("The runs keep {} in different shapes or types.")
 
 
-def _is_close(key: Key, step: int, eager: Recording, graphed: Recording, tolerance: float) -> bool:
-    tensors = eager.whole(step).get(key), graphed.whole(step).get(key)
+def _is_close(
+    key: Key, step: int, reference: Recording, graphed: Recording, tolerance: float
+) -> bool:
+    tensors = reference.whole(step).get(key), graphed.whole(step).get(key)
     row = compare.compare(step, key, *tensors, tolerance)
     return row is not None and row.status == "ok"
 
 
 def _unpaired(text: str) -> Gap:
-    return Gap("unpaired values", f"{text} There was nothing to compare that with.")
+    return Gap("unpaired values", f"{text} It was therefore not compared.")
 
 
-def _is_missed(key: Key, step: int, graphed: Recording, eager_reads_it: bool) -> bool:
+def _is_missed(key: Key, step: int, graphed: Recording, reference_reads_it: bool) -> bool:
     """Return whether a value that was not compared may have come from a graph.
 
     In the step of the first capture, a warm-up runs the script's lines more often.
     """
     remarks = graphed.remarks[key.rank]
-    is_warm_up = eager_reads_it and step == remarks.first_capture < len(graphed.steps)
+    is_warm_up = reference_reads_it and step == remarks.first_capture < len(graphed.steps)
     return step >= remarks.read_after_replay.get(key.name, math.inf) and not is_warm_up
 
 

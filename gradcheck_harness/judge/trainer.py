@@ -1,4 +1,4 @@
-"""The seam between what trains and what judges."""
+"""The interface through which the judge trains a workload's cases."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
@@ -17,7 +17,7 @@ from . import compare
 from .compare import Difference
 
 Progress = Callable[[Run, int], None]
-"""It is called with 0 as each run starts, and then from time to time with the run's step."""
+"""Called with 0 as each run starts, and then from time to time with the run's current step."""
 CaseT = TypeVar("CaseT", bound=Case)
 
 
@@ -32,14 +32,14 @@ class Assignment:
 
 
 class Trainer(ABC, Generic[CaseT]):
-    """The part of a workload that runs in a worker. A worker has one for all its cases.
+    """The part of a workload that runs in a worker. A worker uses one for all its cases.
 
-    Only `record` must be written. The defaults of the rest suit runs that are cheap and that
-    repeat themselves, and `process.command.trainer` has those for runs of someone else's program.
+    A subclass must implement only `record`. The other methods' defaults suit runs that are cheap
+    and repeatable. `process.command.trainer` overrides them for runs of a user's program.
     """
 
     questions: ClassVar[frozenset[Question]] = frozenset()
-    """Those that its runs can answer."""
+    """The questions that this trainer's runs can answer."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -67,7 +67,7 @@ class Trainer(ABC, Generic[CaseT]):
         return result
 
     def first_request(self, case: CaseT) -> Request:
-        """Return what the first two runs keep. Digests cannot apply a tolerance."""
+        """Return what the first two runs keep. A tolerance needs full tensors, not only digests."""
         return Request(range(1, case.steps + 1) if case.tolerance else range(0))
 
     def plan_repeat(
@@ -116,11 +116,14 @@ class Trainer(ABC, Generic[CaseT]):
         return False
 
     def fingerprint(self, case: CaseT) -> str:
-        """Find the case's `loaded_code`, and return its SHA-256 if it is the user's."""
+        """Load the case's `loaded_code`, and return its SHA-256 if it is the user's code."""
         return ""
 
     def warm_up(self) -> None:
-        """Pay what a first case would wait for. Capture nothing: the process must stay fresh."""
+        """Do the first case's slow set-up early.
+
+        It must capture nothing, so the process stays fresh.
+        """
 
     def reproducer(self, case: CaseT, source: Any, result: CaseResult) -> str | None:
         """Return a script that shows the result without the harness, if one can be written."""

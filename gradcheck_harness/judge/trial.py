@@ -27,10 +27,10 @@ _MOST_SITES = 4  # Testing whether anything depends on the graphs of one site ta
 
 
 class Trial:
-    """It records both runs, and after a difference as many more as it takes to explain it."""
+    """Judges one case. It records both runs, and then as many more as explain a difference."""
 
     def __init__(self, trainer: Trainer[Any], case: Case, passed: CaseResult) -> None:
-        """`passed` is the case's result before anything is known of it."""
+        """`passed` is a bare passing result for the case, which the trial fills in."""
         self._trainer, self._case, self._passed = trainer, case, passed
         self._method = workload_of(case).reference(case)
         self._request = trainer.first_request(case)
@@ -61,7 +61,10 @@ class Trial:
         return self._trainer.record(self._case_of(run), run, replace(request, **changes))
 
     def _ask(self, request: Request, **changes: Any) -> Recording | None:
-        """Run the graphs again for evidence. If that fails, the verdict stands without it."""
+        """Rerun the graphs to gather evidence.
+
+        If the rerun fails, the verdict stands without it.
+        """
         if changes["question"] in self._trainer.questions:
             try:
                 return self._record(GRAPHED, request, **changes)
@@ -85,7 +88,7 @@ class Trial:
         return reference, graphed
 
     def _reseed(self) -> None:
-        """Record both runs with a new seed at each step, unless that turns out to hide a fault."""
+        """Record both runs again with a new seed at each step, unless that would hide a fault."""
         self._request = replace(self._request, reseed=True)
         runs = self._comparable_runs()
         if (site := alignment.repeated_draw(*runs)) and not self._first_wrong(*runs):
@@ -105,7 +108,7 @@ class Trial:
         return chain.from_iterable(compare.differences(*runs, step, tolerance) for step in steps)
 
     def _compared(self, listed: list[int]) -> tuple[CaseResult, list[Difference]]:
-        """Return the result with all that the two runs show in these steps, but no verdict."""
+        """Return a result without a verdict for these steps, and the differences in them."""
         reference, graphed, found = self._reference, self._graphed, list(self._differences(listed))
         # State that differs before the first step, to no effect, was not really compared.
         idle = {key[:3] for key in compare.suspects(reference, graphed, 1)}
@@ -176,7 +179,7 @@ class Trial:
         return [Gap("unrelated graph", text) for text in texts]
 
     def _depends_on(self, site: str) -> bool:
-        """Return whether the comparison notices it when the replays of these graphs do nothing."""
+        """Return whether the comparison fails if the graphs captured at `site` do nothing."""
         try:
             without = self._record(GRAPHED, self._request, skipped_graphs=site)
         except Raised:
@@ -186,7 +189,7 @@ class Trial:
         return not has_all_steps or any(key.role != "loose" for key, _ in wrong)
 
     def _verdict_on_difference(self, first: Difference) -> CaseResult | None:
-        """Return the verdict, or None if the first wrong value is one that no two runs share."""
+        """Return the verdict, or None if the first wrong value proves to be unrepeatable."""
         runs, trainer = (self._reference, self._graphed), self._trainer
         bare = replace(self._passed, ranks=len(self._graphed.remarks))
         listed, row = self._listed_steps(), first.row
@@ -245,7 +248,7 @@ class Trial:
     ) -> CaseResult:
         """Return the result of wrong numbers, with each tensor's diagnosis and any known cause."""
         watched, step = self._ask(request, question="mistakes"), first.row.step
-        if not self._request.whole:  # Only digests were kept, so both runs lend their tensors.
+        if not self._request.whole:  # Only digests were kept, so take the tensors from the reruns.
             watched = watched or self._record(GRAPHED, request)
             self._reference = self._reference.with_tensors_of(repeat)
             self._graphed = self._graphed.with_tensors_of(watched)
@@ -261,8 +264,11 @@ class Trial:
 
         unit = self._trainer.rounding_unit(self._case)
         failure, rows = diagnose(found, Evidence(reference, graphed, repeat, overwrites_in, unit))
+        knock_on = f"knock-on: only rank {rank}'s own gradients were wrong"
         rows = [
-            blame.as_knock_on(row, rank) if row.rank in right_ranks and row.step == step else row
+            row._replace(diagnosis=knock_on)
+            if row.rank in right_ranks and row.step == step
+            else row
             for row in rows
         ]
         failure = blame.with_mistake(failure, watched, (rows[0].step, step))
@@ -279,7 +285,7 @@ class Trial:
 
 
 def _require(failure: Failure | None, run: Recording) -> None:
-    """End the trial with the failure, if there is one, and with the last output of the run."""
+    """If there is a failure, end the trial with it and with the run's last output."""
     if failure:
         raise Raised(failure, run.output, len(run.remarks))
 

@@ -1,1 +1,1 @@
-"""Many cases: worker processes, the journal, shards."""
+"""Running cases in worker processes, and running commands with the user's files protected."""

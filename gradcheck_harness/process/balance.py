@@ -10,7 +10,7 @@ from ..core.workload import workload_of
 
 
 def batches(cases: Iterable[Case]) -> Iterator[list[Case]]:
-    """Yield the longest first, with cases that share an eager run together."""
+    """Yield batches of cases that share a reference run, the most costly batch first."""
     groups: dict[int, list[Case]] = {}
     for case in cases:
         # The hash alone keeps this small; a collision would only put two batches together.
@@ -19,6 +19,7 @@ def batches(cases: Iterable[Case]) -> Iterator[list[Case]]:
 
 
 def parse_shard(text: str) -> tuple[int, int]:
+    """Parse `I/N` into a shard's number, counted from 1, and the number of shards."""
     match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise UsageError(f"--shard {text} is not I/N with I from 1 to N. Write one such as 2/4.")
@@ -26,7 +27,7 @@ def parse_shard(text: str) -> tuple[int, int]:
 
 
 def shard(planned: Sequence[Planned], index: int, count: int) -> list[Planned]:
-    """Return one shard. Shards differ by one case at most, and little in time."""
+    """Return one shard's cases. Shards differ in size by at most one case, and little in time."""
     if count > len(planned):
         raise UsageError(f"{count} shards of {len(planned)} cases leave some empty. Use fewer.")
     ranked = sorted(planned, key=lambda item: item.case.cost, reverse=True)

@@ -1,4 +1,4 @@
-"""Deciding which bad results to run again in a fresh process before they are believed."""
+"""Deciding which bad results must be reproduced in a fresh process before they are reported."""
 
 from collections import Counter
 
@@ -7,12 +7,14 @@ from ..core.gaps import Gap
 from ..core.results import CaseResult
 
 SAMPLE = 3
-"""Like failures that must each repeat in a fresh process before the rest are taken on trust."""
+"""Once this many equal failures have recurred in fresh processes, later ones are not rerun."""
 BAD = ("fail", "unstable", "error")
 Outcome = tuple[Case, CaseResult]
 
 
 class Confirmer:
+    """Holds back bad results from reused workers, since an earlier case may have caused them."""
+
     def __init__(self) -> None:
         self._confirmed: Counter[object] = Counter()
         self._doubted: set[object] = set()
@@ -22,7 +24,7 @@ class Confirmer:
     def review(
         self, case: Case, result: CaseResult, fresh: bool
     ) -> tuple[list[Outcome], list[Case]]:
-        """Return the results that are now final, and the cases that need a fresh process."""
+        """Return the results that are now final, and the cases to rerun in a fresh process."""
         if case in self._on_trial:
             return self._conclude(case, result)
         if result.status not in BAD or fresh:

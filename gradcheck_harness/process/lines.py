@@ -1,4 +1,4 @@
-"""Which lines of a graph.py the graphed runs of a case reach, by Python's own tracing."""
+"""Tracing which lines of a graph.py the graphed runs of a case execute."""
 
 import sys
 from collections.abc import Collection
@@ -9,20 +9,23 @@ from ..core.reference import Run
 
 
 class LineWatch:
-    """Tracing is slow, so it is on only while a wanted line is yet to be seen."""
+    """A line tracer. Tracing is slow, so it is on only while some wanted line is still unseen."""
 
     def __init__(self) -> None:
         self._file, self._wanted, self._seen = "", set[int](), set[int]()
 
     def begin(self, file: str, wanted: Collection[int]) -> None:
+        """Start a case, in which to look for the `wanted` lines of `file`."""
         self._file, self._wanted, self._seen = file, set(wanted), set()
 
     def enter(self, run: Run) -> None:
+        """Turn tracing on or off for the current run. Only graphed runs are traced."""
         if self._wanted:
             is_needed = run.graphs and not self._wanted <= self._seen
             sys.settrace(self._on_call if is_needed else None)
 
     def end(self) -> frozenset[int]:
+        """Stop tracing, and return the lines that ran."""
         if self._wanted:
             sys.settrace(None)
         return frozenset(self._seen)

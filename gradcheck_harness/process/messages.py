@@ -9,24 +9,28 @@ IN_WORKER = "GRADCHECK_IN_WORKER"
 
 
 class Fork(NamedTuple):
+    """Asks the fork server for a new worker."""
+
     folder: str
     import_path: list[str]
     environment: dict[str, str]
 
 
 class Kill(NamedTuple):
+    """Asks the fork server to kill these workers."""
+
     pids: tuple[int, ...]
     wait: bool
-    """Whether to wait for their end, and answer with their exit codes."""
+    """Whether to wait for the workers to end, and answer with their exit codes."""
 
 
 class Ended(NamedTuple):
-    """Asks which of these workers have ended."""
+    """Asks the fork server which of these workers have ended."""
 
     pids: tuple[int, ...]
 
 
-class Task(NamedTuple):
+class WorkerTask(NamedTuple):
     """Work for a worker. All but `warm up` are answered with a `Reply`."""
 
     action: Literal["check", "fingerprint", "reproducer", "run script", "warm up"]
@@ -34,22 +38,27 @@ class Task(NamedTuple):
     source: Any
     """A `GraphSource`, or None for a case that uses none."""
     extra: Any = None
-    """For a check, its `Launch`; for a fingerprint, all cases whose models lie in
-    one file; for a reproducer, the result to show; for a script, its path."""
+    """The action's argument.
+
+    That is a `Launch` for `check`, all cases whose models are in one file for `fingerprint`, the
+    result to show for `reproducer`, and the script's path for `run script`.
+    """
     lines: frozenset[int] = frozenset()
-    """For a check, the lines of the source to look out for."""
+    """For a check, the lines of the graph.py whose execution is to be reported."""
 
 
 class Stepped(NamedTuple):
-    """A case has reached this step of one of its runs, or with 0 begins that run."""
+    """Reports that a run has reached this step. Step 0 means that the run is starting."""
 
     run: Run
     step: int
 
 
 class Reply(NamedTuple):
+    """A worker's answer to a task."""
+
     value: Any
-    """For a check, None asks for a process that has not touched the GPU."""
+    """The task's result. For a check, None asks for a process that has not initialised CUDA."""
     poisoned: bool = False
     lines: frozenset[int] = frozenset()
     """Lines of the source that ran, if any were asked about."""

@@ -7,7 +7,7 @@ from ..core.limits import STEPS_IN_MEMORY
 from ..devices import machine
 from ..devices.machine import Gpu
 
-_BYTES_PER_WORKER = 3 << 30  # its context, its workspaces and the allocator's cache
+_BYTES_PER_WORKER = 3 << 30  # for its CUDA context, workspaces and allocator cache
 _BYTES_PER_SPARE = 3 << 29  # the same, before it has a case
 _BYTES_PER_ELEMENT = 24  # up to four bytes, in three runs, each flattened once
 

@@ -25,7 +25,7 @@ from ..sources.statements import Statement
 from ..sources.surroundings import unused_changes
 from .balance import batches
 from .confirm import Confirmer, Outcome
-from .messages import Reply, Stepped, Task
+from .messages import Reply, Stepped, WorkerTask
 from .placement import place_workers
 from .processes import ForkServer, ServerDied, Worker, fork_server
 from .spares import Spares
@@ -46,7 +46,7 @@ class _Slot:
 
 
 class Pool:
-    """Use as a context manager. `prepare` checks the input, and `run` checks the cases."""
+    """The workers, as a context manager. `prepare` validates the input; `run` checks the cases."""
 
     def __init__(
         self,
@@ -57,8 +57,11 @@ class Pool:
         function: bytes | None = None,
         in_place: bool = False,
     ) -> None:
-        """`function` is pickled, and runs in place of a case's command. With `in_place`, a
-        program may change the user's real files."""
+        """Validate the settings. No process starts before `prepare`.
+
+        `function` is a pickled training function that runs in place of a case's command. With
+        `in_place`, a program may change the user's real files.
+        """
         self._device, self._jobs, self._timeout = device.lower(), jobs, timeout
         if self._device not in DEVICES:
             raise UsageError(f"unknown device {device!r}. {suggest(self._device, DEVICES)}")
@@ -68,12 +71,12 @@ class Pool:
             raise UsageError(f"timeout is {timeout}. Give the seconds that one case may take.")
         self.sources: dict[str, sources.GraphSource] = {}
         self.unreached: dict[str, list[Statement]] = {}
-        """For a source, statements to look out for. Each goes once a compared run reaches it."""
+        """By source, the statements that no compared run has executed yet."""
         self.first_gpu = 0
         self.on_step: Callable[[Case, Stepped], None] = lambda case, stepped: None
         self.on_load: Callable[[str], None] = lambda file: None
         self.logs: Callable[[Case], Path | None] = lambda case: None
-        """Gives the folder for the output of a program."""
+        """Returns the folder for the output of a case's program."""
         self._folder, self._function = folder or Path.cwd(), function
         self._in_place = in_place
         self._preload: tuple[str, ...] = ()
@@ -82,7 +85,7 @@ class Pool:
         self._unused: dict[str, list[str]] = {}
         self._orphaned: set[Case] = set()
         self._next_roll_call, self._brief = 0.0, False
-        self._processes = 0  # of all the cases in hand
+        self._processes = 0  # summed over the current cases
         self._slots: list[_Slot] = []
         self._stopped: list[int] = []
         self._server: ForkServer  # from the first `prepare`
@@ -95,6 +98,7 @@ class Pool:
         self.close()
 
     def close(self) -> None:
+        """Stop all workers. The fork server stays, so that another pool can use it."""
         for slot in self._slots:
             self._retire(slot)
         for spare in self._spares.drain() if self._slots else ():
@@ -103,6 +107,7 @@ class Pool:
 
     @property
     def jobs(self) -> int:
+        """The number of workers."""
         return len(self._slots)
 
     def prepare(self, cases: Sequence[Case]) -> RunInfo:
@@ -142,6 +147,7 @@ class Pool:
         )
 
     def source(self, name: str) -> sources.GraphSource:
+        """Return the graph.py with this name, which is fetched on first use."""
         if name not in self.sources:
             self.sources[name] = sources.resolve(name, self._folder)
         return self.sources[name]
@@ -151,11 +157,13 @@ class Pool:
         return self.source(case.source) if case.source else None
 
     def unused_changes(self, source: str) -> list[str]:
+        """Return the changed files beside a source's graph.py, which the check does not run."""
         if source not in self._unused:
             self._unused[source] = unused_changes(source, self._folder)
         return self._unused[source]
 
     def results(self, cases: Iterable[Case], confirm: bool = True) -> dict[Case, CaseResult]:
+        """Check the cases, and return the result of each."""
         distinct = dict.fromkeys(cases)
         self._processes = sum(case.processes for case in distinct)
         return dict(self.run(batches(distinct), confirm))
@@ -172,7 +180,7 @@ class Pool:
                 for slot in self._slots:
                     if slot.running is None:
                         self._feed(slot, pending, need_fresh)
-                yield from final  # only now, so that no worker waits for the consumer
+                yield from final  # after feeding, so that no worker waits for the consumer
                 if all(slot.running is None for slot in self._slots):
                     return
                 final = []
@@ -200,10 +208,10 @@ class Pool:
             return 1, str(crash)
         return code, line
 
-    def _task(self, action: Any, case: Case, extra: object = None) -> Task:
-        return Task(action, case, self.source_of(case), extra)
+    def _task(self, action: Any, case: Case, extra: object = None) -> WorkerTask:
+        return WorkerTask(action, case, self.source_of(case), extra)
 
-    def _check_task(self, case: Case) -> Task:
+    def _check_task(self, case: Case) -> WorkerTask:
         gpus, logs = tuple(gpu.id for gpu in self._server.gpus), self.logs(case)
         launch = Launch(
             *(dict(os.environ), gpus, self._timeout, logs, self._function),
@@ -223,8 +231,8 @@ class Pool:
         self._server, self._stopped = fork_server(self._device, self._preload, self._variables), []
         return Worker(self._server, gpu, self._folder)
 
-    def _ask(self, task: Task, purpose: str) -> Any:
-        """Have a task done in a process of its own."""
+    def _ask(self, task: WorkerTask, purpose: str) -> Any:
+        """Run a task in a new worker and return its answer. `purpose` is for the error message."""
         worker = self._fork(self._slots[0].gpu)
         worker.send(task)
         deadline = time.monotonic() + max(self._timeout, DEFAULT_TIMEOUT)
@@ -243,13 +251,15 @@ class Pool:
     def _feed(
         self, slot: _Slot, pending: Iterator[Sequence[Case]], need_fresh: deque[Case]
     ) -> None:
+        """Start the next case on an idle slot, if there is a case and room for it."""
         if need_fresh:
             self._retire(slot)
             slot.queue.appendleft(need_fresh.popleft())
         if not slot.queue:
             slot.queue.extend(next(pending, ()))
         if not slot.queue:
-            # Sharing an eager run saves less than an idle core loses.
+            # Take work from the longest queue: an idle core costs more than a shared reference run
+            # saves.
             donor = max((other.queue for other in self._slots), key=len)
             slot.queue.extend(donor.pop() for _ in range((len(donor) + 1) // 2))
         if not slot.queue or not self._has_room_for(slot.queue[0]):
@@ -258,12 +268,16 @@ class Pool:
         warm_up = self._task("warm up", case)
         worker = slot.worker or self._spares.take(slot.gpu, warm_up)
         self._start(slot, worker, case)
-        # Not while any worker starts, since the driver makes contexts one after another.
+        # Start no spare while a worker is starting, since the driver creates contexts one at a
+        # time.
         if not any(s.running and s.worker and s.worker.tasks_sent == 1 for s in self._slots):
             self._spares.refill(slot.gpu, warm_up)
 
     def _has_room_for(self, case: Case) -> bool:
-        """Each rank takes the core and the memory of a worker."""
+        """Return whether the case fits now.
+
+        Each of its ranks needs one worker's core and memory.
+        """
         busy = sum(slot.running.processes for slot in self._slots if slot.running)
         return not busy or busy + case.processes <= self.jobs
 
@@ -275,7 +289,10 @@ class Pool:
         slot.worker.send(self._check_task(case))
 
     def _collect(self) -> Iterator[tuple[Case, CaseResult, bool]]:
-        """Wait for answers or time-outs. Yield each with whether its process was fresh."""
+        """Wait for answers or time-outs.
+
+        Yield each case, its result and whether its worker was new.
+        """
         busy = [(s, s.worker, s.running) for s in self._slots if s.worker and s.running]
         wake_up = min(self._next_roll_call, *(slot.deadline for slot, _, _ in busy))
         ready = wait([worker.channel for _, worker, _ in busy], max(wake_up - time.monotonic(), 0))
@@ -295,7 +312,8 @@ class Pool:
                     self.on_step(case, reply)
             elif isinstance(reply, CaseResult):
                 slot.worker = slot.running = None
-                # A case that loses its server twice is taken to be what kills it.
+                # Retry once if the fork server died. If it dies again, the case is taken to be the
+                # cause.
                 if not worker.server.alive and case not in self._orphaned:
                     self._orphaned.add(case)
                     self._start(slot, None, case)
@@ -319,7 +337,7 @@ class Pool:
                 yield case, reply.value, worker.tasks_sent == 1
 
     def _receive(self, worker: Worker, timed_out: bool) -> Reply | Stepped | CaseResult:
-        """Return the worker's message, or a result that says how it was lost."""
+        """Return the worker's message, or an error result if the worker crashed or timed out."""
         with suppress(EOFError, OSError):
             if not timed_out and worker.channel.poll():
                 message: Reply | Stepped = worker.channel.recv()

@@ -20,7 +20,7 @@ from ..core.errors import UsageError
 from ..core.failure import Crash, Failure, TimeOut
 from ..core.reference import Run
 from ..devices.machine import Gpu, numeric_environment
-from .messages import IN_WORKER, Ended, Fork, Kill, Task
+from .messages import IN_WORKER, Ended, Fork, Kill, WorkerTask
 
 _LOG_TAIL_BYTES = 4000
 # glibc would otherwise map and unmap every large tensor, and a third of the time goes to faults.
@@ -28,10 +28,12 @@ _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": st
 
 
 class ServerDied(UsageError):
-    pass
+    """The fork server ended unexpectedly."""
 
 
 class ForkServer:
+    """Starts the fork server, and sends it requests. `server.py` is the other side."""
+
     def __init__(self, device: str, preload: tuple[str, ...], variables: dict[str, str]) -> None:
         self._lock = threading.Lock()
         self._control, theirs = Pipe()
@@ -58,9 +60,14 @@ class ForkServer:
 
     @property
     def alive(self) -> bool:
+        """Whether the server's process is still running."""
         return self._process.poll() is None
 
     def fork(self, request: Fork, channel: int, log: int) -> int:
+        """Start a worker with these descriptors as its channel and its log.
+
+        Return its process id.
+        """
         with self._exchange():
             self._control.send(request)
             for descriptor in (channel, log):
@@ -68,9 +75,11 @@ class ForkServer:
             return int(self._control.recv())
 
     def kill(self, *pids: int, wait: bool) -> list[int]:
+        """Kill these workers. With `wait`, return their exit codes."""
         return self._ask(Kill(pids, wait), [-signal.SIGKILL] * len(pids))
 
     def ended(self, *pids: int) -> list[int]:
+        """Return the process ids of those of these workers that have ended."""
         return self._ask(Ended(pids), list(pids))
 
     def _ask(self, request: Kill | Ended, if_dead: list[int]) -> list[int]:
@@ -80,6 +89,7 @@ class ForkServer:
         return if_dead  # its workers died with it
 
     def close(self) -> None:
+        """Stop the server, and with it all its workers."""
         self._control.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0.1)
@@ -94,7 +104,7 @@ class ForkServer:
             try:
                 yield
             except BaseException as error:
-                self.close()  # half an exchange leaves the two sides out of step
+                self.close()  # after an interrupted exchange, the two sides are out of step
                 if isinstance(error, EOFError | OSError):
                     raise ServerDied(f"{explain()}\nRun `gradcheck doctor`.") from None
                 raise
@@ -119,13 +129,15 @@ def fork_server(device: str, preload: tuple[str, ...], variables: dict[str, str]
 
 
 class Worker:
+    """One worker process, with its channel and the file that catches its output."""
+
     def __init__(self, server: ForkServer, gpu: Gpu | None, folder: Path) -> None:
         self.server = server
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `stop`
         self.channel, theirs = Pipe()
         self.tasks_sent = 0
         self.run: Run | None = None
-        """The run that its case has reached."""
+        """The run of the current case that is in progress."""
         environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": gpu.id} if gpu else {})
         with theirs, ExitStack() as unless_forked:
             unless_forked.callback(self._close)
@@ -133,7 +145,8 @@ class Worker:
             self.pid = server.fork(request, theirs.fileno(), self._log.fileno())
             unless_forked.pop_all()
 
-    def send(self, task: Task) -> None:
+    def send(self, task: WorkerTask) -> None:
+        """Send the worker a task, and clear its log."""
         self.tasks_sent += task.action != "warm up"
         self.run = None
         self._log.truncate(0)
@@ -141,7 +154,7 @@ class Worker:
             self.channel.send(task)
 
     def stop(self) -> None:
-        """Kill it without waiting: a GPU takes a second to let a process go."""
+        """Kill the worker without waiting, because releasing a GPU takes about a second."""
         self.server.kill(self.pid, wait=False)
         self._close()
 
@@ -150,7 +163,7 @@ class Worker:
         self._log.close()
 
     def autopsy(self, timed_out_after: float | None) -> tuple[Failure, str]:
-        """End a worker that died or hangs. Return what happened, and its last output."""
+        """Clean up after a worker that died or hangs. Return the failure and its last output."""
         if timed_out_after is not None:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGUSR1)

@@ -29,6 +29,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
+    """Import torch and TE, and then serve the controller's requests until it disconnects."""
     control = Connection(int(sys.argv[1]))
     faulthandler.enable()
     gc.disable()

@@ -1,4 +1,4 @@
-"""What a worker process does with its jobs."""
+"""The main loop of a worker process."""
 
 import gc
 import io
@@ -19,10 +19,12 @@ from ..devices.engine import Engine
 from ..judge.checker import check
 from ..judge.trainer import Assignment, Trainer
 from .lines import LineWatch
-from .messages import Reply, Stepped, Task
+from .messages import Reply, Stepped, WorkerTask
 
 
 def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
+    """Carry out the controller's tasks until the channel closes."""
+
     def progress(run: Run, step: int) -> None:
         watch.enter(run)
         channel.send(Stepped(run, step))
@@ -31,7 +33,7 @@ def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
     engine, watch = make_engine(), LineWatch()
     load: Callable[[str], Trainer[Any]] = cache(lambda path: pkgutil.resolve_name(path)(engine))
     while True:
-        task: Task = channel.recv()
+        task: WorkerTask = channel.recv()
         workload = workload_of(task.case)
         trainer = load(workload.trainer)
         if task.action == "warm up":
@@ -40,7 +42,7 @@ def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
         elif task.action != "check":
             channel.send(Reply(_answer(trainer, task)))
         elif not workload.trains_in_worker and torch.cuda.is_initialized():
-            channel.send(Reply(None))  # Its runs are forked, which CUDA does not survive.
+            channel.send(Reply(None))  # Runs are forked, and CUDA does not survive a fork.
         else:
             watch.begin(task.source.origin if task.lines else "", task.lines)
             result, poisoned = check(
@@ -51,7 +53,7 @@ def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
         engine.release_memory()
 
 
-def _answer(trainer: Trainer[Any], task: Task) -> object:
+def _answer(trainer: Trainer[Any], task: WorkerTask) -> object:
     try:
         if task.action == "reproducer":
             return trainer.reproducer(task.case, task.source, task.extra)
@@ -63,7 +65,10 @@ def _answer(trainer: Trainer[Any], task: Task) -> object:
 
 
 def _run_script(path: str) -> tuple[int, str]:
-    """Return its exit code and its last line. A process of its own would import TE again."""
+    """Run a script in this process, where TE is already imported.
+
+    Return the script's exit code and its last line of output.
+    """
     torch.autograd.set_multithreading_enabled(True)
     with redirect_stdout(io.StringIO()) as printed:
         try:

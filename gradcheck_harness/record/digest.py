@@ -17,17 +17,19 @@ from torch import Tensor
 
 _PIECE = 1 << 17  # elements of one tensor that are weighed at a time
 _BATCH = 1 << 22  # elements of all tensors: this bounds the memory that digesting takes
-_FUSED_FROM = 1 << 20  # elements, below which a launch each would cost more than it saves
+_FUSED_FROM = 1 << 20  # elements; for smaller tensors, a launch each costs more than it saves
 _FUSED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FLOAT4 = getattr(torch, "float4_e2m1fn_x2", None)  # from torch 2.8
 _WORDS = {1: torch.uint8, 2: torch.int16}
 
 
 class Digest(NamedTuple):
+    """A tensor's summary, by which two tensors can be compared without keeping either."""
+
     form: tuple[torch.dtype, torch.Size]
     checksum: int
     peak: float
-    """The largest magnitude, which is NaN if any element is. It is 0 for whole numbers."""
+    """The largest magnitude, which is NaN if any element is. It is 0 for integer tensors."""
 
 
 class PendingDigests:
@@ -35,7 +37,7 @@ class PendingDigests:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
-        with torch._C._DisableAutocast():  # The caller's would convert what is stacked.
+        with torch._C._DisableAutocast():  # The caller's autocast would convert the tensors.
             self._parts = self._launch(list(map(unpacked, tensors)))
 
     def _launch(self, tensors: Sequence[Tensor]) -> list[tuple[list[int], Tensor, Tensor]]:
@@ -67,10 +69,11 @@ class PendingDigests:
 
     @property
     def gpus(self) -> list[torch.device]:
+        """The GPUs that hold some of the digests."""
         return [checksums.device for _, checksums, _ in self._parts if checksums.is_cuda]
 
     def copy(self) -> "PendingDigests":
-        """Return the present values, of digests that a graph computes anew at each replay."""
+        """Return a copy of the current values, which a graph would overwrite at its next replay."""
         copied = PendingDigests([])
         copied._forms = self._forms
         copied._parts = [(indices, c.clone(), p.clone()) for indices, c, p in self._parts]
@@ -94,7 +97,7 @@ def unpacked(tensor: Tensor) -> Tensor:
 
 
 def prepare_for_capture(device: torch.device) -> None:
-    """Do now what digesting cannot do inside a graph."""
+    """Put the checksum weights on the device now, since that cannot be done during a capture."""
     _weights(device)
 
 
@@ -106,7 +109,7 @@ def _can_fuse(tensor: Tensor) -> bool:
 def _triton_works(device: torch.device) -> bool:
     try:
         _digest_fused([torch.zeros(16, dtype=torch.float32, device=device)])
-    except Exception:  # it is absent, or has no C compiler; the checksums are the same without it
+    except Exception:  # Triton or its C compiler is missing. The checksums are the same.
         return False
     return True
 

@@ -60,6 +60,10 @@ class Raised(Exception):
 
 
 def as_data(error: BaseException, run: Run, tested_file: str = "", rank: int = 0) -> Raised:
+    """Classify a run's exception as a failure, placed at the last frame of the user's code.
+
+    Frames in `tested_file` count as the user's, even if that file belongs to a framework.
+    """
     trace, outer = "".join(traceback.format_exception(error)), error.__traceback__
     error = root_cause(error)
     if isinstance(error, UsageError):
@@ -76,7 +80,9 @@ def as_data(error: BaseException, run: Run, tested_file: str = "", rank: int = 0
     elif frames[-1].filename.startswith(_EMULATION) and not isinstance(
         error, Refused | AttributeError
     ):
-        failure = NotEmulated(feature=f"what raised {type(error).__name__} ({message})")
+        failure = NotEmulated(
+            feature=f"the operation that raised {type(error).__name__} ({message})"
+        )
     # CUDA's errors are all of one class, so only their words tell them apart.
     elif any(text in message for text in _HOST_READ):
         failure = HostRead(run=run.name, source_line=frame.line or "")

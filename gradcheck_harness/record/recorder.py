@@ -1,9 +1,9 @@
-"""What a workload hands its tensors to. It keeps digests, and whole tensors only on request."""
+"""The recorder that a workload hands its tensors to. It keeps full tensors only on request."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, Protocol, get_args
 
 import torch
 from torch import Tensor
@@ -14,9 +14,6 @@ from ..core.limits import STEPS_IN_MEMORY, TIMED_STEPS
 from ..core.results import AT_END
 from ..devices.engine import DTYPES, StrayWrite
 from .digest import Digest, PendingDigests
-
-if TYPE_CHECKING:
-    from .snapshot import Snapshot
 
 PairedRole = Literal[
     "optimizer", "buffer", "parameter", "copy", "loose", "replaced", "logged", "final"
@@ -34,18 +31,27 @@ PAIRED_ROLES = frozenset(get_args(PairedRole))
 Role = Literal[
     "value", "initial", "attribute", "hook_calls", "later", "shares", "scaled", "start", PairedRole
 ]
-"""`initial`: state before the first step, which counts only if it has an effect. `attribute`: state
-that may hold NaN as a mark. `hook_calls`: counts of a gradient hook's calls.
-`later`: a value again, at the last moment when it must be valid. `shares`: evidence, which is not
-compared: a row per microbatch that sum to a gradient. `scaled`: a gradient that a loss scaler
-discards if it is not finite. `start`: evidence, a weight before its update."""
+"""How a recorded tensor is used in the comparison.
+
+`initial` is state before the first step, which counts only if it has an effect. `attribute` is
+state that may use NaN as a marker. `hook_calls` counts a gradient hook's calls. `later` is a value
+recorded again at the last moment when it must be valid. `scaled` is a gradient that a loss scaler
+discards if it is not finite.
+
+Two roles are only evidence, and are not compared. `shares` has one row for each microbatch, and the
+rows sum to a gradient. `start` is a weight before its update.
+"""
 
 Question = Literal["shares", "overwrites", "frees", "mistakes"]
-"""What a failing case is run again for. A workload that cannot answer ignores it.
-`shares` also asks for `Remarks.varying_python` and `Remarks.unseeded`."""
+"""The extra evidence for which a failing case is rerun. A workload may ignore a question.
+
+`shares` also asks for `Remarks.varying_python` and `Remarks.unseeded`.
+"""
 
 
 class Key(NamedTuple):
+    """Identifies one recorded tensor within a step."""
+
     name: str
     kind: TensorKind
     rank: int = 0
@@ -53,7 +59,7 @@ class Key(NamedTuple):
 
     @property
     def stem(self) -> str:
-        """The name that the tensor has at each step and at the end."""
+        """The tensor's name without the suffix that marks its value at the end of the run."""
         return self.name.removesuffix(AT_END)
 
 
@@ -71,19 +77,19 @@ class Request:
     last_step: int = 0
     """For a program: the step after which it is ended, if any."""
     reseed: bool = False
-    """For a program: seed torch anew at each step, and take back what capture draws."""
+    """For a program: reseed torch at each step, and undo the random draws of a capture."""
     has_tolerance: bool = False
-    """For a program: whether sizes of errors decide, so that no checksum may stand for values."""
+    """For a program: whether error sizes matter, so that a checksum cannot replace the values."""
     skipped_graphs: str = ""
     """For a program: a site whose graphs do nothing when replayed, to see what depends on them."""
 
 
 class Suspicion(NamedTuple):
-    """The sign of a usual mistake, which need not have changed any number."""
+    """The sign of a common mistake, which need not have changed any number."""
 
     mistake: Mistake
     step: int
-    """Where it first showed."""
+    """The step in which the sign first appeared."""
     subject: str
     place: str
     line: str
@@ -97,13 +103,16 @@ class Remarks:
     """For an axis that was left to the library, the value that it chose."""
     stray_write: StrayWrite | None = None
     varying_python: dict[str, str] = field(default_factory=dict)
-    """For a layer whose operations change from call to call, which a graph's cannot: where."""
+    """For each layer whose operations vary between calls, as a graph's cannot: where they vary."""
     replays: Counter[str] = field(default_factory=Counter)
-    """By part and direction, such as `chunk1.layer2 backward`. A graphed run must have some."""
+    """Replay counts by part and direction, such as `chunk1.layer2 backward`.
+
+    A graphed run must have some.
+    """
     unreplayed: Counter[str] = field(default_factory=Counter)
-    """The calls of each that replayed nothing."""
+    """By part and direction, the number of calls that replayed no graph."""
     notes: list[str] = field(default_factory=list)
-    """What a reader of a pass should know, although it leaves nothing unchecked."""
+    """Remarks for the reader of a pass. Unlike gaps, they leave nothing unchecked."""
     gaps: list[Gap] = field(default_factory=list)
     overwritten: set[tuple[int, str]] = field(default_factory=set)
     """The steps and names of gradients that changed between one accumulation and the next."""
@@ -118,7 +127,7 @@ class Remarks:
     replaying_steps: list[int] = field(default_factory=list)
     optimizer_settings: dict[str, str] = field(default_factory=dict)
     depths: dict[str, int] = field(default_factory=dict)
-    """How late in the whole model each parameter comes, where ranks hold different layers."""
+    """Each parameter's position in the whole model, if ranks hold different layers."""
     suspicions: list[Suspicion] = field(default_factory=list)
     unseeded: list[str] = field(default_factory=list)
     """The lines of the script that draw on the clock or the system's entropy."""
@@ -129,7 +138,7 @@ class Remarks:
     any_graph_trains: bool = False
     """Whether a graph was seen to hold an update, or to pass gradients to a trained weight."""
     unproved_graphs: list[str] = field(default_factory=list)
-    """The sites of the replayed graphs of which that was not seen."""
+    """The capture sites of the replayed graphs that were not seen to do either."""
     updates_by_hand: bool = False
     optimizer_unused: bool = False
     """Whether the script built an optimizer and ran a backward pass, but never stepped."""
@@ -146,7 +155,7 @@ class Remarks:
 
 
 class Step(NamedTuple):
-    """One rank's step, in the order of its tensors' making."""
+    """One rank's record of one step, with the tensors in the order in which they were produced."""
 
     rank: int
     number: int
@@ -154,15 +163,25 @@ class Step(NamedTuple):
     whole: dict[Key, Tensor | None] | None
 
 
+class Digested(Protocol):
+    """Tensors that were digested in place. `snapshot.Snapshot` implements this."""
+
+    keys: list[Key]
+    copies: dict[Key, Tensor | None]
+
+    def fetch(self) -> dict[Key, Digest]:
+        """Wait for the digests and return them."""
+
+
 class Recorder:
-    """One per rank and run. It delivers the steps in order, a few at a time."""
+    """Records one rank of one run, and delivers its steps in order, a few at a time."""
 
     def __init__(self, rank: int, request: Request, deliver: Callable[[Step], None]) -> None:
         self.rank, self.step, self.remarks = rank, 1, Remarks()
         self.question = request.question
         self._request, self._deliver = request, deliver
-        self._snapshots: list[Snapshot] = []
-        self._of_waiting_steps: dict[int, list[Snapshot]] = {}
+        self._snapshots: list[Digested] = []
+        self._of_waiting_steps: dict[int, list[Digested]] = {}
         self._tensors: dict[Key, Tensor | None] = {}
         self._borrowed: dict[Key, Tensor] = {}
         self._waiting: list[Step] = []
@@ -182,9 +201,10 @@ class Recorder:
         role: Role = "value",
         settled: bool = False,
     ) -> None:
-        """Record the tensor as it is now. A name stands once in a step and role.
+        """Record the tensor as it is now. A name may occur only once for each step and role.
 
-        A `settled` tensor stays as it is until `end_step`, which spares it a copy of its own.
+        With `settled`, the caller promises not to change the tensor before `end_step`, which saves
+        a copy.
         """
         key = Key(name, kind, self.rank, role)
         if key in self._tensors:
@@ -194,13 +214,15 @@ class Recorder:
         elif settled and value.layout == torch.strided and value.dtype in DTYPES.values():
             self._tensors[key] = self._borrowed[key] = value.detach()
         else:
-            self._tensors[key] = _copy(value)
+            value = value.detach() if value.requires_grad else value
+            self._tensors[key] = value.clone() if value.layout == torch.strided else dense(value)
 
-    def add_snapshot(self, snapshot: "Snapshot") -> None:
-        """Record tensors that were digested where they stood, since a copy would not fit."""
+    def add_snapshot(self, snapshot: Digested) -> None:
+        """Record tensors that were digested in place, because copies would not fit in memory."""
         self._snapshots.append(snapshot)
 
     def end_step(self) -> None:
+        """End the current step. Its digests may be delivered later, together with other steps."""
         tensors, borrowed, self._tensors, self._borrowed = self._tensors, self._borrowed, {}, {}
         if borrowed and self.step in self._request.whole:
             copies = torch._foreach_mul(list(borrowed.values()), 1)  # one launch for them all
@@ -215,7 +237,7 @@ class Recorder:
             if whole is not None:
                 whole.update(snapshot.copies)
         self._of_waiting_steps[self.step], self._snapshots = self._snapshots, []
-        if whole is None:  # tensors that stay anyway can wait, and share kernels with later ones
+        if whole is None:  # Kept tensors can wait, and share kernels with later steps.
             self._digest()
         held = sum(step.whole is not None for step in self._waiting)
         if self.step % TIMED_STEPS == 0 or held >= STEPS_IN_MEMORY:
@@ -224,7 +246,7 @@ class Recorder:
         self.step += 1
 
     def finish(self) -> Remarks:
-        """For the judge to call, after the last step."""
+        """Deliver the remaining steps and return the remarks. Call this after the last step."""
         if self._tensors or self._snapshots:
             raise ValueError(f"step {self.step} has tensors, and was never ended")
         self._flush(spare_last=False)
@@ -241,18 +263,16 @@ class Recorder:
             for (step, key), digest in zip(places, pending.fetch(), strict=True):
                 step.digests[key] = digest
         self._pending = []
-        while len(self._waiting) > spare_last:
+        while len(self._waiting) > (1 if spare_last else 0):
             step = self._waiting.pop(0)
             for snapshot in self._of_waiting_steps.pop(step.number):
                 step.digests.update(snapshot.fetch())
             self._deliver(step)
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach() if tensor.requires_grad else tensor
-    return tensor.clone() if tensor.layout == torch.strided else dense(tensor)
-
-
 def dense(tensor: Tensor) -> Tensor:
-    """Repeated entries are summed first, since `to_dense` on a GPU adds them in any order."""
+    """Return a sparse tensor in dense form, with the same result on every call.
+
+    Repeated entries are summed first, because `to_dense` on a GPU adds them in any order.
+    """
     return (tensor.coalesce() if tensor.is_sparse else tensor).to_dense()

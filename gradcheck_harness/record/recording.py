@@ -25,12 +25,12 @@ Tensors = dict[Key, Tensor | None]
 
 
 class Recording:
-    """The first few steps stay in memory, and the rest go to a temporary file."""
+    """The steps of one run. The first few stay in memory, and the rest go to a temporary file."""
 
     def __init__(self, ranks: int = 1) -> None:
         self.remarks: list[Remarks] = []
         self.output = ""
-        """The last that a program printed."""
+        """The end of what a program printed."""
         self.changed: set[str] = set()
         """The names of the paired tensors that did not keep one value throughout."""
         self.ignored: Collection[str] = ()
@@ -54,6 +54,7 @@ class Recording:
             self._spans.append({})
 
     def receive(self, step: Step) -> None:
+        """Store one rank's next step."""
         self._make_room(step.rank + 1)
         layout = tuple((key, digest and digest.form) for key, digest in step.digests.items())
         numbers = [digest and digest[1:] for digest in step.digests.values()]
@@ -74,12 +75,12 @@ class Recording:
 
     @property
     def steps(self) -> range:
-        """The steps that any rank ended."""
+        """The numbers of the steps that at least one rank completed."""
         return range(1, min(max(self.step_counts), self._cut) + 1)
 
     @property
     def step_counts(self) -> list[int]:
-        """By rank."""
+        """How many steps each rank completed."""
         return list(map(len, self._digests))
 
     def end_at(self, step: int) -> None:
@@ -96,6 +97,7 @@ class Recording:
         }
 
     def digests(self, step: int) -> dict[Key, Digest | None]:
+        """Return the digests of a step's tensors on all ranks."""
         layouts, found = list(self._layouts), {}
         for spool in (spool for spool in self._digests if step <= len(spool)):
             index, numbers = spool[step - 1]
@@ -104,7 +106,7 @@ class Recording:
         return found
 
     def whole(self, step: int) -> Tensors:
-        """Return the step's tensors on the host, or none if it was not kept."""
+        """Return the step's full tensors on the host, or an empty dict if they were not kept."""
         if step not in self._loaded:
             self._loaded = {s: tensors for s, tensors in self._loaded.items() if abs(s - step) == 1}
             self._loaded[step] = {
@@ -116,29 +118,31 @@ class Recording:
         return self._loaded[step]
 
     def with_tensors_of(self, other: "Recording") -> "Recording":
-        """Return these digests beside the whole tensors of a second run."""
+        """Return a recording with this run's digests and another run's full tensors."""
         both = Recording()
         vars(both).update(vars(self), _whole=other._whole, _whole_at=other._whole_at, _loaded={})
         return both
 
 
-def compared_spans(eager: Recording, other: Recording) -> dict[Key, tuple[int, int]]:
+def compared_spans(reference: Recording, other: Recording) -> dict[Key, tuple[int, int]]:
     """Return the first and the last step in which each tensor was compared."""
-    ours, theirs, spans = eager.spans(), other.spans(), {}
+    ours, theirs, spans = reference.spans(), other.spans(), {}
     for key in (key for key in ours | theirs if key.role != "replaced"):
         known = [run[key] for run in (ours, theirs) if key in run]
         firsts, lasts = zip(*known, strict=True)
         if key.role not in (*PAIRED_ROLES, "later", "start"):
             spans[key] = min(firsts), max(lasts)
-        elif key.role in PAIRED_ROLES and known[1:] and key.stem not in eager.ignored:
+        elif key.role in PAIRED_ROLES and known[1:] and key.stem not in reference.ignored:
             spans[key] = max(firsts), min(lasts)
     return {key: (first, last) for key, (first, last) in spans.items() if first <= last}
 
 
-def compared_tensors(eager: Recording, other: Recording, unequal: Container[Key]) -> list[Compared]:
+def compared_tensors(
+    reference: Recording, other: Recording, unequal: Container[Key]
+) -> list[Compared]:
     """Return the tensors that get rows. The state at the end gets them only where it is unequal."""
     spans: dict[tuple[str, TensorKind, int], tuple[int, int]] = {}
-    for key, (first, last) in compared_spans(eager, other).items():
+    for key, (first, last) in compared_spans(reference, other).items():
         if key.name == key.stem or key.role == "logged" or key in unequal:
             known = spans.get(key[:3], (first, last))
             spans[key[:3]] = min(first, known[0]), max(last, known[1])
@@ -163,7 +167,7 @@ class Packed:
 
 
 def _on_host(tensors: Tensors) -> Tensors:
-    """Move them in a few large copies."""
+    """Return the tensors on the host, moved in a few large copies."""
     groups: defaultdict[object, dict[Key, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         if tensor is not None and not tensor.is_cpu:
@@ -180,7 +184,7 @@ def _on_host(tensors: Tensors) -> Tensors:
 
 
 class _Spool:
-    """A list whose later items lie in a file. The file has no name, so no kill leaves it behind."""
+    """A list that keeps its later items in a file. The file is unnamed, so no kill leaks it."""
 
     def __init__(self) -> None:
         self._first: list[Any] = []

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from gradcheck_harness.devices.emulation import loader
-from gradcheck_harness.devices.emulation.errors import FreedMemory, HostRead
+from gradcheck_harness.devices.emulation.errors import FreedMemory, HostReadRefused
 from gradcheck_harness.devices.emulation.graph import Graph, capture
-from gradcheck_harness.devices.emulation.pool import Pool, address
+from gradcheck_harness.devices.emulation.pool import MemoryPool, address
 from gradcheck_harness.sources.files import resolve
 
 
@@ -45,7 +45,7 @@ def test_capture_draws_no_random_numbers_and_replay_draws_as_eager():
 
 
 def test_a_freed_block_is_reused_and_poisoned():
-    static, pool, first, second = torch.ones(4), Pool(), Graph(), Graph()
+    static, pool, first, second = torch.ones(4), MemoryPool(), Graph(), Graph()
     with capture(first, pool):
         kept, dropped = static + 1, static + 2
     pointer = address(dropped)
@@ -82,7 +82,7 @@ def test_a_graph_keeps_no_earlier_tensor_alive(free):
 
 
 def test_memory_is_given_back():
-    static, pool, graph = torch.ones(4), Pool(), Graph()
+    static, pool, graph = torch.ones(4), MemoryPool(), Graph()
     with capture(graph, pool):
         output = (static + 1) * 2
     memory = [weakref.ref(part) for part in (*pool._blocks, *graph.borrowed)]
@@ -97,7 +97,7 @@ def test_memory_is_given_back():
 )
 def test_a_host_read_raises(read):
     static = torch.ones(1)
-    with pytest.raises(HostRead), capture(Graph()):
+    with pytest.raises(HostReadRefused), capture(Graph()):
         read(static)
 
 

@@ -7,17 +7,19 @@ import torch
 
 
 class Allocation:
-    """Keeps the bytes safe to touch, and tells when a GPU would have taken them back."""
+    """Keeps a storage's bytes valid, and tells when a GPU would have freed them."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self._storage, self._pointer = storage, storage.data_ptr()
 
     @property
     def moved(self) -> bool:
+        """Whether the storage now has other memory, as after a resize."""
         return self._storage.data_ptr() != self._pointer
 
     @property
     def freed(self) -> bool:
+        """Whether the storage has moved, or has no user left but this object."""
         return self.moved or torch._C._storage_Use_Count(self._storage._cdata) == 1
 
     def alias(self) -> torch.UntypedStorage:

@@ -4,18 +4,18 @@ import torch
 
 
 class Refused(RuntimeError):
-    """What a GPU would not let pass either."""
+    """The code did something that a GPU would not allow either."""
 
 
-class HostRead(Refused):
-    """A wait for the device, in the words that CUDA has for it."""
+class HostReadRefused(Refused):
+    """Captured code waits for the device. The message is worded as CUDA's is."""
 
     def __init__(self, operation: str) -> None:
         super().__init__(f"{operation} is not permitted when stream is capturing")
 
 
 class FreedMemory(Refused):
-    """What on a GPU is an illegal memory access, a wrong number or, with luck, nothing."""
+    """A graph uses freed memory. On a GPU that can crash, give wrong numbers or go unnoticed."""
 
     def __init__(self, shape: torch.Size) -> None:
         super().__init__(
@@ -25,4 +25,4 @@ class FreedMemory(Refused):
 
 
 class EmulationGap(AttributeError):
-    """Something that the emulation lacks. `hasattr` takes it for absent."""
+    """A feature that the emulation lacks. It is an `AttributeError`, so `hasattr` gives False."""

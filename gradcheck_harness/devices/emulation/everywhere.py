@@ -9,8 +9,8 @@ from .allocations import Allocation
 from .errors import FreedMemory
 from .graph import Graph
 from .loader import torch_function
-from .pool import Pool
-from .recording import Recorder, Witness
+from .pool import MemoryPool
+from .recording import CaptureMode, Witness
 from .stand_ins import CUDA_GRAPHS
 
 _CAPTURABLE = "_get_capturable_supported_devices"
@@ -19,7 +19,7 @@ _CAPTURABLE = "_get_capturable_supported_devices"
 class _AcceleratorGraph(Graph):
     """Stands in for `torch.accelerator.Graph`, which is its own context manager."""
 
-    def __init__(self, *_: object, pool: Pool | None = None, **__: object) -> None:
+    def __init__(self, *_: object, pool: MemoryPool | None = None, **__: object) -> None:
         super().__init__()
         self._shared_pool = pool
 
@@ -59,5 +59,5 @@ def bear_witness(witness: Witness, on_freed_memory: Callable[[Allocation], None]
             raise FreedMemory(shape)
         on_freed_memory(allocation)
 
-    Recorder.witness = witness
+    CaptureMode.witness = witness
     Graph.use_freed = use_old_bytes  # type: ignore[assignment,method-assign]

@@ -11,8 +11,8 @@ from torch import Tensor
 from .allocations import Allocation
 from .errors import EmulationGap, FreedMemory, Refused
 from .hosts import Sides
-from .pool import Block, Pool
-from .recording import Operation, Recorder
+from .pool import MemoryBlock, MemoryPool
+from .recording import CapturedCall, CaptureMode
 from .streams import Caller, launch
 from .trees import leaves
 
@@ -38,34 +38,41 @@ class Graph:
         raise AttributeError(f"'CUDAGraph' object has no attribute {name!r}")
 
     def reset(self) -> None:
-        self.operations: list[Operation] | None = None
-        self.memory: Pool | None = None
-        self.scratch: list[Block] = []
+        """Discard the captured operations and their memory."""
+        self.operations: list[CapturedCall] | None = None
+        self.memory: MemoryPool | None = None
+        self.scratch: list[MemoryBlock] = []
         self._registered: set[int] = set()
         self.borrowed: dict[Allocation, torch.Size] = {}
 
-    def pool(self) -> Pool | None:
+    def pool(self) -> MemoryPool | None:
+        """Return the graph's memory pool, which another capture may share."""
         return self.memory
 
     def register_generator_state(self, generator: torch.Generator) -> None:
-        """Replay draws from the live generators, so this only counts as done."""
+        """Note that the generator is registered. Replay draws from the live generators anyway."""
         self._registered.add(generator._cdata)  # type: ignore[attr-defined]
 
     def instantiate(self) -> None:
-        """The record is all there is to run."""
+        """Do nothing, since the recorded operations need no compiling."""
 
-    def capture_begin(self, pool: Pool | None = None, *_: object, **__: object) -> None:
+    def capture_begin(self, pool: MemoryPool | None = None, *_: object, **__: object) -> None:
+        """Start recording operations, with their results placed in `pool` or in a new pool."""
         if Graph.is_announced and not Graph.is_announced():
             raise Refused("is_graph_capturing() is false during the capture")
-        self.memory = pool or Pool()
+        self.memory = pool or MemoryPool()
         sides = Sides.current or Sides()
-        self._recorder, self._modes = Recorder(self.memory, sides), ExitStack()
+        self._recorder, self._modes = CaptureMode(self.memory, sides), ExitStack()
         if not Sides.current:
             self._modes.enter_context(sides)
         self._modes.enter_context(self._recorder)
         Sides.capturing = True
 
     def capture_end(self) -> None:
+        """Stop recording.
+
+        Raise `Refused` if the graph draws from an unregistered tracked generator.
+        """
         Sides.capturing = False
         self._modes.close()
         assert self.memory is not None
@@ -78,15 +85,20 @@ class Graph:
             raise Refused("a graph draws from a tracked generator that was not registered with it")
 
     def use_freed(self, allocation: Allocation, shape: torch.Size) -> None:
+        """Handle a replay that uses a freed tensor.
+
+        `everywhere.bear_witness` replaces this method.
+        """
         raise FreedMemory(shape)
 
     def replay(self) -> None:
+        """Run the recorded operations on the current stream."""
         if self.operations is None:
             raise Refused("replay was called on a graph that was never captured")
         Graph.replays += 1
         launch(partial(self._run, self.operations))
 
-    def _run(self, operations: list[Operation]) -> None:
+    def _run(self, operations: list[CapturedCall]) -> None:
         for allocation, shape in self.borrowed.items():
             if allocation.freed:
                 self.use_freed(allocation, shape)
@@ -113,10 +125,10 @@ def _store(destination: Tensor, result: Tensor) -> None:
 
 @contextmanager
 def capture(
-    cuda_graph: Graph, pool: Pool | None = None, *_: object, **__: object
+    cuda_graph: Graph, pool: MemoryPool | None = None, *_: object, **__: object
 ) -> Iterator[None]:
     """Stands in for `torch.cuda.graph`."""
-    Caller.is_busy = False  # torch's synchronizes first
+    Caller.is_busy = False  # `torch.cuda.graph` synchronizes first
     cuda_graph.capture_begin(pool)
     try:
         yield

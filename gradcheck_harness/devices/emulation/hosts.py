@@ -20,19 +20,22 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .errors import HostRead, Refused
+from .errors import HostReadRefused, Refused
 from .trees import leaves
 
 _HARNESS = str(Path(__file__).parents[2])
 _READS = ("tolist", "numpy", "__array__", "__repr__", "__format__")
-"""By their names, since a script's recorder replaces these methods."""
+"""The methods that read a tensor to the host, by name since a script's recorder replaces them."""
 _MOVES = (Tensor.to, Tensor.cpu, Tensor.type_as)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _IS_CUDA = (Tensor.is_cuda.__get__, Tensor.is_cpu.__get__)  # type: ignore[attr-defined]
 
 
 class Sides(TorchFunctionMode):
-    """Without `tracking` every tensor is the device's, as in our own layers."""
+    """Tracks which tensors would be on the host, and refuses host reads during a capture.
+
+    Without `tracking`, every tensor counts as the device's, which is true of our own layers.
+    """
 
     current: ClassVar["Sides | None"] = None
     capturing: ClassVar[bool] = False
@@ -41,18 +44,22 @@ class Sides(TorchFunctionMode):
         super().__init__()
         self.tracking = tracking
         self.random_state = torch.Generator().manual_seed(seed + 1).get_state()
-        """The host's own stream. torch's one generator serves the device."""
+        """The state of the host's random stream. torch's default generator serves as the device's.
+        """
         self.doubts: list[str] = []
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def is_host(self, leaf: Any) -> bool:
+        """Return whether a value is a tensor that would be on the host."""
         return _is_dense(leaf) and leaf.untyped_storage() in self._storages
 
     def mark(self, result: Any) -> Any:
+        """Mark the tensors in `result` as the host's, and return `result`."""
         self._storages.update(t.untyped_storage() for t in leaves(result) if _is_dense(t))
         return result
 
     def doubt(self, what: str) -> None:
+        """Note, once, a question that the emulation cannot answer."""
         if (note := f"Only a GPU can tell: {what}.") not in self.doubts:
             self.doubts.append(note)
 
@@ -60,7 +67,7 @@ class Sides(TorchFunctionMode):
         kwargs = kwargs or {}
         if not self.tracking:
             if self.capturing and getattr(func, "__name__", "") in (*_READS, "cpu"):
-                raise HostRead(func.__name__)
+                raise HostReadRefused(func.__name__)
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             tensors = [t for t in leaves((args, tuple(kwargs.values()))) if isinstance(t, Tensor)]
@@ -76,11 +83,11 @@ class Sides(TorchFunctionMode):
         if self.capturing:
             is_read = getattr(func, "__name__", "") in _READS
             if is_read or (func in _FROM_DATA and not isinstance(args[-1], Tensor)):
-                raise HostRead(func.__name__)
+                raise HostReadRefused(func.__name__)
             if func is functional.one_hot:
                 return _one_hot(*args, **kwargs)
         if func in _IS_CUDA and not _called_by(("torch", _HARNESS)):
-            self.doubt("the layer asks whether a tensor is on a GPU, and may do otherwise there")
+            self.doubt("the layer asks whether a tensor is on a GPU, and may act differently there")
         result = func(*args, **kwargs)
         if getattr(result, "grad_fn", None) and any(t.requires_grad and t.dim() for t in hosts):
             self._give_up()
@@ -96,7 +103,8 @@ class Sides(TorchFunctionMode):
             if isinstance(target, Tensor):
                 return self.is_host(target)
             if isinstance(target, str | torch.device):
-                # Only the word as typed: `x.device.type` is an equal string, and means the device.
+                # Match only the literal "cpu". `x.device.type` is an equal string, but means the
+                # device.
                 return target is sys.intern("cpu") and not _called_by((_HARNESS,))
         if given:
             return from_host
@@ -108,7 +116,7 @@ class Sides(TorchFunctionMode):
 
     def _move(self, func: Any, args: Any, kwargs: Any, to_host: bool) -> Any:
         if self.capturing:
-            raise HostRead("a copy between host and device")
+            raise HostReadRefused("a copy between host and device")
         moved = func(*args, **kwargs).clone()
         return self.mark(moved) if to_host else moved
 
@@ -128,13 +136,13 @@ class Sides(TorchFunctionMode):
         self.tracking = False
         self._storages.clear()
         self.doubt(
-            "the layer was not built on spec.device, so its host tensors were not told apart"
+            "the layer was not built on spec.device, so its host tensors could not be identified"
         )
 
 
 @contextmanager
 def own_code(seed: int) -> Iterator[list[str]]:
-    """Run the user's code as on a machine with a GPU. Yield what could not be known of it."""
+    """Run the user's code as on a machine with a GPU. Yield the list of the emulation's doubts."""
     sides = Sides(tracking=True, seed=seed)
     run_backward, from_numpy = torch.autograd._engine_run_backward, torch.from_numpy  # type: ignore[attr-defined]
 
@@ -159,8 +167,9 @@ def own_code(seed: int) -> Iterator[list[str]]:
 
 
 def synchronize(*_: object, **__: object) -> None:
+    """Stand in for `torch.cuda.synchronize`, which is an error during a capture."""
     if Sides.capturing:
-        raise HostRead("synchronize")
+        raise HostReadRefused("synchronize")
 
 
 def _seed_device(seed: int) -> None:
@@ -171,9 +180,9 @@ def _seed_device(seed: int) -> None:
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """As on a GPU, where only an unknown width makes it read the values."""
+    """Compute `one_hot` as a GPU does, which reads the values only if `num_classes` is unknown."""
     if num_classes == -1:
-        raise HostRead("one_hot without num_classes")
+        raise HostReadRefused("one_hot without num_classes")
     return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
 
 

@@ -13,12 +13,13 @@ import torch
 from ...sources.files import GraphSource
 from .errors import Refused
 from .graph import Graph, capture
-from .pool import Pool
+from .pool import MemoryPool
 from .stand_ins import TORCH, TRANSFORMER_ENGINE
 from .streams import Caller
 
 
 def te_function(source: GraphSource) -> Callable[..., Any]:
+    """Load a graph.py against the stand-ins, and return its `make_graphed_callables`."""
     namespace: dict[str, Any] = {
         "__name__": "gradcheck_graph",
         "__file__": source.origin,
@@ -31,7 +32,11 @@ def te_function(source: GraphSource) -> Callable[..., Any]:
 
     @wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        """TE's layers go by this flag, and a GPU by the order of its streams. Ours do neither."""
+        """Call the function, and check its capture flag and its waits for the caller's stream.
+
+        TE's layers depend on that flag, and a GPU on those waits. Our CPU layers would notice
+        neither.
+        """
         with (
             mock.patch.object(Graph, "is_announced", is_capturing),
             mock.patch.object(Caller, "is_busy", True),
@@ -45,10 +50,11 @@ def te_function(source: GraphSource) -> Callable[..., Any]:
 
 
 def torch_function() -> Callable[..., Any]:
+    """Return torch's own `make_graphed_callables`, bound to the emulated graphs."""
     real = inspect.unwrap(torch.cuda.make_graphed_callables)
     namespace = real.__globals__ | {
         "torch": TORCH,
-        "graph_pool_handle": Pool,
+        "graph_pool_handle": MemoryPool,
         "CUDAGraph": Graph,
         "graph": capture,
     }

@@ -11,7 +11,9 @@ from ..engine import POISON
 from .allocations import allocation_of
 
 
-class Block:
+class MemoryBlock:
+    """A piece of pool memory at a fixed address."""
+
     def __init__(self, size: int) -> None:
         memory = torch.empty(size, dtype=torch.uint8)
         self.storage = memory.untyped_storage()
@@ -19,23 +21,26 @@ class Block:
         _BLOCKS[memory.data_ptr()] = self
 
     def poison(self) -> None:
+        """Fill the block with bytes that read as NaN."""
         self.bytes.fill(POISON)
 
 
-_BLOCKS: "weakref.WeakValueDictionary[int, Block]" = weakref.WeakValueDictionary()
+_BLOCKS: "weakref.WeakValueDictionary[int, MemoryBlock]" = weakref.WeakValueDictionary()
 
 
-class Pool:
+class MemoryPool:
+    """The memory that one graph, or several that share it, allocates during capture."""
+
     def __init__(self) -> None:
-        self._blocks: list[Block] = []
-        self._free: defaultdict[int, list[Block]] = defaultdict(list)
+        self._blocks: list[MemoryBlock] = []
+        self._free: defaultdict[int, list[MemoryBlock]] = defaultdict(list)
 
     def place(self, tensor: Tensor) -> Tensor:
-        """Return a copy of the tensor in a block, which is taken for as long as it has a view."""
+        """Return a copy of the tensor in a block, which stays in use while any view of it lives."""
         storage = tensor.untyped_storage()
         free = self._free[storage.nbytes()]
         if not free:
-            self._blocks.append(Block(storage.nbytes()))
+            self._blocks.append(MemoryBlock(storage.nbytes()))
             free.append(self._blocks[-1])
         block = free.pop()
         block.storage.copy_(storage)
@@ -43,16 +48,18 @@ class Pool:
         weakref.finalize(lease, free.append, block)
         return _view(torch.frombuffer(lease, dtype=torch.uint8).untyped_storage(), tensor)
 
-    def free_blocks(self) -> list[Block]:
+    def free_blocks(self) -> list[MemoryBlock]:
+        """Return the blocks that no tensor uses now."""
         return [block for blocks in self._free.values() for block in blocks]
 
 
 def in_pool(tensor: Tensor) -> bool:
+    """Return whether the tensor's memory belongs to a graph's pool."""
     return tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() in _BLOCKS
 
 
 def address(tensor: Tensor, stride: Sequence[int] | None = None) -> Tensor:
-    """Return a tensor over the same memory that, like a raw pointer, keeps none of it taken."""
+    """Return a tensor over the same memory that, like a raw pointer, does not keep it allocated."""
     storage = tensor.untyped_storage()
     if block := _BLOCKS.get(storage.data_ptr()):
         storage = block.storage

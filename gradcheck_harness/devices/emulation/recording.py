@@ -1,4 +1,4 @@
-"""What capture does with each operation: refuse it, or rehearse it and put it on record."""
+"""What a capture does with each operation: refuse it, or run it without effect and record it."""
 
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
@@ -9,16 +9,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import waits
 from .allocations import Allocation, allocation_of
-from .errors import EmulationGap, HostRead, Refused
+from .errors import EmulationGap, HostReadRefused, Refused
 from .hosts import Sides
-from .pool import Pool, address, in_pool
+from .pool import MemoryPool, address, in_pool
 from .trees import leaves, mapped
 
 _aten = torch.ops.aten
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
-class Operation(NamedTuple):
+class CapturedCall(NamedTuple):
+    """One captured call, with the fixed memory to which each replay copies its results."""
+
     func: Any
     args: Any
     kwargs: dict[str, Any]
@@ -27,25 +29,28 @@ class Operation(NamedTuple):
 
 
 class Witness:
-    """Is told which tensors from before a capture its operations use. This one does nothing."""
+    """Observes which tensors from before a capture the graph uses. This base class does nothing."""
 
     def is_watching(self) -> bool:
-        """Return False for operations that are not the code's under test."""
+        """Return whether the current operation belongs to the code under test."""
         return True
 
     def is_on_device(self, tensor: Tensor) -> bool:
         """Return whether a tensor without dimensions is known to be the device's."""
         return False
 
-    def borrowed(self, allocation: Allocation, tensor: Tensor) -> None: ...
+    def borrowed(self, allocation: Allocation, tensor: Tensor) -> None:
+        """Note that the graph uses this tensor, which was allocated outside any capture."""
 
 
-class Recorder(TorchDispatchMode):
+class CaptureMode(TorchDispatchMode):
+    """The dispatch mode that records the operations of one capture."""
+
     witness: ClassVar[Witness] = Witness()
 
-    def __init__(self, pool: Pool, sides: Sides) -> None:
+    def __init__(self, pool: MemoryPool, sides: Sides) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.operations: list[Operation] = []
+        self.operations: list[CapturedCall] = []
         self.borrowed: dict[Allocation, torch.Size] = {}
         self._pool, self._sides = pool, sides
         self._literals: dict[int, Tensor] = {}
@@ -96,7 +101,7 @@ class Recorder(TorchDispatchMode):
         if _written(func) or any(destination is not None for destination in destinations):
             fixed = {name: mapped(self._fix, value) for name, value in kwargs.items()}
             self.operations.append(
-                Operation(
+                CapturedCall(
                     func, mapped(self._fix, args), fixed, destinations, torch.is_grad_enabled()
                 )
             )
@@ -107,22 +112,25 @@ class Recorder(TorchDispatchMode):
 
     def _refuse_what_a_gpu_would(self, func: Any, args: Any, kwargs: Any, tensors: Any) -> None:
         if waits.waits(func, args, kwargs, self._is_host):
-            raise HostRead(func.overloadpacket.__name__)
+            raise HostReadRefused(func.overloadpacket.__name__)
         if not self._sides.tracking:
             return
         for tensor in filter(self._is_host, tensors):
             if tensor.dim() and func is not _aten.copy_.default:
                 raise Refused(
                     f"{func.overloadpacket.__name__} is given a tensor that would be on the host "
-                    "beside one on the GPU. Make it with device=spec.device."
+                    "together with one on the GPU. Make it with device=spec.device."
                 )
             if tensor.dim() or not waits.takes_host_scalars(func):
-                raise HostRead("a copy between host and device")
+                raise HostReadRefused("a copy between host and device")
         if waits.depends_on_the_gpu(func):
             self._sides.doubt(f"whether it can capture {func.overloadpacket} with these operands")
 
     def _resize(self, tensor: Tensor, shape: list[int]) -> Tensor:
-        """A block cannot grow, so a larger tensor moves to another, as it does on a GPU."""
+        """Resize a pool tensor.
+
+        A block cannot grow, so a larger tensor moves, as it does on a GPU.
+        """
         if torch.Size(shape).numel() <= tensor.numel():
             return tensor.resize_(shape)
         grown = self._pool.place(tensor.new_zeros(shape))
@@ -130,7 +138,7 @@ class Recorder(TorchDispatchMode):
         return _move_to(tensor, grown)
 
     def _fix(self, leaf: Any) -> Any:
-        """Return an operand as the record holds it."""
+        """Return an operand in the form that is stored for replay: by address, or by value."""
         if not isinstance(leaf, Tensor):
             return leaf
         if self._is_host(leaf):

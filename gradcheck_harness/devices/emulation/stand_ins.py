@@ -12,7 +12,7 @@ from . import streams
 from .errors import EmulationGap
 from .graph import Graph, capture
 from .hosts import Sides, synchronize
-from .pool import Pool, address
+from .pool import MemoryPool, address
 
 
 class _Overlay:
@@ -26,12 +26,12 @@ class _Overlay:
 
 
 class _Partial(SimpleNamespace):
-    """Stands in for part of something. To use the rest is to meet a gap of ours."""
+    """Stands in for part of a module or class. Using any other part raises `EmulationGap`."""
 
     def __getattr__(self, name: str) -> Any:
         real = vars(self).get("_real")
         if real is not None:
-            getattr(real, name)  # a name that it lacks too is the file's own mistake
+            getattr(real, name)  # if the real one lacks it too, the fault is in graph.py
         raise EmulationGap(f"{self._title}.{name}")
 
 
@@ -58,7 +58,10 @@ def _on_stream(stream: object) -> AbstractContextManager[None]:
 
 
 class _InOrder(nullcontext[None]):
-    """A stream or an event. The CPU runs everything in order, so only its waits count."""
+    """Stands in for a stream or an event.
+
+    The CPU runs everything in order, so only waits matter.
+    """
 
     def __init__(self, *_: object, **__: object) -> None:
         super().__init__()
@@ -92,7 +95,7 @@ _CURRENT_STREAM = _InOrder()
 CUDA_GRAPHS: dict[str, Any] = {
     "CUDAGraph": Graph,
     "graph": capture,
-    "graph_pool_handle": Pool,
+    "graph_pool_handle": MemoryPool,
     "is_current_stream_capturing": lambda: Sides.capturing,
     "Stream": _InOrder,
     "Event": _InOrder,
@@ -105,7 +108,7 @@ CUDA_GRAPHS: dict[str, Any] = {
 
 TORCH = _Overlay(
     torch,
-    _C=_Overlay(torch._C, _graph_pool_handle=Pool),
+    _C=_Overlay(torch._C, _graph_pool_handle=MemoryPool),
     is_autocast_enabled=lambda *_: torch.is_autocast_enabled("cpu"),
     cuda=_Partial(
         _title="torch.cuda",
@@ -126,7 +129,7 @@ TORCH = _Overlay(
 
 
 def _make_weak_ref(value: Any) -> Any:
-    # TE rebuilds a tensor from its pointer, type and shape. Its strides are lost, here as there.
+    # TE rebuilds a tensor from its pointer, dtype and shape, so the strides are lost here too.
     return tree_map_only(
         torch.Tensor, lambda t: address(t, torch.empty(t.shape, device="meta").stride()), value
     )
@@ -138,14 +141,14 @@ class BaseModule(torch.nn.Module):
     primary_weights_in_fp8 = False
 
     def get_fp8_meta_tensors(self) -> None:
-        """Old releases save FP8 state even with FP8 off. There is none."""
+        """Return no FP8 state. Old releases ask for it even with FP8 off."""
 
     def reset_fp8_meta_tensors(self, saved: None = None) -> None:
-        """See `get_fp8_meta_tensors`."""
+        """Restore nothing, since `get_fp8_meta_tensors` saves nothing."""
 
 
 class Operation(torch.nn.Module):
-    """Stands in for `BasicOperation`, as TE's norms are: it has no `need_backward_dw`."""
+    """Stands in for `BasicOperation`, the base of TE's norms, which has no `need_backward_dw`."""
 
     # Old releases save FP8 state even with FP8 off.
     pre_forward = pre_first_forward = reset_recipe_state = staticmethod(_nothing)
@@ -169,7 +172,7 @@ class _Absent(type):
 
 
 class _TransformerEngine:
-    """Every TE module at once, its C++ extension too, with FP8 off."""
+    """Stands in for every TE module, the C++ extension included, with FP8 off."""
 
     TransformerEngineBaseModule, BasicOperation = BaseModule, Operation
     FP8GlobalStateManager = _Fp8State(

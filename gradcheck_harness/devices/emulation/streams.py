@@ -1,4 +1,4 @@
-"""The order of work between a graph.py and its caller."""
+"""Emulated streams, which check that a graph.py orders its work after its caller's."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,19 +8,25 @@ from .errors import Refused
 
 
 class Caller:
+    """The state of the stream from which `make_graphed_callables` was called."""
+
     is_busy = False
     """True from the call of graph.py's function until its first wait of any kind."""
 
 
 @contextmanager
 def side_stream() -> Iterator[None]:
+    """Run a block on a side stream, and raise if it never waited for the caller's work."""
     yield
     if Caller.is_busy:
         raise Refused("the warm-up runs on a stream that has not waited for the caller's work")
 
 
 class Stream:
-    """The caller's, for replays. Its work runs as late as a GPU's might: once it is waited for."""
+    """A stream that the caller supplies for replays.
+
+    Its work runs only when something waits for it, which is the latest that a GPU could run it.
+    """
 
     current: ClassVar["Stream | None"] = None
     latest: ClassVar["Stream | None"] = None
@@ -36,24 +42,29 @@ class Stream:
         Stream.current, self.has_waited = None, False
 
     def wait_stream(self, _: object) -> None:
+        """Note that this stream has waited for the graph's inputs."""
         self.has_waited = True
 
     def synchronize(self) -> None:
+        """Run the pending work."""
         while self.pending:
             self.pending.pop(0)()
 
 
 class Event:
-    """One that each graph records last."""
+    """An event that the caller supplies, and that each graph records as its last operation."""
 
-    def record(self) -> None: ...
+    def record(self) -> None:
+        """Do nothing, since the event always stands at the end of the latest stream's work."""
 
     def synchronize(self) -> None:
+        """Run the pending work of the stream that was used last."""
         if Stream.latest:
             Stream.latest.synchronize()
 
 
 def launch(work: Callable[[], None]) -> None:
+    """Run the work now, or queue it if a caller's stream is current."""
     if not (stream := Stream.current):
         work()
     elif stream.has_waited:
@@ -63,5 +74,6 @@ def launch(work: Callable[[], None]) -> None:
 
 
 def wait_for(other: object) -> None:
+    """Run the pending work of an emulated stream or event, and ignore any other object."""
     if isinstance(other, Stream | Event):
         other.synchronize()

@@ -22,7 +22,10 @@ _ALWAYS = {
     *("masked_scatter_backward", "_ctc_loss", "_to_sparse", "_to_sparse_csr", "_to_sparse_csc"),
 }
 _FORMULAS_THAT_LOOK_FOR_ZEROS = ("CumprodBackward", "ProdBackward")
-"""Under a dispatch mode, as here, these take a slower path that does not."""
+"""Backward formulas that wait on a GPU to look for zeros.
+
+They are listed by name because under a dispatch mode, as here, they take a path with no wait.
+"""
 _LARGEST_FUSED_MODE = 2048
 
 
@@ -54,6 +57,7 @@ _INDEXING = ("index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_
 
 
 def waits(func: Any, args: Any, kwargs: Any, is_host: IsHost) -> bool:
+    """Return whether this call would make the host wait for the device on a GPU."""
     name = func.overloadpacket.__name__.removesuffix("_")
     if name in _INDEXING:
         return _indexing_waits(name, args, is_host)
@@ -95,7 +99,7 @@ def takes_host_scalars(func: Any) -> bool:
 
 
 def depends_on_the_gpu(func: Any) -> bool:
-    """Return whether a GPU's answer may turn on shapes, libraries or code that we cannot see."""
+    """Return whether capturing this operation depends on details that only a GPU run shows."""
     name = func.overloadpacket.__name__.lstrip("_")
     factorises = name.startswith(
         ("linalg", "lu_", "cholesky", "geqrf", "ormqr", "triangular_solve")

@@ -8,7 +8,7 @@ UNLESS_SET = {
     "TORCHINDUCTOR_DETERMINISTIC": "1",
     "WANDB_MODE": "disabled",
 }
-"""These make runs repeat, and keep them from logging to a server."""
+"""Defaults that make runs repeatable, and keep them from logging to a server."""
 _ONE_GPU_FOR_RANKS = {
     "NCCL_SOCKET_IFNAME": "lo",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -18,5 +18,8 @@ _ONE_GPU_FOR_RANKS = {
 
 
 def on_shared_gpu(rank: int, gpu: int) -> dict[str, str]:
-    """Return a rank's variables. For NCCL, ranks that share a GPU must seem to be on two hosts."""
+    """Return the variables for a rank that shares its GPU.
+
+    NCCL allows that only if the ranks appear to be on different hosts.
+    """
     return _ONE_GPU_FOR_RANKS | {"LOCAL_RANK": str(gpu), "NCCL_HOSTID": f"gradcheck-rank-{rank}"}

@@ -1,8 +1,8 @@
-"""Running a command so that none of its processes outlives it, or the worker, or the controller.
+"""Running a command so that none of its processes outlives it, the worker or the controller.
 
-A guardian process stands between. Every orphan of the command becomes its child, and it kills them
-all when its line to the worker closes, as that does even after `kill -9`. It also holds the shield
-that protects the user's files, and lifts it once the last process has ended.
+A guardian process stands between the worker and the command. It adopts the command's orphans, and
+kills them all when its pipe to the worker closes, which happens even after `kill -9`. It also holds
+the shield that protects the user's files, and lifts it once the last process has ended.
 """
 
 import ctypes
@@ -25,11 +25,13 @@ _ROLL_CALL_SECONDS = 0.02
 
 
 class Guardian:
+    """The worker's handle on a guardian process, which starts the command at once."""
+
     def __init__(self, become_command: Callable[[], NoReturn], log: int, shield: Shield) -> None:
         self.writes: Writes = {}
         """What the command wrote, which is known after `close`."""
         self.channel, theirs = Pipe()
-        """Gives the command's exit code, or minus its signal."""
+        """Delivers the command's exit code, or the negated number of the signal that killed it."""
         if not (pid := os.fork()):
             self.channel.close()
             _guard(become_command, theirs, log, shield)
@@ -38,10 +40,14 @@ class Guardian:
         self._pid = pid
 
     def processes(self) -> list[psutil.Process]:
+        """Return all processes of the command, orphans included."""
         return psutil.Process(self._pid).children(recursive=True)
 
     def suspend_launchers(self, ranks: set[int]) -> None:
-        """Or a shell would take the ranks' early end for success, and go on to its next line."""
+        """Suspend the parent processes of the ranks with these process ids.
+
+        Otherwise a wrapper script takes their early exit for success, and runs its next command.
+        """
         ours = self.processes()
         for process in (process for process in ours if process.pid in ranks):
             with suppress(psutil.Error):
@@ -50,7 +56,9 @@ class Guardian:
                         parent.suspend()
 
     def close(self) -> None:
-        with suppress(OSError):  # a run that was started later holds the line open
+        """Kill the command's processes, collect `writes`, and wait for the guardian to end."""
+        # Closing alone is not enough: a run that was forked later holds a copy of the pipe.
+        with suppress(OSError):
             self.channel.send(None)
         with suppress(OSError, EOFError), self.channel:
             while not isinstance(last := self.channel.recv(), dict):  # The exit code comes first.
@@ -74,7 +82,8 @@ def _guard(
             become()
         try:
             for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-                signal.signal(number, signal.SIG_IGN)  # Its end follows the worker's, in order.
+                # The guardian must outlive the worker, to clean up.
+                signal.signal(number, signal.SIG_IGN)
             shield.serve()
             _watch(command, channel)
         finally:

@@ -39,7 +39,10 @@ _GRACE_SECONDS = 5.0  # for other ranks to follow the first, and for a script to
 _SECONDS_BETWEEN_PAUSES = 1.0
 _FOLLOWS_ANOTHER = re.compile(r"ChildFailedError|Dist\w*Error|gloo|NCCL|SignalException")
 Wait = tuple[list[Any], float]
-"""What to wait for, and until when. The answer is those that are ready: none once it is late."""
+"""The connections to wait for, and a deadline.
+
+The reply lists those that are ready, and is empty if the deadline passed.
+"""
 
 
 @dataclass
@@ -47,14 +50,17 @@ class _Rank:
     pid: int = 0
     steps: int = 0
     first_step: int = 1
-    """That of the process which now trains as this rank."""
+    """The first step of the process that now trains as this rank."""
     remarks: Remarks = field(default_factory=Remarks)
     training: bool = False
     at_limit: bool = False
 
 
 class Listener:
-    """The first run fills `inventories`, by rank and first step, and later runs read them."""
+    """Receives the messages of one run's processes, and builds the run's recording.
+
+    The first run of a case fills `inventories`, by rank and first step, and later runs read them.
+    """
 
     def __init__(
         self,
@@ -82,12 +88,17 @@ class Listener:
         self._step, self._heard, self._end = 0, time.monotonic(), math.inf
 
     def close(self) -> None:
+        """Close the listening socket and all connections."""
         self._server.close()
         for channel in self._channels:
             channel.close()
 
     def listen(self, guardian: Guardian, timeout: float) -> Generator[Wait, Any, Failure | None]:
-        """Return what went wrong, if anything, once the command has ended or is to be."""
+        """Receive messages until the command ends or must be stopped. Return the failure, if any.
+
+        This generator yields a `Wait` whenever it would block, so that several runs can share a
+        thread.
+        """
         code: int | None = None
         while True:
             ranks = self._ranks.values()
@@ -97,11 +108,8 @@ class Listener:
             over = not training and (
                 len(ranks) >= self.world_size if at_limit else code is not None
             )
-            sources: list[Any] = [
-                self._server,
-                *self._channels,
-                *[guardian.channel] * (code is None),
-            ]
+            sources: list[Any] = [self._server, *self._channels]
+            sources += [guardian.channel] if code is None else []
             if time.monotonic() >= self._next_pause:
                 self._next_pause = time.monotonic() + _SECONDS_BETWEEN_PAUSES
                 self._on_pause()
@@ -193,7 +201,7 @@ class Listener:
             send(channel, Welcome(rank.first_step, rank.remarks, self._inventory_of(hello.rank)))
 
     def _fail(self, failure: Failure, rank: int | None) -> None:
-        """A helper process may fail to no harm. A rank's failure ends the run."""
+        """Note a failure. A rank's failure ends the run, but a helper process's may be harmless."""
         self._failures.append(failure)
         self.world_size = max(self.world_size, failure.rank + 1)
         if rank is not None or isinstance(failure, Unusable):
@@ -216,7 +224,10 @@ class Listener:
             first.gaps.append(Gap("unrecorded process", text))
 
     def _first_failure(self, code: int | None) -> Failure:
-        """The others then fail for want of it, and can be quicker to say so."""
+        """Return the failure that caused the others.
+
+        When one rank fails, its peers fail because they lost it, and they may report that sooner.
+        """
         failures = [*self._failures, Crash()]
         own = [f for f in self._failures if not _follows_another(f)]
         failure = (own or failures)[0]

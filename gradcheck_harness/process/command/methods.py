@@ -15,13 +15,13 @@ _SECONDS_TO_TRY = 20
 
 
 def best_method() -> Method:
-    """Return the first method that keeps a write from a real file."""
+    """Return the strongest method of file protection that works on this machine."""
     return "overlay" if works("overlay") else "redirect" if works("redirect") else "python"
 
 
 @cache
 def works(method: Method) -> bool:
-    """Return whether a process under the method can overwrite a file, and the real one stays."""
+    """Return whether a protected process can overwrite a file while the real file stays intact."""
 
     def overwrite() -> NoReturn:
         Path(file.name).write_bytes(b"after")

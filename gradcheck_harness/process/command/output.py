@@ -1,4 +1,4 @@
-"""What a run prints: caught in a file without a name, and stored only once it is redacted."""
+"""A run's output, which is caught in an unnamed file and stored only after it is redacted."""
 
 import os
 import tempfile
@@ -22,10 +22,14 @@ class Output:
             log.touch()
 
     def fileno(self) -> int:
+        """Return the descriptor to which the run's processes write."""
         return self._raw.fileno()
 
     def store(self, to_the_end: bool = False) -> None:
-        """Add the new lines to the log. An unfinished line waits, as it may cut a secret in two."""
+        """Add the new lines to the log.
+
+        An unfinished line waits, since it may hold half a secret.
+        """
         if self._size() < self._stored:  # The script has opened /dev/stdout anew.
             self._stored = 0
         while self._log and (new := os.pread(self.fileno(), _CHUNK_BYTES, self._stored)):
@@ -45,6 +49,7 @@ class Output:
         return redact(text.partition("\n")[2] if start else text)
 
     def close(self) -> None:
+        """Store the rest of the output, and discard the unredacted file."""
         with self._raw:
             self.store(to_the_end=True)
 

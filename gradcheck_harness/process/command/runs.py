@@ -49,15 +49,15 @@ _REFUSED_BY_OVERLAY = re.compile(
 
 
 class Retry(Exception):
-    """A run must start over, with what it has shown."""
+    """The run must start over, because it has shown that it needs other settings."""
 
 
 @dataclass
 class Runs:
-    """Those of one case."""
+    """The runs of one case, and the state that they share."""
 
     method: Method | None = None
-    """None if the program is our own, and writes no files."""
+    """How files are protected. None if the program is our own, and writes no files."""
     also_shared: dict[str, str] = field(default_factory=dict)
     """Folders that stay writable besides the usual caches."""
     count: int = 0
@@ -109,7 +109,7 @@ class Runs:
         with ExitStack() as stack:
             output = stack.enter_context(closing(Output(launch.logs and launch.logs / name)))
             folder = Path(tempfile.mkdtemp(prefix="gradcheck-")).resolve()
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)  # if no guardian gets it
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)  # if no guardian starts
             (folder / messages.ORDER).write_bytes(pickle.dumps(order))
             listener = Listener(
                 folder, self.inventories, on_step, partial(progress, order.run), output.store
@@ -120,7 +120,8 @@ class Runs:
             stack.callback(lambda: self._add_writes(guardian.writes))
             with closing(guardian):
                 failure = yield from listener.listen(guardian, launch.timeout)
-                # torch.save and others do not say so, and the room is back once the run has ended.
+                # Check for a full disk now: torch.save and others do not report it, and the space
+                # is freed when the run ends.
                 if failure and shutil.disk_usage(folder).free < _LEAST_ROOM:
                     failure = Unusable(message=no_space())
             listener.recording.output = output.tail()
@@ -132,7 +133,7 @@ class Runs:
         return listener.recording
 
     def _add_writes(self, writes: Writes) -> None:
-        """Keep those that a user would want to know of, the ones in the working folder first."""
+        """Keep the writes that a user would want to know of, those in the working folder first."""
         counts = Counter(self.writes.values())
         working = Path.cwd()
         for path in sorted(map(Path, writes), key=lambda p: (not p.is_relative_to(working), p)):
@@ -153,7 +154,7 @@ def _is_scratch(path: Path) -> bool:
 
 
 def recordings(*runs: Running) -> Generator[Recording, None, None]:
-    """Run them side by side. Yield each one's recording, or raise its failure, in their order."""
+    """Advance the runs concurrently. In order, yield each one's recording or raise its failure."""
     waits: dict[Running, Wait] = {}
     ends: dict[Running, Recording | Exception] = {}
 

@@ -1,4 +1,4 @@
-"""The trainer of someone else's program, whose runs are slow and need not repeat themselves."""
+"""The trainer for a user's program, whose runs are slow and may not be repeatable."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -26,15 +26,18 @@ _NOUNS = {
 }
 _RESEEDED = (
     "Both runs were seeded anew at each step, because capturing a graph shifts the random stream. "
-    "The shift gives other numbers, and is no fault."
+    "That shift changes the numbers, but is not a bug."
 )
 
 
 class CommandTrainer(Trainer[CaseT]):
-    """It first makes sure that the two runs are the same training. A subclass starts the runs."""
+    """A trainer that first checks that both runs are the same training.
+
+    Subclasses start the runs.
+    """
 
     runs: Runs
-    """Those of the case in hand. `begin` sets it."""
+    """The runs of the current case. A subclass sets this in `begin`."""
 
     def finish(self, result: CaseResult) -> CaseResult:
         """Add what the runs wrote, and hide the secrets that only this worker has been told of."""
@@ -47,7 +50,7 @@ class CommandTrainer(Trainer[CaseT]):
     def plan_repeat(
         self, request: Request, runs: tuple[Recording, Recording], listed: list[int], first: int
     ) -> tuple[Request, list[int]]:
-        """A repeat ends soon after the first wrong step, and keeps only what fits in memory."""
+        """End a repeat soon after the first wrong step, and keep only what fits in memory."""
         measured, listed, keys = measured_part(*runs, listed, first)
         request = replace(request, about=[first], last_step=measured[-1])
         return request if request.whole else replace(request, whole=measured, keys=keys), listed
@@ -63,7 +66,7 @@ class CommandTrainer(Trainer[CaseT]):
     def why_worthless(
         self, reference: Recording, graphed: Recording, first: Difference | None
     ) -> Failure | None:
-        """A program may take some steps without gradients, but not all that use its graphs."""
+        """Allow steps without gradients, as long as some step that replays a graph has them."""
         bad, replaying = compare.first_not_finite(reference), _replaying_steps(graphed)
         if first:
             return bad if bad and bad.step <= first.row.step else None

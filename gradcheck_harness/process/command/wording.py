@@ -5,13 +5,13 @@ from ...core.results import CaseResult
 from ...core.wording import Wording, at, counted, the_run
 
 NO_PROGRAM = (
-    "Python is to read the script from standard input, which a command that runs several times "
-    "does not get. Save the script to a file, and name that file."
+    "The command makes Python read the script from standard input, but the command runs several "
+    "times and gets no input. Save the script to a file, and name that file."
 )
 
 
 class CommandWording(Wording):
-    """It names the run and the rank that failed, where the default names the worker."""
+    """Messages that name the run and the rank that failed, where the default names the worker."""
 
     def freed_memory(self, failure: kinds.FreedMemory, result: CaseResult) -> str:
         freed = f"{failure.tensor}, which was freed{at(failure.place)}"

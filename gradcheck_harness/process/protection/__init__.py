@@ -25,6 +25,7 @@ NAMESPACE_FILE = "namespace"
 
 
 def mount_namespace() -> str:
+    """Return the identifier of this process's mount namespace."""
     return str(Path("/proc/self/ns/mnt").readlink())
 
 
@@ -41,5 +42,5 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def is_special(path: str) -> bool:
-    """Return whether a path leads to a device or to the kernel, and so to no file of the user's."""
+    """Return whether a path leads to a device or to the kernel, and thus not to a user's file."""
     return f"{path}/".startswith(("/proc/", "/sys/", "/dev/")) and not is_within(path, "/dev/shm")

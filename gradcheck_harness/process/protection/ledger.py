@@ -18,13 +18,14 @@ Event = Literal["create", "forget", "point", "restore", "move", "touch"]
 
 
 class Ledger:
-    """Each line of the file is an event. A process reads the new lines before it uses a path."""
+    """An append-only file of events. A process reads the new events before it uses a path."""
 
     def __init__(self, file: str) -> None:
         self.created: set[str] = set()
         """The real paths that the run made, and that are removed after it."""
         self.targets: dict[str, dict[str, str | None]] = {}
-        """By folder and name: the real path that stands for it, or None if it was removed."""
+        """By folder and name: the real path that stands for that entry, or None if it was removed.
+        """
         self.touched: set[str] = set()
         """The user's paths whose times or permissions the run tried to change."""
         self.size = 0
@@ -61,7 +62,7 @@ class Ledger:
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
 
     def add(self, event: Event, path: str, other: str | None = None) -> None:
-        """Record an event, while the ledger is locked."""
+        """Record an event. The caller must hold the lock."""
         line = json.dumps([event, path, other]).encode() + b"\n"
         with self._opened(os.O_WRONLY | os.O_APPEND) as descriptor:
             while line:
@@ -101,7 +102,7 @@ class Ledger:
             self._move(path, other)
 
     def _move(self, old: str, new: str) -> None:
-        """A folder has been renamed, and the redirected paths in it go along."""
+        """Move the redirects inside a folder that has been renamed."""
         kept = {f: names for f, names in self.targets.items() if not is_within(f, new)}
         self.targets = {moved(folder, old, new): names for folder, names in kept.items()}
 

@@ -45,11 +45,11 @@ NATIVE_CALLS = {
         _Native("sqlite3.dbapi2", "connect", 0, "database", _UPDATE),
     ),
 }
-"""By the package whose import brings them."""
+"""The functions to patch, by the package that defines them."""
 
 
 def patch_package(package: str) -> None:
-    """Patch the package's functions, but for those that its version lacks."""
+    """Patch the package's functions, skipping any that the installed version lacks."""
     for native in NATIVE_CALLS[package]:
         with suppress(AttributeError, ImportError, TypeError):
             owner = pkgutil.resolve_name(native.owner)
@@ -77,7 +77,7 @@ def _real_path(path: Any, flags: int) -> Any:
     if not isinstance(path, str | os.PathLike):
         return path
     if flags == _UPDATE and (os.fspath(path) in ("", ":memory:") or str(path).startswith("file:")):
-        return path  # SQLite takes these for no path.
+        return path  # For SQLite these are not file paths.
     try:
         descriptor = os.open(path, flags | os.O_NONBLOCK, 0o666)
     except OSError:

@@ -1,8 +1,8 @@
 """A private view of the file system, in which every write goes to a layer that is thrown away.
 
-Each folder that has no mount point below it gets an overlay mount, since the kernel lets no
-ordinary user lay one over other mounts. Everything else becomes read-only, so a folder that cannot
-have an overlay is still safe.
+Each folder that has no mount point below it gets an overlay mount, since the kernel does not let an
+ordinary user mount an overlay over other mounts. Everything else becomes read-only, so a folder
+that cannot have an overlay is still safe.
 """
 
 import os
@@ -24,7 +24,10 @@ _MOST_OVERLAYS = 256
 
 
 def layer_folders(folder: Path) -> tuple[Path, Path]:
-    """Return where a run's layers lie: on disk, and for /dev/shm in memory, which CUDA can pin."""
+    """Return the two folders for a run's layers: one on disk, and one in memory.
+
+    The layer over /dev/shm must be in memory, so that CUDA can pin it.
+    """
     return folder / "layers", _SHARED_MEMORY / folder.name
 
 
@@ -100,7 +103,7 @@ def _unshare() -> bool:
 
 
 def _map_users(process: Path) -> None:
-    """Map each id to itself: all of them for root, and else the user's own."""
+    """Map ids to themselves in a user namespace: all ids for root, otherwise the user's own."""
     if os.geteuid():
         (process / "setgroups").write_text("deny")
     for name, own in ("uid_map", os.geteuid()), ("gid_map", os.getegid()):
@@ -134,7 +137,7 @@ def _trees_without_mounts(folder: Path, mount_points: set[str]) -> Iterator[Path
 
 
 def _sockets() -> list[str]:
-    """Return the sockets of daemons, such as Slurm's, which nobody can reach through an overlay."""
+    """Return the sockets of daemons, such as Slurm's, which an overlay would make unreachable."""
     with suppress(OSError):
         lines = os.fsdecode(Path("/proc/net/unix").read_bytes()).splitlines()
         paths = {Path(fields[7]) for line in lines if (fields := line.split(maxsplit=7))[7:]}
@@ -155,9 +158,9 @@ def _handle(path: str | Path, handles: ExitStack) -> str:
 
 
 def _prepare_layer(layer: Path, tree: Path, ways: Iterable[Path]) -> None:
-    """Make an overlay's folders, and in them the way to each folder that must be writable.
+    """Create an overlay's folders, and in its upper layer each of the folders in `ways`.
 
-    The kernel would make those ways itself, but not through a folder that another user owns.
+    The kernel would create those on the first write, but not below a folder that another user owns.
     """
     layer.parent.mkdir(mode=0o700, exist_ok=True)
     (layer / "work").mkdir(parents=True)

@@ -73,7 +73,7 @@ def _namespaces() -> Iterator[Any]:
 
 
 class _Patched:
-    """Stands for a built-in function. Like one, it does not become a method inside a class."""
+    """Replaces a built-in function. Like a built-in, it does not become a method inside a class."""
 
     def __init__(self, real: Callable[..., Any], handler: Callable[..., Any]) -> None:
         update_wrapper(self, real)
@@ -87,14 +87,17 @@ class _Patched:
 
 
 def _retrying(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A signal can interrupt a call that waits for the supervisor, which no script expects."""
+    """Retry a call that a signal interrupts as it waits for the supervisor.
+
+    No script expects that.
+    """
     while True:
         with suppress(InterruptedError):
             return real(*args, **kwargs)
 
 
 class _Calls:
-    """Each method takes the real function, and then that function's own arguments."""
+    """The patched functions. Each takes the real function, and then that function's arguments."""
 
     def __init__(self, redirects: Redirects, is_supervised: bool) -> None:
         self._redirects, self._is_supervised = redirects, is_supervised
@@ -147,7 +150,11 @@ class _Calls:
         return int(self.open(_real.open, path, flags, 0o666))
 
     def open_file(self, real: Any, *args: Any, **kwargs: Any) -> Any:
-        """With an opener the file keeps its name. One of the script's calls the patched `open`."""
+        """Open a file through an opener, so that the file object keeps the name that the script
+        gave.
+
+        A script's own opener is left in place, since it calls the patched `os.open`.
+        """
         if len(args) < 8:
             kwargs["opener"] = kwargs.get("opener") or self.opener
         return real(*args, **kwargs)

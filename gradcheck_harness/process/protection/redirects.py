@@ -31,16 +31,19 @@ class Spot(NamedTuple):
 
     path: str
     real: str | None
-    """None if the run has removed it."""
+    """The real path, or None if the run has removed the file."""
     mode: int = 0
-    """0 if it does not exist."""
+    """The file's `st_mode`, or 0 if it does not exist."""
 
 
 class Redirects:
-    """All paths are absolute. Each method raises the `OSError` that its system call would."""
+    """Maps the paths that a run uses to real paths.
+
+    All paths are absolute. Each method raises the `OSError` that its system call would.
+    """
 
     def __init__(self, folder: str, shared: Sequence[str]) -> None:
-        """`folder` is the run's own, and holds the copies. `shared` folders are written to."""
+        """`folder` is the run's private folder, for copies. Writes to `shared` folders are real."""
         self.ledger = Ledger(f"{folder}/{LEDGER}")
         self.folder, self._shared = folder, (folder, *shared)
 
@@ -120,7 +123,7 @@ class Redirects:
             self._remove(spot)
 
     def rename(self, old: str, new: str, may_replace: bool = True) -> None:
-        """Rename a file or a folder. One of the user's is not copied for that."""
+        """Rename a file or a folder. For one of the user's, only the ledger changes."""
         with self.ledger.locked():
             source = self._existing(self.locate(old, follow=False))
             destination, is_folder = self.locate(new, follow=False), stat.S_ISDIR(source.mode)
@@ -146,7 +149,10 @@ class Redirects:
                 self.ledger.add("move", source.path, destination.path)
 
     def link(self, old: str, new: str, follow: bool) -> None:
-        """Make a hard link. A real one to the user's file would be a way to write to it."""
+        """Make a hard link.
+
+        A link to a user's file is only a redirect, or writes would reach the file.
+        """
         with self.ledger.locked():
             source = self._existing(self.locate(old, follow))
             destination, real = self.locate(new, follow=False), self._real_path(source)
@@ -210,7 +216,7 @@ class Redirects:
             _fail(errno.ENOTEMPTY, spot.path)
 
     def _was_emptied(self, path: str) -> bool:
-        """Return whether a real folder stands there, and the run has removed all that it holds."""
+        """Return whether the path is a real folder, all of whose entries the run has removed."""
         parent, removed = self.locate(path.rpartition("/")[0]), self.ledger.targets.get(path, {})
         is_there = parent.real == parent.path and stat.S_ISDIR(_mode_of(path))
         return is_there and all(name in removed for name in _real.listdir(path))
@@ -225,7 +231,7 @@ class Redirects:
         return copy
 
     def _new_copy(self, spot: Spot) -> str:
-        """Return a free path with the same last name, which torch.save puts into its archive."""
+        """Return an unused path with the same file name, since torch.save stores that name."""
         with suppress(FileExistsError):  # An earlier copy failed before it was recorded.
             _real.mkdir(f"{self.folder}/copy-{self.ledger.size}")
         return f"{self.folder}/copy-{self.ledger.size}/{spot.path.rpartition('/')[2]}"

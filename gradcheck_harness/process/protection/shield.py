@@ -15,12 +15,20 @@ from .redirects import LEDGER, Redirects
 
 
 class Shield:
-    """It is made before the fork that starts the run, and both sides of that fork use it."""
+    """Protects the user's files from one run.
+
+    It is created before the fork that starts the run. The child calls `enter`, and the parent
+    `serve`.
+    """
 
     def __init__(self, method: Method, folder: Path, shared: Sequence[str]) -> None:
-        """`folder` is the run's own, and is removed after it. `shared` folders stay writable."""
+        """`folder` is private to the run, and is removed after it.
+
+        `shared` folders stay writable.
+        """
         self._method, self._folder, self._shared = method, folder, shared
-        # Under an overlay too: a process that a daemon starts, as for `srun`, is outside it.
+        # An overlay needs the ledger too: a process that a daemon starts, as for `srun`, is outside
+        # the overlay.
         (folder / LEDGER).touch()
         self._started = (folder / LEDGER).stat().st_mtime_ns
         self._redirects = Redirects(str(folder), shared)
@@ -39,7 +47,7 @@ class Shield:
                 os.close(listener)
 
     def serve(self) -> None:
-        """In the parent of that process: supervise its system calls, if the method needs that."""
+        """In the parent of the run's first process, start the supervisor if one is needed."""
         self._to_supervisor.close()
         with self._to_run:
             for listener in socket.recv_fds(self._to_run, 1, 1)[1]:
@@ -47,7 +55,7 @@ class Shield:
                 threading.Thread(target=supervisor.supervise, args=arguments, daemon=True).start()
 
     def release(self) -> None:
-        """In any other process: close its copies of the sockets between those two."""
+        """In any other process, close the inherited sockets that `enter` and `serve` use."""
         self._to_run.close()
         self._to_supervisor.close()
 
@@ -90,8 +98,8 @@ class Shield:
     def _remove(self, path: Path, is_recorded: bool) -> None:
         """Remove a file or an empty folder, if the run made it.
 
-        Without a supervisor, another program may have put a file of its own into a new folder, or
-        moved one of the user's there. The two differ in their age.
+        Without a supervisor, another program may have created a file in a new folder, or moved one
+        of the user's files there. Only the moved file is older than the run, and it must stay.
         """
         about = path.lstat()
         if self._method == "redirect":
@@ -106,7 +114,7 @@ class Shield:
 
 
 def _remove_tree(folder: Path) -> None:
-    """Remove a folder of ours, although an overlay leaves folders in it that nobody may enter."""
+    """Remove one of our folders, with the inaccessible folders that an overlay leaves in it."""
     for parent, names, _ in os.walk(folder):
         for path in (Path(parent, name) for name in names):
             with suppress(OSError):

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from .linux import call
 from .redirects import WRITING, Redirects
-from .system_calls import GO_ON, SYSTEM_CALLS, UNSUPPORTED, Descriptor, Request
+from .system_calls import GO_ON, SYSTEM_CALLS, UNSUPPORTED, Descriptor, StoppedCall
 
 
 class _Architecture(NamedTuple):
@@ -87,15 +87,17 @@ def supervise(listener: int, redirects: Redirects) -> None:
             with suppress(FileNotFoundError):  # The caller has been interrupted or killed.
                 fcntl.ioctl(listener, _RECEIVE, notification := bytearray(_NOTIFICATION.size))
                 ticket, process, _, number, _, _, *values = _NOTIFICATION.unpack(notification)
-                request = Request(process, calls[number], values)
+                request = StoppedCall(process, calls[number], values)
                 response = _answer(listener, ticket, request, redirects)
                 fcntl.ioctl(listener, _SEND, bytearray(_RESPONSE.pack(ticket, *response)))
     finally:
         os.close(listener)
 
 
-def _answer(listener: int, ticket: int, request: Request, redirects: Redirects) -> Sequence[int]:
-    """Return the call's value, its error, and whether the kernel is to make it after all."""
+def _answer(
+    listener: int, ticket: int, request: StoppedCall, redirects: Redirects
+) -> Sequence[int]:
+    """Return the call's value, its error, and whether the kernel should make the call itself."""
     try:
         result = request.action(request, redirects)
         if isinstance(result, Descriptor):

@@ -34,13 +34,13 @@ Result = str | Descriptor
 class SystemCall(NamedTuple):
     """How to read a call, and the function that makes it on the redirected path."""
 
-    action: Callable[["Request", Redirects], Result]
+    action: Callable[["StoppedCall", Redirects], Result]
     parameters: list[str]
     implied: dict[str, int]
     """The values that an older call implies for the parameters that it lacks."""
 
 
-class Request:
+class StoppedCall:
     """One system call of a stopped process."""
 
     def __init__(self, process: int, call: SystemCall, values: Sequence[int]) -> None:
@@ -62,7 +62,7 @@ class Request:
             os.close(memory)
 
     def paths(self, redirects: Redirects, prefix: str = "") -> tuple[str, str]:
-        """Return two absolute paths: as the kernel would take this one, and as the run means it."""
+        """Return a path argument made absolute: as the kernel sees it, and as the run does."""
         given = re.sub(r"^/proc/self(?=/)", self._process, self.text(f"{prefix}path"))
         if given.startswith("/"):
             return given, given
@@ -85,7 +85,7 @@ def _leads_to(given: str, place: str, follow: bool) -> bool:
     return resolved.replace("//", "/") == place
 
 
-def _open(request: Request, redirects: Redirects) -> Result:
+def _open(request: StoppedCall, redirects: Redirects) -> Result:
     (given, path), flags = request.paths(redirects), request.number("open_flags")
     place = redirects.for_opening(path, flags)
     if _leads_to(given, place, follow=not flags & (os.O_NOFOLLOW | os.O_EXCL)):
@@ -93,13 +93,13 @@ def _open(request: Request, redirects: Redirects) -> Result:
     return Descriptor(os.open(place, flags, request.number("mode")), flags & os.O_CLOEXEC)
 
 
-def _truncate(request: Request, redirects: Redirects) -> Result:
+def _truncate(request: StoppedCall, redirects: Redirects) -> Result:
     place = redirects.for_opening(request.paths(redirects)[1], os.O_WRONLY)
     os.truncate(place, request.values["length"])
     return DONE
 
 
-def _create(request: Request, redirects: Redirects) -> Result:
+def _create(request: StoppedCall, redirects: Redirects) -> Result:
     """Make a folder, a symbolic link or a named pipe."""
     given, path = request.paths(redirects)
     is_folder = not request.values.keys() & {"target", "device"}
@@ -116,14 +116,13 @@ def _create(request: Request, redirects: Redirects) -> Result:
     return DONE
 
 
-def _remove(request: Request, redirects: Redirects) -> Result:
-    if (path := request.paths(redirects)[1]) == SUPERVISED_PATH:
-        return DONE
-    redirects.remove(path, is_folder=bool(request.number("flags") & _AT_REMOVEDIR))
+def _remove(request: StoppedCall, redirects: Redirects) -> Result:
+    if (path := request.paths(redirects)[1]) != SUPERVISED_PATH:
+        redirects.remove(path, is_folder=bool(request.number("flags") & _AT_REMOVEDIR))
     return DONE
 
 
-def _rename(request: Request, redirects: Redirects) -> Result:
+def _rename(request: StoppedCall, redirects: Redirects) -> Result:
     if (flags := request.number("flags")) & ~_RENAME_NOREPLACE:
         raise OSError(errno.EINVAL, "as on a file system that cannot exchange two files")
     old, new = (request.paths(redirects, prefix)[1] for prefix in ("", "new_"))
@@ -131,15 +130,15 @@ def _rename(request: Request, redirects: Redirects) -> Result:
     return DONE
 
 
-def _link(request: Request, redirects: Redirects) -> Result:
+def _link(request: StoppedCall, redirects: Redirects) -> Result:
     old, new = (request.paths(redirects, prefix)[1] for prefix in ("", "new_"))
     follow = bool(request.number("flags") & _AT_SYMLINK_FOLLOW) or is_special(old)
     redirects.link(old, new, follow)
     return DONE
 
 
-def _set_attributes(request: Request, redirects: Redirects) -> Result:
-    """Times, owners and permissions are set only on what the run really made."""
+def _set_attributes(request: StoppedCall, redirects: Redirects) -> Result:
+    """Set times, owners and permissions only on files that the run itself created."""
     given, path = request.paths(redirects)
     if is_special(path):
         return GO_ON
@@ -154,7 +153,7 @@ def _set_attributes(request: Request, redirects: Redirects) -> Result:
 _CREAT = {"open_flags": os.O_WRONLY | os.O_CREAT | os.O_TRUNC}
 _ON_THE_LINK = {"flags": _AT_SYMLINK_NOFOLLOW}
 _TWO_PATHS = "folder path new_folder new_path"
-_TABLE: dict[str, tuple[int, int | None, Callable[[Request, Redirects], Result], str]] = {
+_TABLE: dict[str, tuple[int, int | None, Callable[[StoppedCall, Redirects], Result], str]] = {
     # The numbers on x86-64 and on Arm, which has only the newer calls.
     "open": (2, None, _open, "path open_flags mode"),
     "creat": (85, None, _open, "path mode"),
@@ -206,4 +205,4 @@ SYSTEM_CALLS = {
     }
     for column, machine in enumerate(("x86_64", "aarch64"))
 }
-"""By machine and number."""
+"""The supervised calls, by machine architecture and call number."""
