@@ -1,0 +1,1 @@
+"""Benchmarks of the harness. Run each from the repository root, as a module."""

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.false_alarms`: drawn cases outside the known findings must pass."""
+"""`python -m benchmarks.false_alarms`: random cases that trigger no known defect must pass."""
 
 import argparse
 from collections import Counter
@@ -37,9 +37,10 @@ def known_finding(c: StackCase) -> str | None:
 
 
 def main() -> None:
+    """Run random cases, print those that do not pass cleanly, and exit with 1 if too few pass."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--cases", type=int, default=5000, help="skipped ones do not count")
+    parser.add_argument("--cases", type=int, default=5000, help="not counting skipped cases")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     counts = Counter[str]()

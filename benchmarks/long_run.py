@@ -1,4 +1,4 @@
-"""`python -m benchmarks.long_run`: what a long case costs in memory, and in time over training."""
+"""`python -m benchmarks.long_run`: a long case's memory, and its time against bare training."""
 
 import argparse
 import gc
@@ -20,7 +20,10 @@ Figures = tuple[str, float, float, float]  # the outcome, seconds, host and devi
 
 
 def measure(device: str, case: StackCase, bare: bool) -> Figures:
-    """Run in a process of its own, as a worker does. A small case first pays for starting up."""
+    """Measure one case, either checked or, with `bare`, only trained.
+
+    Call this in a new process. A one-step run comes first, so that start-up is not timed.
+    """
     import torch
 
     from gradcheck_harness.judge.checker import check
@@ -51,6 +54,8 @@ def measure(device: str, case: StackCase, bare: bool) -> Figures:
 
 
 def main() -> None:
+    """Print the time and memory of a long check, of the same training alone, and of a short
+    check."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--case", default="c2-m4-l2")

@@ -13,13 +13,14 @@ JOB = {"workload": "megatron", "chunks": 1, "microbatches": 4, "layers": 4, "pp_
 
 
 def main() -> None:
+    """Time a sweep of small Megatron jobs, and print the rate."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=32, help="one job for each")
-    parser.add_argument("--jobs", type=int, help="workers; else one per core")
+    parser.add_argument("--seeds", type=int, default=32, help="the number of Megatron jobs")
+    parser.add_argument("--jobs", type=int, help="the number of workers (default: one per core)")
     options = parser.parse_args()
     planned = load_plan(None, read_flags(JOB | {"seed": f"1-{options.seeds}"}))
     with Pool("auto", options.jobs) as pool, tempfile.TemporaryDirectory() as out:
-        pool.prepare([item.case for item in planned])  # the imports of torch and TE
+        pool.prepare([item.case for item in planned])  # Imports torch and TE, which is not timed.
         began = time.perf_counter()
         summary = run_plan(planned, pool, Path(out))
         seconds = time.perf_counter() - began

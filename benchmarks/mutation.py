@@ -26,16 +26,20 @@ _SHOWN = 70
 
 
 class Mutant(NamedTuple):
+    """One change to a file: a syntax node, and the source text that replaces it."""
+
     node: ast.expr | ast.stmt
     replacement: str
 
     @property
     def name(self) -> str:
+        """The place and the change, as harmless_mutants.txt lists them."""
         old = " ".join(ast.unparse(self.node).split())
         place = f"{self.node.lineno}:{self.node.col_offset}"
         return f"{place} {old[:_SHOWN]} -> {self.replacement[:_SHOWN]}"
 
     def applied(self, content: bytes) -> bytes:
+        """Return the file's content with the change made."""
         node, lines = self.node, content.splitlines(keepends=True)
         start = sum(map(len, lines[: node.lineno - 1])) + node.col_offset
         end = sum(map(len, lines[: (node.end_lineno or 0) - 1])) + (node.end_col_offset or 0)
@@ -44,13 +48,14 @@ class Mutant(NamedTuple):
 
 
 def mutants(content: bytes) -> list[Mutant]:
+    """Return every mutant of the file's top-level functions."""
     functions = (node for node in ast.parse(content).body if isinstance(node, ast.FunctionDef))
     nodes = (node for function in functions for part in function.body for node in _code(part))
     return [mutant for node in nodes for mutant in _of(node)]
 
 
 def _code(node: ast.AST) -> Iterator[ast.AST]:
-    """Messages and docstrings compute nothing."""
+    """Yield a node and its descendants, except for docstrings and `raise` statements."""
     if isinstance(node, ast.Raise) or (
         isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
     ):

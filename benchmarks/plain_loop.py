@@ -51,12 +51,14 @@ def library(device: str) -> tuple[Callable[[StackCase], nn.Module], Callable[...
 
 
 def noise(case: StackCase, like: Tensor) -> Tensor:
+    """Return a random input for the case, with the dtype and device of `like`."""
     return like.new_empty(case.seq_len, case.batch_size, case.hidden_size).normal_()
 
 
 def train(
     case: StackCase, stack: nn.Module, calls: Sequence[Callable[..., Tensor]], keep: bool
 ) -> list[Tensor]:
+    """Train a stack through `calls`. With `keep`, return copies of its outputs and gradients."""
     torch.manual_seed(case.seed)
     parameters = [parameter for parameter in stack.parameters() if parameter.numel()]
     optimizer = torch.optim.SGD(parameters, lr=1e-3)
@@ -98,7 +100,7 @@ def check(
     graph: Callable[..., Any],
     keep: bool = True,
 ) -> bool:
-    """Without `keep` this is the bare training of both stacks, and compares nothing."""
+    """Return whether eager and graphed training agree. Without `keep`, nothing is compared."""
     stacks = []
     for _ in range(2):
         torch.manual_seed(case.seed)
@@ -123,6 +125,7 @@ def check(
 
 
 def main(device: str) -> None:
+    """Check the 27-case grid for each seed, and print when the imports and each case finished."""
     build, graph = library(device)
     imported, finished = time.time(), []
     for item in load_plan(None, {"seed": list(range(SEEDS))}):

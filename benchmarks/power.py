@@ -26,7 +26,10 @@ def harmless() -> dict[str, str]:
 
 
 def first_catch(pool: Pool, cases: list[Case], source: Path) -> Case | None:
-    """Return the case, which moves to the front: it is the likeliest to catch the next."""
+    """Return the first case that fails on `source`, or None.
+
+    That case moves to the front of `cases`, since it is the likeliest to catch the next mutant.
+    """
     tried = {case.with_source(str(source)): case for case in cases}
     with closing(pool.run(([case] for case in tried), confirm=False)) as outcomes:
         catch = next((tried[case] for case, result in outcomes if is_broken(result)), None)
@@ -35,11 +38,12 @@ def first_catch(pool: Pool, cases: list[Case], source: Path) -> Case | None:
 
 
 def main() -> None:
+    """Run a random sample of mutants, and print which are caught, harmless or missed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument(
-        "--only", nargs="+", default=[], metavar="LINE", help="those on these lines"
+        "--only", nargs="+", default=[], metavar="LINE", help="only the mutants on these lines"
     )
     options = parser.parse_args()
     planned = load_plan(Path("configs/default.toml"), {"graph_source": [RELEASE]})

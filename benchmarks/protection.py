@@ -1,7 +1,7 @@
-"""What protecting the user's files costs one run, beside 100 GB of checkpoints.
+"""The time and disk space that file protection adds to a run, beside 100 GB of checkpoints.
 
-The checkpoints are sparse files, so they take no room. A copy of one would: the benchmark reads the
-bytes that the run adds to the temporary folder.
+The checkpoints are sparse files, so they take no disk space. To show that none is copied, the
+benchmark reports the bytes that the run adds to the temporary folder.
 """
 
 import os
@@ -60,6 +60,7 @@ def measure(method: Method, folder: Path) -> str:
 
 
 def main() -> None:
+    """Print the cost of each method of protection."""
     with tempfile.TemporaryDirectory() as folder:
         fill(Path(folder))
         for method in _METHODS:

@@ -11,6 +11,7 @@ from gradcheck_harness.sources.statements import statements
 
 
 def main() -> None:
+    """Run a config, and print the statements that it missed and the share that it ran."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", nargs="?", type=Path, default=Path("configs/default.toml"))
     parser.add_argument("--device", default="auto")

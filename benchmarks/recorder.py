@@ -19,6 +19,7 @@ _WARM_UP_STEPS, _TIMED_STEPS = 3, 20
 
 
 def train(size: str, steps: int, deterministic: bool) -> None:
+    """Train a graphed transformer, and print its step time and device memory as JSON."""
     import torch
     from torch import nn
 
@@ -74,6 +75,7 @@ def measure(size: str, steps: int, how: str) -> dict[str, float]:
 
 
 def main() -> None:
+    """Run the chosen measurement, and print its figures."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["step", "host"])
     if parser.parse_args().what == "host":

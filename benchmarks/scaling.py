@@ -12,12 +12,14 @@ TINY = "--chunks 1 --microbatches 2 --layers 1 --model mlp --hidden-size 32 --se
 
 
 def peak_megabytes(pid: int) -> float:
+    """Return a process's peak resident memory, or 0 if it has exited."""
     with suppress(OSError, IndexError):
         return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
     return 0
 
 
 def children(pid: int) -> list[int]:
+    """Return the ids of a process's children, or none if it has exited."""
     with suppress(OSError):
         return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
     return []
@@ -44,6 +46,7 @@ def measure(cases: int, device: str) -> tuple[float, float, float]:
 
 
 def main() -> None:
+    """Print a row of figures for each size of grid."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--cases", type=int, nargs="+", default=[1_000, 10_000])

@@ -26,7 +26,7 @@ _SHOWN_FAILURES = 5
 
 
 class Results:
-    """What the `verify` functions return. It is true only if the run is verified."""
+    """The results that the `verify` functions return. The object is true if the run is verified."""
 
     def __init__(self, summary: Summary, results: Sequence[CaseResult]) -> None:
         self._summary, self._results = summary, results
@@ -48,12 +48,12 @@ class Results:
 
     @property
     def engine(self) -> str:
-        """`cuda` or `cpu`."""
+        """The engine that ran the cases: `cuda` or `cpu`."""
         return self._summary.info.engine
 
     @property
     def exit_code(self) -> int:
-        """What `gradcheck verify` would exit with."""
+        """The status with which `gradcheck verify` would exit."""
         return int(self._summary.exit_code)
 
     def __bool__(self) -> bool:
@@ -123,5 +123,5 @@ def run_for_results(
         folder = Path(scratch if out is None else out)
         summary = run_plan(planned, pool, folder, strict=strict, settings=settings)
         if not summary.complete:
-            raise KeyboardInterrupt  # only an interrupt ends this run early; the reports are saved
+            raise KeyboardInterrupt  # `run_plan` caught the interrupt, to save the reports.
         return Results(summary, list(Journal(folder / JOURNAL).results()))

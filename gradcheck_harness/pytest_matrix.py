@@ -1,4 +1,4 @@
-"""A grid as pytest tests. Each case runs in a worker, and pytest's controller writes reports."""
+"""Running a grid as pytest tests. Cases run in workers, and pytest's controller writes reports."""
 
 import json
 import re
@@ -20,14 +20,17 @@ from .core.redaction import redacted
 from .core.results import TROUBLE, CaseResult, ExitCode, RunInfo, Status
 from .core.workload import failed
 from .process.pool import Pool
-from .pytest_plugin import FIXTURE
 from .report.folder import OutputFolder
 from .report.summary import Summary
 from .report.text import failure_message
 from .run import describe_run, uninterrupted
 
+FIXTURE = "gradcheck_case"
+"""The name of the fixture that `pytest_plugin` defines."""
+
 
 def parametrize(metafunc: pytest.Metafunc) -> None:
+    """Give a test one parameter for each case of its grid, or fail it if the grid is invalid."""
     try:
         planned = _plan(metafunc)
     except UsageError as error:
@@ -58,7 +61,7 @@ def _plan(metafunc: pytest.Metafunc) -> list[Planned]:
 
 
 class _Session:
-    """One per pytest process: its worker, and where each case stands among those selected."""
+    """The state of one pytest process: its worker pool, and the position of each selected case."""
 
     def __init__(self, session: pytest.Session) -> None:
         config = session.config
@@ -124,7 +127,11 @@ class CaseUnderTest:
 
 
 def annotate(item: pytest.Item, report: pytest.TestReport) -> None:
-    """Attach the result, which xdist then carries to the controller with the report."""
+    """Attach the case's result to the test's report, which xdist carries to the controller.
+
+    A test that never calls `verify()` fails. A test that fails outside its case gives the case an
+    error.
+    """
     info, result = item.stash.get(_OUTCOME, (None, None))
     if report.when == "call" and report.passed and result is None:
         report.outcome = "failed"
@@ -136,7 +143,7 @@ def annotate(item: pytest.Item, report: pytest.TestReport) -> None:
         result = failed(result, Unusable(message=text))
     elif report.when != "call" or result is None:
         return
-    if info:  # each process names the planned cases once, since there may be very many
+    if info:  # Each process sends the planned ids only once, since there may be very many.
         session = item.session.stash[_SESSION]
         info, session.ids = info.planning(session.ids), []
     vars(report)["gradcheck"] = json.dumps([info and info.to_json(), result.to_json()])
@@ -147,18 +154,21 @@ def _restore_sigterm() -> None:
 
 
 class Reporter:
+    """Collects the results in pytest's controller, and writes the reports and the summary."""
+
     def __init__(self, config: pytest.Config) -> None:
         chosen, default = config.getoption("gradcheck_out"), config.getini("gradcheck_out")
         self._out: Path | None = config.rootpath / default if default else None
         if chosen:
             self._out = config.invocation_params.dir / chosen
         self._config = config
-        self._waiting: list[CaseResult] = []  # for a result that says what ran, and where
+        self._waiting: list[CaseResult] = []  # Held until a `RunInfo` has arrived.
         self._folder: OutputFolder | None = None
         self._summary: Summary | None = None
         self._seen: set[tuple[str, Status]] = set()
 
     def add(self, payload: str) -> None:
+        """Record a result that `annotate` attached to a test's report."""
         try:
             self._add(*json.loads(payload))
         except UsageError as error:
@@ -181,7 +191,7 @@ class Reporter:
             if self._out:
                 self._folder = OutputFolder(self._out)
                 self._folder.start(info)
-                self._end_in_order_on_sigterm()
+                self._treat_sigterm_as_interrupt()
             self._summary = Summary(info)
         before = self._summary.info
         if changed := replace(before, device=info.device).differences(info):
@@ -190,7 +200,7 @@ class Reporter:
         if self._folder and self._summary.info != before:
             self._folder.journal.resume(self._summary.info)
 
-    def _end_in_order_on_sigterm(self) -> None:
+    def _treat_sigterm_as_interrupt(self) -> None:
         main = threading.current_thread() is threading.main_thread()
         if main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -198,16 +208,18 @@ class Reporter:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """Write the reports. Exit with 3 if every case was skipped, or a strict run has gaps."""
         if self._folder:
             with self._folder, uninterrupted(discard=True):
                 self._folder.finish()
         summary = self._summary
         if session.exitstatus == 0 and summary:
-            nothing = summary.total == summary.counts["skipped"]  # which is never a success
+            nothing = summary.total == summary.counts["skipped"]
             if nothing or (summary.info.strict and (summary.not_checked or not summary.complete)):
                 session.exitstatus = int(ExitCode.INCONCLUSIVE)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        """Print the verdict and the gaps at the end of pytest's output."""
         if summary := self._summary:
             terminalreporter.section("gradcheck")
             where = f"Reports: {self._out}" if self._out else None

@@ -1,4 +1,4 @@
-"""The pytest plugin's options and hooks. Where no test uses it, it imports nothing else."""
+"""The pytest plugin's options and hooks. The harness is imported only if a test uses it."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ FIXTURE = "gradcheck_case"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add the `--gradcheck-*` options."""
     add = parser.getgroup("gradcheck", "eager against graphed gradients").addoption
     add("--gradcheck-config", metavar="FILE", help="a config to run in place of each test's own")
     add(
@@ -21,21 +22,23 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="override an axis in every grid; may be repeated",
     )
     add("--gradcheck-device", metavar="DEVICE", default="auto", help="auto, cuda or cpu")
-    add("--gradcheck-timeout", metavar="SECONDS", type=float, help="the limit for one case")
+    add("--gradcheck-timeout", metavar="SECONDS", type=float, help="time limit for one case")
     add("--gradcheck-strict", action="store_true", help="exit 3 if anything was not checked")
     add("--gradcheck-out", metavar="DIR", help="write the CSV files and other reports here")
     parser.addini("gradcheck_out", "the default of --gradcheck-out, relative to the root folder")
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Register the `gradcheck` mark and, in the controller, the plugin that collects results."""
     config.addinivalue_line(
         "markers", f"gradcheck(config=None, **axes): the grid for the {FIXTURE} fixture"
     )
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Doorbell(config))
+        config.pluginmanager.register(_LazyReporter(config))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Parametrize each test that has the `gradcheck` mark or takes the fixture."""
     if FIXTURE in metafunc.fixturenames or metafunc.definition.get_closest_marker("gradcheck"):
         from .pytest_matrix import parametrize
 
@@ -52,6 +55,7 @@ def gradcheck_case(request: pytest.FixtureRequest) -> "CaseUnderTest":
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Any:
+    """Attach a case's result to the report of its test."""
     report = yield
     if FIXTURE in getattr(getattr(item, "callspec", None), "params", ()):
         from .pytest_matrix import annotate
@@ -60,8 +64,11 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     return report
 
 
-class _Doorbell:
-    """Starts the reporter at the first result. Under xdist the controller sees no tests before."""
+class _LazyReporter:
+    """Starts the reporter when the first result arrives.
+
+    Under xdist the controller collects no tests, so it cannot know earlier that one is needed.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config

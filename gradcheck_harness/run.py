@@ -1,4 +1,4 @@
-"""One run from plan to reports."""
+"""Running planned cases: scheduling them, journalling their results and writing the reports."""
 
 import hashlib
 import signal
@@ -17,6 +17,7 @@ from .core.grid import ignored_values
 from .core.ids import case_id
 from .core.redaction import redacted, remember_command
 from .core.results import TROUBLE, CaseResult, RunInfo
+from .core.wording import some_of
 from .process import balance
 from .process.confirm import Outcome
 from .process.messages import Stepped
@@ -31,18 +32,23 @@ _NAMED_FILES = 12
 
 
 class Progress:
-    """Told how a run goes. This one says nothing."""
+    """Receives the events of a run. This base class ignores them."""
 
-    def loading(self, file: str) -> None: ...
+    def loading(self, file: str) -> None:
+        """Called when a file of the user's is being loaded."""
 
-    def started(self, info: RunInfo, already_done: int) -> None: ...
+    def started(self, info: RunInfo, already_done: int) -> None:
+        """Called before the first case. `already_done` counts the results of a resumed run."""
 
-    def stepped(self, case: Case, stepped: Stepped) -> None: ...
+    def stepped(self, case: Case, stepped: Stepped) -> None:
+        """Called when a case's run reaches another step."""
 
-    def finished(self, result: CaseResult) -> None: ...
+    def finished(self, result: CaseResult) -> None:
+        """Called with each case's result."""
 
 
 def describe_run(pool: Pool, planned: Sequence[Planned], **settings: Any) -> RunInfo:
+    """Prepare the pool for the cases, and return the description of the run for its reports."""
     info = pool.prepare([item.case for item in planned])
     remarks = ignored_values(planned)
     if "installed" in info.graph_sources and not installed_file():
@@ -59,17 +65,17 @@ def describe_run(pool: Pool, planned: Sequence[Planned], **settings: Any) -> Run
         unchecked=[line for name in info.graph_sources if (line := _unused(pool, name))],
         remarks=remarks,
     )
-    return redacted(described)  # as in the journal, with which `--resume` compares it
+    return redacted(described)  # `--resume` compares it with the journal's redacted copy.
 
 
 def _unused(pool: Pool, source: str) -> str | None:
+    """Return a warning if the source changes files besides graph.py, since those do not run."""
     if not (files := pool.unused_changes(source)):
         return None
-    names = [file.removeprefix("transformer_engine/") for file in files[:_NAMED_FILES]]
-    more = f" and {len(files) - len(names)} more" if files[_NAMED_FILES:] else ""
+    names = some_of([file.removeprefix("transformer_engine/") for file in files], _NAMED_FILES)
     return (
         f"Only the graph.py of {source} ran. These files there differ from the installed TE's, and "
-        f"were not used: {', '.join(names)}{more}. Install it, and run on a GPU, to check them."
+        f"were not used: {names}. Install it, and run on a GPU, to check them."
     )
 
 
@@ -119,7 +125,7 @@ def run_plan(
             _name_known_defects(pool, folder, failures)
         except KeyboardInterrupt:
             pass
-        except UsageError:  # the machine gave out midway
+        except UsageError:  # The machine failed during the run. Keep the results so far.
             folder.finish()
             raise
         with uninterrupted(discard=True):
@@ -127,6 +133,7 @@ def run_plan(
 
 
 def _name_known_defects(pool: Pool, folder: OutputFolder, failures: list[Outcome]) -> None:
+    """Run the failures' controls, and add the name of any known defect to the journal's reason."""
     pool.logs, pool.on_step = lambda _: None, lambda *_: None
     known = {case_id(case): text for case, text in known_defects(pool, failures).items()}
 
@@ -150,6 +157,8 @@ def _has_results(folder: OutputFolder) -> bool:
 
 
 def _missing(folder: OutputFolder, info: RunInfo, planned: Sequence[Planned]) -> list[Planned]:
+    """Return the cases that a resumed run has left, or raise if the stored run does not match."""
+
     def refuse(why: str) -> UsageError:
         return UsageError(
             f"cannot resume the run in {folder.path}: {why}. Run without --resume to start afresh, "
@@ -171,23 +180,19 @@ def _missing(folder: OutputFolder, info: RunInfo, planned: Sequence[Planned]) ->
 
 
 @contextmanager
-def handling_signals(handler: Callable[[int, Any], Any]) -> Iterator[None]:
-    """Send Ctrl-C and SIGTERM to the handler, where Python allows that."""
+def uninterrupted(discard: bool = False) -> Iterator[None]:
+    """Delay Ctrl-C and SIGTERM until the block ends, or drop them if `discard` is set.
+
+    This keeps files from being left half written. Python allows it only in the main thread.
+    """
+    held: list[int] = []
     main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
-    before = {number: signal.signal(number, handler) for number in numbers}
+    before = {n: signal.signal(n, lambda number, _: held.append(number)) for n in numbers}
     try:
         yield
     finally:
         for number, previous in before.items():
             signal.signal(number, previous)
-
-
-@contextmanager
-def uninterrupted(discard: bool = False) -> Iterator[None]:
-    """Hold back signals while files are written."""
-    held: list[int] = []
-    with handling_signals(lambda number, _: held.append(number)):
-        yield
     if held and not discard:
         signal.raise_signal(held[0])

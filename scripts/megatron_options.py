@@ -1,6 +1,7 @@
 """Write the table of Megatron's flags, from the parser of the installed megatron-core.
 
-`--plan` reads the table, and so needs no Megatron. Renew it with the `megatron` extra's version.
+`gradcheck megatron --plan` reads the table, and so works without Megatron. Run this script with the
+version of megatron-core that the `megatron` extra installs.
 """
 
 import argparse
@@ -27,12 +28,14 @@ def _plain(value: object) -> object:
 
 
 def _takes(action: argparse.Action, flag: str) -> object:
+    """Return the value that a switch stores, or else the flag's `nargs` as text."""
     if isinstance(action, argparse.BooleanOptionalAction):
         return not flag.startswith("--no-")
     return action.const if action.nargs == 0 else str(action.nargs or 1)
 
 
 def table() -> dict[str, Any]:
+    """Return Megatron's version, its flags by group, and the settings that it derives itself."""
     from megatron.training import arguments
 
     parser = arguments.add_megatron_arguments(argparse.ArgumentParser(add_help=False))

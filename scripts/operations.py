@@ -1,6 +1,7 @@
-"""`make operations`: torch's own operation samples, each in a small layer, on this machine.
+"""`make operations`: check each of torch's own operation samples inside a small layer.
 
-It compares the verdicts with those stored from a GPU. On a GPU, `--renew` stores them anew.
+The verdicts on this machine are compared with those stored from a GPU. On a GPU, `--renew` replaces
+the stored verdicts.
 """
 
 import argparse
@@ -37,9 +38,10 @@ _SECONDS = 120
 
 @cache
 def operations() -> dict[str, Any]:
+    """Return torch's `OpInfo` for each operation that is differentiable in float32, by name."""
     import torch
 
-    # Its import would touch the GPU, through torch and numba, and nothing could fork afterwards.
+    # Importing op_db would initialise CUDA, through torch and numba, after which forking fails.
     sys.modules["numba"] = None  # type: ignore[assignment]
     with mock.patch.object(torch.cuda, "is_available", return_value=False):
         from torch.testing._internal.common_methods_invocations import op_db
@@ -52,7 +54,7 @@ def operations() -> dict[str, Any]:
 
 
 def __getattr__(name: str) -> Any:
-    """`first_NAME` and so on are factories, each for one of an operation's samples."""
+    """Return a layer factory for a name such as `first_add`: a sample's place and an operation."""
     which, _, operation = name.partition("_")
     if which not in _PICKS or operation not in operations():
         raise AttributeError(name)
@@ -81,7 +83,7 @@ def _layer(operation: Any, which: str, spec: Any) -> Any:
             self.weights = torch.nn.ParameterList(leaves[i].detach().clone() for i in trained)
 
         def forward(self, hidden: Any) -> Any:
-            # Copies, since an operation may change its operands, as batch norm its statistics.
+            # Clone the operands, since an operation such as batch norm may change them.
             weights = dict(zip(trained, self.weights, strict=True))
             operands = [weights.get(i, leaf) for i, leaf in enumerate(leaves)]
             operands = [x.clone() if isinstance(x, torch.Tensor) else x for x in operands]
@@ -95,13 +97,18 @@ def _layer(operation: Any, which: str, spec: Any) -> Any:
 
 
 def outcome(result: CaseResult) -> str:
+    """Return the result's status, or `NO_VERDICT` if the result says nothing about graphs."""
     failure = result.failure
     useless = failure and (failure.run == "eager" or failure.kind in ("no reference", "unstable"))
     return NO_VERDICT if useless else result.status
 
 
 def check(models: Sequence[str], device: str, jobs: int) -> Iterator[tuple[str, CaseResult]]:
-    """Check each in a fork of this process. The pool's workers would each import the samples."""
+    """Yield each model with its result.
+
+    Models are checked in forks of this process, because a pool's workers would each have to import
+    the samples.
+    """
     make_engine = load_engine(device)[0]
     operations()
     waiting = deque(models)
@@ -163,6 +170,7 @@ def verdicts(names: Sequence[str], device: str, jobs: int) -> dict[str, list[Cas
 
 
 def disagreements(stored: dict[str, str], found: dict[str, list[CaseResult]]) -> dict[str, str]:
+    """Describe each operation for which a sample's verdict differs from the stored one."""
     return {
         name: f"the GPU gave {theirs}, and this is {outcome(result)}. {result.reason}"
         for name, results in found.items()
@@ -172,15 +180,17 @@ def disagreements(stored: dict[str, str], found: dict[str, list[CaseResult]]) ->
 
 
 def store(found: dict[str, list[CaseResult]], gpu: str) -> None:
+    """Replace the stored verdicts, and note the GPU and the versions that gave them."""
     table = {name: " ".join(map(outcome, results)) for name, results in sorted(found.items())}
     about = {"gpu": gpu, **machine.versions(), "verdicts": table}
     STORED.write_text(json.dumps(about, indent=0) + "\n")
 
 
 def main() -> None:
+    """Compare this machine's verdicts with the stored ones, or renew the stored ones."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these operations")
-    parser.add_argument("--renew", action="store_true")
+    parser.add_argument("--renew", action="store_true", help="store this GPU's verdicts")
     parser.add_argument("--device", default="auto", choices=DEVICES)
     options = parser.parse_args()
     device = "cuda" if options.renew else options.device

@@ -1,4 +1,4 @@
-"""The commands, and how a run of one ends."""
+"""The table of subcommands, and the conversion of errors into messages and exit statuses."""
 
 import inspect
 import os
@@ -65,13 +65,18 @@ def _root(
 
 
 def run(arguments: Sequence[str] | None) -> NoReturn:
+    """Run a subcommand and exit with its status.
+
+    If a usage error leaves an earlier run's reports in the output folder, say so. They could
+    otherwise be taken for this run's.
+    """
     typed = list(sys.argv[1:] if arguments is None else arguments)
     command = _COMMANDS.get("".join(typed[:1]))
     folder = _output_folder(words := typed if takes_a_command(command) else normalised(typed))
     earlier = _stamp(folder)
     COMMAND.set(shlex.join(["gradcheck", *typed]))
     remember_command(COMMAND.get())
-    with redirect_stdout(_Forgiving(sys.stdout)), redirect_stderr(_Forgiving(sys.stderr)):
+    with redirect_stdout(_SafeStream(sys.stdout)), redirect_stderr(_SafeStream(sys.stderr)):
         code = _exit_code(words)
         if code == ExitCode.USAGE and folder and earlier and _stamp(folder) == earlier:
             from ..report.folder import stored_run
@@ -92,7 +97,7 @@ def _exit_code(words: list[str]) -> str | int | None:
     except OSError as error:
         named = isinstance(error.filename, str | bytes)
         place = f" ({os.fsdecode(error.filename)})" if named else ""
-        problem = f"{error.strerror or error}{place}. Mend that, and run the command again."
+        problem = f"{error.strerror or error}{place}. Fix that, and run the command again."
         if error.errno in DISK_FULL:
             problem = no_space(_output_folder(words))
         resume = " --resume keeps the finished cases." if words[:1] == ["verify"] else ""
@@ -101,7 +106,7 @@ def _exit_code(words: list[str]) -> str | int | None:
 
 
 def _output_folder(words: list[str]) -> Path | None:
-    """Return the command's output folder without using the parser, which may have refused it."""
+    """Find the output folder in the arguments without the parser, which may have rejected them."""
     words = words[: words.index("--")] if "--" in words else words
     given = [b for a, b in pairwise(words) if a == "--out"]
     given += [word.removeprefix("--out=") for word in words if word.startswith("--out=")]
@@ -122,10 +127,11 @@ def _complain(message: str) -> None:
     print(f"gradcheck: {printable(message)}", file=sys.stderr)
 
 
-class _Forgiving:
-    """A stream whose reader may leave, as `head` does, without changing the verdict.
+class _SafeStream:
+    """A wrapper for stdout or stderr that redacts secrets and survives a closed pipe.
 
-    It hides secrets in all that the command prints, the parser's own complaints included.
+    It redacts all output, including the parser's error messages. A reader that exits early, as
+    `head` does, does not change the exit status.
     """
 
     def __init__(self, stream: Any) -> None:
@@ -137,13 +143,13 @@ class _Forgiving:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        self._forgive(self._stream.write, redact(text))
+        self._ignore_broken_pipe(self._stream.write, redact(text))
         return len(text)
 
     def flush(self) -> None:
-        self._forgive(self._stream.flush)
+        self._ignore_broken_pipe(self._stream.flush)
 
-    def _forgive(self, action: Callable[..., object], *arguments: str) -> None:
+    def _ignore_broken_pipe(self, action: Callable[..., object], *arguments: str) -> None:
         try:
             action(*arguments)
         except BrokenPipeError:

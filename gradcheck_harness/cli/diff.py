@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -13,7 +13,6 @@ from ..core.errors import UsageError
 from ..core.expectation import Planned
 from ..core.ids import case_id
 from ..core.limits import DEFAULT_TIMEOUT
-from ..core.results import CaseResult
 from ..core.values import RELEASE
 from .options import (
     Device,
@@ -25,23 +24,24 @@ from .options import (
     with_axis_flags,
 )
 
-if TYPE_CHECKING:
-    from ..report.folder import OutputFolder
-
 
 @with_axis_flags
 def diff(
-    base: Annotated[str, typer.Argument(help="The graph.py before: as for --graph-source.")],
-    head: Annotated[str, typer.Argument(help="The graph.py after.")],
+    base: Annotated[
+        str, typer.Argument(help="The graph.py before the change, as for --graph-source.")
+    ],
+    head: Annotated[str, typer.Argument(help="The graph.py after the change.")],
     config: Annotated[
         Path | None,
-        typer.Argument(help="A TOML file of grids; else the shipped default.toml."),
+        typer.Argument(help="A TOML file of grids. Default: the shipped default.toml."),
     ] = None,
     checkout: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="BASE and HEAD are commits of this checkout.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Read BASE and HEAD as commits of this TE checkout."),
     ] = None,
     known_defects: Annotated[
-        bool, typer.Option("--known-defects", help="Add the cases of the known defects.")
+        bool,
+        typer.Option("--known-defects", help="Also run the cases that show TE's known defects."),
     ] = False,
     device: Device = "auto",
     out: Out = Path("reports/diff"),
@@ -50,9 +50,10 @@ def diff(
     strict: Strict = False,
     **axes: Any,
 ) -> None:
-    """Say what a change to TE's graph.py broke and fixed, and which changed lines never ran.
+    """Show what a change to TE's graph.py broke and fixed, and which changed lines never ran.
 
-    Axis flags without a config change the 27-case grid, as for verify.
+    With axis flags and no config, the cases are those of verify's 27-case grid, with the flags
+    applied to it.
 
     Example: gradcheck diff --checkout TransformerEngine main my-branch
     """
@@ -82,11 +83,15 @@ def diff(
                 info = run.planning(map(case_id, cases))
                 found = difference(pool, cases, base, head, info, progress.finished)
             found.examples = examples(found)
-            with suppress(KeyboardInterrupt):  # the verdict stands without smaller cases
+            with suppress(KeyboardInterrupt):  # Ctrl-C here skips only the shrinking.
                 found.examples = examples(found, None if found.not_run else pool)
             with uninterrupted(discard=True):
-                _record(before, [pair.base for pair in found.pairs])
-                _record(after, [pair.head for pair in found.pairs])
+                for side, results in (
+                    (before, [pair.base for pair in found.pairs]),
+                    (after, [pair.head for pair in found.pairs]),
+                ):
+                    placed = (replace(result, position=n) for n, result in enumerate(results))
+                    side.record(side.journal.info(), placed)
                 texts = {
                     comment.COMMENT: comment.comment(found),
                     comment.TABLE: comment.table(found),
@@ -95,11 +100,8 @@ def diff(
                 }
                 folder.add_files({n: t.encode(errors="backslashreplace") for n, t in texts.items()})
     for kind, lines in comment.blocks(found):
-        indent = "" if kind in ("title", "text") else "  "
-        say(
-            "\n" * (kind == "title") + "\n".join(indent + line for line in lines),
-            "bold" * (kind == "title"),
-        )
+        text = "\n".join(line if kind in ("title", "text") else f"  {line}" for line in lines)
+        say(f"\n{text}" if kind == "title" else text, "bold" if kind == "title" else "")
     say(comment.headline(found), "bold")
     if found.gaps:
         say("\n  ".join(["Not checked:", *(gap.text for gap in found.gaps)]))
@@ -108,7 +110,11 @@ def diff(
 
 
 def _source(name: str, checkout: Path | None) -> str:
-    """In a checkout, a name that is no file and no release is a commit."""
+    """Return the graph source that BASE or HEAD names.
+
+    If the working directory is a TE checkout, a name that is neither a file nor a release is taken
+    as a commit.
+    """
     from ..sources.files import GRAPH_PY
 
     def read(text: str) -> str:
@@ -137,7 +143,10 @@ def _cases(config: Path | None, overrides: dict[str, list[Any]]) -> list[Case]:
 
 
 def _known_defects(engine: str) -> list[Case]:
-    """Cases that the engine must skip would make every change only partly verified."""
+    """Return the cases of known-defects.toml that the engine can run.
+
+    Skipped cases are left out, because they would make every change only partly verified.
+    """
     cases = _swappable(load_plan(shipped_config("known-defects"), {}))
     return [case for case in cases if engine == "cuda" or not case.why_gpu()]
 
@@ -145,8 +154,3 @@ def _known_defects(engine: str) -> list[Case]:
 def _swappable(planned: list[Planned]) -> list[Case]:
     cases = (p.case.with_source("installed") for p in planned if p.case.source)
     return list(dict.fromkeys(cases))
-
-
-def _record(folder: "OutputFolder", results: list[CaseResult]) -> None:
-    placed = (replace(result, position=number) for number, result in enumerate(results))
-    folder.record(folder.journal.info(), placed)

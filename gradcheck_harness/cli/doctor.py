@@ -1,4 +1,4 @@
-"""`gradcheck doctor`: what this machine can verify, found by trying, and how to get the rest."""
+"""`gradcheck doctor`: runs small cases to find out which features work on this machine."""
 
 import subprocess
 import sys
@@ -12,7 +12,7 @@ from ..core.errors import UsageError
 from ..core.results import ExitCode
 from ..core.rules import make_case
 
-_Line = tuple[bool, str, str]  # whether it works, what, and the detail or the fix
+_Line = tuple[bool, str, str]  # Whether it works, its name, and a detail or how to fix it.
 _IMPORT_SECONDS = 300
 _HOW_TO_GET = {
     "attention flash": "Run `pip install flash-attn`.",
@@ -21,7 +21,7 @@ _HOW_TO_GET = {
 
 
 def doctor() -> None:
-    """Say what this machine can verify, and how to get the rest."""
+    """Show what this machine can verify, and how to install what is missing."""
     from ..devices import machine
     from .output import say
 

@@ -1,4 +1,4 @@
-"""Progress and closing lines, shared by the commands that run cases."""
+"""The progress bar and the final summary, shared by the commands that run cases."""
 
 import time
 from pathlib import Path
@@ -24,11 +24,9 @@ _LONG_CASE_STEPS = 50
 _SECONDS_BETWEEN_LINES = 10
 
 
-def console() -> Console:
-    return Console(highlight=False)
-
-
 class ProgressBar(Progress):
+    """Shows a run's progress on stderr: a bar for all cases, and the steps of each long case."""
+
     def __init__(self) -> None:
         self._troubles = 0
         self._long_cases: dict[str, progress.TaskID] = {}
@@ -68,11 +66,10 @@ class ProgressBar(Progress):
                 self._long_cases[key] = self._bar.add_task("", total=case.steps or None)
             label = escape(f"  {name}, {stepped.run.name} run, steps")
             self._bar.reset(self._long_cases[key], description=label, completed=stepped.step)
-        elif time.monotonic() >= self._next_line:  # a log cannot be redrawn
+        elif time.monotonic() >= self._next_line:  # A log cannot be redrawn, so print a line.
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             line = f"{name}: {stepped.run.name} run, step {stepped.step}"
-            line += f" of {case.steps}" * bool(case.steps)
-            terminal.say(self._bar.console, line)
+            terminal.say(self._bar.console, f"{line} of {case.steps}" if case.steps else line)
 
     def finished(self, result: CaseResult) -> None:
         if result.case in self._long_cases:
@@ -83,11 +80,13 @@ class ProgressBar(Progress):
 
 
 def conclude(summary: Summary, out: Path) -> NoReturn:
-    terminal.show(console(), summary)
-    output = any((out / LOGS).rglob("*.log"))
-    say(f"Reports: {out}" + f", with each run's output in {LOGS}" * output)
+    """Print the summary and where the reports are, and exit with the run's status."""
+    terminal.show(Console(highlight=False), summary)
+    logs = f", with each run's output in {LOGS}" if any((out / LOGS).rglob("*.log")) else ""
+    say(f"Reports: {out}{logs}")
     raise typer.Exit(summary.exit_code)
 
 
 def say(text: str = "", style: str = "") -> None:
-    terminal.say(console(), text, style)
+    """Print a line to stdout, without markup or wrapping."""
+    terminal.say(Console(highlight=False), text, style)

@@ -82,17 +82,23 @@ def shrink(
 def bisect(
     case: CaseId,
     checkout: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Search this TE checkout's commits instead.")
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Search the commits of this TE checkout, instead of TE's releases."
+        ),
     ] = None,
     between: Annotated[
         str | None,
-        typer.Option("--range", metavar="A..B", help="Only from this release or commit to that."),
+        typer.Option("--range", metavar="A..B", help="Search only from release or commit A to B."),
     ] = None,
     errors_are_bad: Annotated[
-        bool, typer.Option("--errors-are-bad", help="A graphed run that raises or hangs fails.")
+        bool,
+        typer.Option(
+            "--errors-are-bad", help="Count a graphed run that raises or hangs as a failure."
+        ),
     ] = False,
     every: Annotated[
-        bool, typer.Option("--every", help="Run every commit, however many there are.")
+        bool, typer.Option("--every", help="Run every commit, instead of bisecting a long range.")
     ] = False,
     device: Device = "auto",
     jobs: Jobs = None,
@@ -100,7 +106,10 @@ def bisect(
     strict: Strict = False,
     **axes: Any,
 ) -> None:
-    """Run a case over TE's releases, or those of --graph-source, and name the failing ranges."""
+    """Find the releases or commits of TE on which a case fails.
+
+    By default the case runs on every release, or on those that --graph-source lists.
+    """
     from ..process.pool import Pool
     from ..search import bisect as search
     from ..sources.releases import all_releases
@@ -136,7 +145,7 @@ def bisect(
     verdicts = {span.verdict for span in spans}
     if "fails" in verdicts:
         raise typer.Exit(ExitCode.FAILED)
-    # The newest version is the one in question.
+    # Without --strict, it is enough that the newest version passes.
     passes = verdicts == {"passes"} and not assumed if strict else spans[-1].verdict == "passes"
     raise typer.Exit(ExitCode.VERIFIED if passes else ExitCode.INCONCLUSIVE)
 
@@ -144,5 +153,7 @@ def bisect(
 def _one_case(text: str, axes: dict[str, Any]) -> Planned:
     planned = plan([case_grid(text).overridden(axis_values(axes))])
     if len(planned) > 1:
-        raise UsageError(f"the flags make {len(planned)} cases of this one. Give each one value.")
+        raise UsageError(
+            f"the flags make {len(planned)} cases of this one. Give each flag one value."
+        )
     return planned[0]

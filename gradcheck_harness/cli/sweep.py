@@ -28,7 +28,10 @@ from .options import (
 )
 
 CaseIds = Annotated[
-    list[str] | None, typer.Option("--case", metavar="ID", help="Only this case; may be repeated.")
+    list[str] | None,
+    typer.Option(
+        "--case", metavar="ID", help="Select only the case with this id. May be repeated."
+    ),
 ]
 
 
@@ -40,15 +43,22 @@ def verify(
     jobs: Jobs = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     fail_fast: Annotated[
-        bool, typer.Option("--fail-fast", help="Stop at the first bad case.")
+        bool, typer.Option("--fail-fast", help="Stop at the first case that goes wrong.")
     ] = False,
-    resume: Annotated[bool, typer.Option("--resume", help="Run only what --out lacks.")] = False,
+    resume: Annotated[
+        bool,
+        typer.Option("--resume", help="Continue the run in --out, skipping its finished cases."),
+    ] = False,
     strict: Strict = False,
     shard: Shard = None,
     case: CaseIds = None,
     **axes: Any,
 ) -> None:
-    """Train each case eagerly and graphed, compare every gradient, and write reports."""
+    """Train each case with and without graphs, compare every gradient, and write reports.
+
+    Each axis flag takes one value or a list. For example, `--layers 1,2 --grads zeroed` runs the
+    grid with one and with two layers per chunk.
+    """
     from ..process.pool import Pool
     from ..run import run_plan
     from .output import ProgressBar, conclude
@@ -73,7 +83,9 @@ def verify(
 @with_axis_flags
 def list_cases(
     config: Config = None,
-    as_json: Annotated[bool, typer.Option("--json", help="With each axis and the order.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON, with each case's axes and order of passes.")
+    ] = False,
     shard: Shard = None,
     case: CaseIds = None,
     **axes: Any,
@@ -95,11 +107,16 @@ def list_cases(
 def report(
     folders: Annotated[list[Path], typer.Argument(help="The output folders of runs or shards.")],
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where the reports go; else the one input.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="The folder for the reports. Default: the input if there is only one, and "
+            "otherwise reports/merged.",
+        ),
     ] = None,
     strict: Strict = False,
 ) -> None:
-    """Merge runs or shards, or render one run again."""
+    """Merge the reports of several runs or shards, or regenerate those of one run."""
     from ..report.merge import merge
     from .output import conclude
 

@@ -1,1 +1,1 @@
-"""Views of plain results: terminal, CSV, Markdown, JUnit and HTML. Imports no torch."""
+"""Reports for the terminal and as CSV, Markdown, JUnit and HTML. This package imports no torch."""

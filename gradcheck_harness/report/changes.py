@@ -1,4 +1,4 @@
-"""What a change to graph.py did to each case. Imports no torch."""
+"""The result of `gradcheck diff`: how each case fared before and after a change to graph.py."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -17,21 +17,26 @@ _NAMED_FILES, _NAMED_REASONS = 12, 4
 
 
 def is_broken(result: CaseResult) -> bool:
+    """Return whether the case failed in a way that can be blamed on the graphs."""
     return result.failure is not None and result.failure.concerns_graphs
 
 
 def has_verdict(result: CaseResult) -> bool:
+    """Return whether the result says that the graphs work, or that they do not."""
     return result.status == "pass" or is_broken(result)
 
 
 class Pair(NamedTuple):
+    """The results of one case on BASE and on HEAD."""
+
     case: Case
-    """With the default `graph_source`."""
+    """The case, with `graph_source` at its default."""
     base: CaseResult
     head: CaseResult
 
     @property
     def change(self) -> Change:
+        """How the case's result on HEAD differs from its result on BASE."""
         base, head = self.base, self.head
         if not has_verdict(base) or not has_verdict(head):
             return "unchecked"
@@ -48,16 +53,18 @@ def _why_no_verdict(pair: Pair) -> str:
 
 
 class Example(NamedTuple):
-    """One of several cases that changed alike."""
+    """A case that stands for a group of cases whose results changed in the same way."""
 
     case: Case
     result: CaseResult
     cases: int
     known: str = ""
-    """The known defect that it is, in a sentence."""
+    """A sentence that names the known defect which the failure matches, if any."""
 
 
 class SourceLine(NamedTuple):
+    """The first line of a changed statement in graph.py."""
+
     number: int
     text: str
     raises: bool
@@ -66,7 +73,9 @@ class SourceLine(NamedTuple):
 
 
 @dataclass
-class Difference:
+class Comparison:
+    """The results of the same cases on two versions of graph.py, and the changes that never ran."""
+
     base: str
     head: str
     info: RunInfo
@@ -77,41 +86,41 @@ class Difference:
     other_files: list[str]
     concerns_fp8: bool
     examples: dict[str, list[Example]] = field(default_factory=dict)
-    """For `new`, `changed` and `fixed`, and for `unchecked` where HEAD fails."""
+    """Examples by kind of change: `new`, `changed`, `fixed`, and `unchecked` if HEAD fails."""
 
     @property
     def counts(self) -> Counter[Change]:
+        """The number of cases with each kind of change."""
         return Counter(pair.change for pair in self.pairs)
 
     @property
     def not_run(self) -> int:
+        """The number of planned cases that did not finish on both sides."""
         return self.info.planned - len(self.pairs)
 
     @property
     def doubtful(self) -> list[Pair]:
-        """The unchecked cases, but for those that pass on HEAD, and so cannot have got worse."""
+        """The unchecked cases that may have got worse, which are those that do not pass on HEAD."""
         return [p for p in self.pairs if p.change == "unchecked" and p.head.status != "pass"]
 
     @property
     def had_fp8(self) -> bool:
+        """Whether any case with an FP8 or FP4 recipe has a verdict on HEAD."""
         return any(
             pair.case.value("recipe") != "none" and has_verdict(pair.head) for pair in self.pairs
         )
 
     @property
-    def lacks_fp8(self) -> bool:
-        return self.concerns_fp8 and not self.had_fp8
-
-    @property
     def gaps(self) -> list[Gap]:
-        """What the comparison leaves open, the gaps of the cases on HEAD included."""
+        """Everything that the comparison left unchecked, including the gaps of the cases on
+        HEAD."""
         gaps = []
         if self.unreached:
             text = f"{counted(len(self.unreached), 'changed line')} never ran."
             gaps.append(Gap("changed lines", text))
-        if self.lacks_fp8:
+        if self.concerns_fp8 and not self.had_fp8:
             remedy = " That needs a GPU." if self.info.engine == "cpu" else ""
-            text = f"The change concerns FP8, which no case with a verdict had.{remedy}"
+            text = f"The change concerns FP8, but no FP8 case reached a verdict.{remedy}"
             gaps.append(Gap("fp8", text))
         if files := [file.removeprefix("transformer_engine/") for file in self.other_files]:
             text = f"Only graph.py ran. These changed too: {some_of(files, _NAMED_FILES)}."
@@ -128,6 +137,7 @@ class Difference:
 
     @property
     def exit_code(self) -> ExitCode:
+        """The exit status of `gradcheck diff`. Only a newly broken case counts as a failure."""
         if self.counts["new"]:
             return ExitCode.FAILED
         return (
@@ -138,6 +148,10 @@ class Difference:
 
     @property
     def is_inconclusive(self) -> bool:
-        """An error that is no verdict, such as a gap in the emulation, may hide a failure."""
+        """Whether a new failure could have gone unseen.
+
+        That is so if some case did not run, if no case has a verdict, or if a case ended in an
+        error that says nothing about the graphs, such as an operation that is not emulated.
+        """
         obscured = any(p.head.failure and not is_broken(p.head) for p in self.pairs)
         return obscured or bool(self.not_run) or not any(has_verdict(p.head) for p in self.pairs)

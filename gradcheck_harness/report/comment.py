@@ -1,4 +1,4 @@
-"""What `diff` writes: a comment for the pull request, and diff.csv."""
+"""The files that `gradcheck diff` writes, such as the pull request's comment and diff.csv."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from ..core.ids import case_id
 from ..core.redaction import redacted
 from ..core.results import ExitCode
 from ..core.wording import counted
-from .changes import CHANGES, Difference, Example, SourceLine
+from .changes import CHANGES, Comparison, Example, SourceLine
 from .text import bullets, fenced, markdown
 
 COMMENT, TABLE, UNREACHED, VERDICT = "comment.md", "diff.csv", "unreached.txt", "run.json"
@@ -25,57 +25,66 @@ _TITLES = {
 _SHOWN_KINDS, _SHOWN_LINES = 4, 25
 
 
-class Block(NamedTuple):
+class Paragraph(NamedTuple):
+    """A piece of the comment, which can be rendered as Markdown or for a terminal."""
+
     kind: str
-    """`title`, `text`, `list`, or the language of code."""
+    """`title`, `text`, `list`, or the language of a code block."""
     lines: Sequence[str]
 
 
-def headline(found: Difference) -> str:
+def headline(found: Comparison) -> str:
+    """Return the verdict and the number of cases with each kind of change, on one line."""
     counts = found.counts
     word = "PARTLY VERIFIED" if found.gaps else "VERIFIED"
     word = "FAILED" if counts["new"] else "INCONCLUSIVE" if found.is_inconclusive else word
     parts = [", ".join(f"{counts[change]} {change}" for change in CHANGES if counts[change])]
-    parts += [f"{counted(len(found.unreached), 'changed line')} never ran"] * bool(found.unreached)
-    parts += [f"{counted(found.not_run, 'case')} did not run"] * bool(found.not_run)
+    if found.unreached:
+        parts.append(f"{counted(len(found.unreached), 'changed line')} never ran")
+    if found.not_run:
+        parts.append(f"{counted(found.not_run, 'case')} did not run")
     if word == "PARTLY VERIFIED" and found.exit_code != ExitCode.VERIFIED:
-        parts.append("--strict wants all checked")
+        parts.append("--strict allows no gaps")
     return f"{word}: {'; '.join(filter(None, parts))}"
 
 
-def blocks(found: Difference) -> list[Block]:
+def blocks(found: Comparison) -> list[Paragraph]:
     """Return the body, which the comment and the terminal share."""
-    body: list[Block] = []
+    body: list[Paragraph] = []
     for change, title in _TITLES.items():
         if examples := found.examples.get(change):
-            body += [Block("title", [title]), *_examples(examples, found.info.engine)]
+            body += [Paragraph("title", [title]), *_examples(examples, found.info.engine)]
     if found.unreached:
-        body += [Block("title", ["Changed lines that no case ran"]), *_unreached(found.unreached)]
-    ran, old = found.changed_statements - len(found.unreached), _old_failures(found)
+        body += [
+            Paragraph("title", ["Changed lines that no case ran"]),
+            *_unreached(found.unreached),
+        ]
+    ran = found.changed_statements - len(found.unreached)
     closing = (
         f"Of {counted(found.changed_statements, 'changed statement')}, {ran} ran."
         if found.changed_statements
         else "No statement differs."
     )
-    closing += f" {counted(old, 'case')} failed alike before." * bool(old)
+    if old := sum(pair.change == "same" and pair.head.status != "pass" for pair in found.pairs):
+        closing += f" {counted(old, 'case')} failed in the same way before."
     if gained := found.counts["unchecked"] - len(found.doubtful):
         closing += f" {counted(gained, 'case')} passed on HEAD, with no verdict on BASE."
-    closing += " No case had FP8." * (not found.had_fp8 and not found.concerns_fp8)
+    closing += "" if found.had_fp8 or found.concerns_fp8 else " No case had FP8."
     return [
         *body,
-        Block("title", ["What ran"]),
-        Block("text", [f"{closing} {found.info.engine_note}"]),
+        Paragraph("title", ["What ran"]),
+        Paragraph("text", [f"{closing} {found.info.engine_note}"]),
     ]
 
 
-def not_checked(found: Difference) -> list[Block]:
-    """Return the gaps, which stand right under the headline."""
+def not_checked(found: Comparison) -> list[Paragraph]:
+    """Return the list of gaps, which goes directly under the headline."""
     lines = [gap.text for gap in found.gaps]
-    return [Block("title", ["Not checked"]), Block("list", lines)] if lines else []
+    return [Paragraph("title", ["Not checked"]), Paragraph("list", lines)] if lines else []
 
 
-def run_json(found: Difference) -> str:
-    """Return the verdict and its gaps, with what ran, for a program to read."""
+def run_json(found: Comparison) -> str:
+    """Return run.json, which holds the verdict, the gaps and a description of the run."""
     about = {name: value for name, value in found.info.to_json().items() if name != "cases"}
     outcome = {
         "base": found.base,
@@ -89,22 +98,24 @@ def run_json(found: Difference) -> str:
     return json.dumps(redacted(about | outcome), indent=2) + "\n"
 
 
-def comment(found: Difference) -> str:
-    sides = Block("text", [f"gradcheck diff: BASE is {found.base}, and HEAD is {found.head}."])
+def comment(found: Comparison) -> str:
+    """Return comment.md, for pasting into the pull request."""
+    sides = Paragraph("text", [f"gradcheck diff: BASE is {found.base}, and HEAD is {found.head}."])
     body = sides, *not_checked(found), *blocks(found)
     parts = [f"### {markdown(headline(found))}", *map(_as_markdown, body)]
     return "\n\n".join(parts) + "\n"
 
 
-def _as_markdown(block: Block) -> str:
+def _as_markdown(block: Paragraph) -> str:
     if block.kind not in ("title", "text", "list"):
         return fenced("\n".join(block.lines), block.kind)
     text = bullets(block.lines) if block.kind == "list" else markdown(block.lines[0])
-    # An @ after anything but a letter would notify someone.
-    return "#### " * (block.kind == "title") + re.sub(r"(?<!\w)@", "@<!-- -->", text)
+    # GitHub treats an @ at the start of a word as a mention, and would notify that user.
+    return ("#### " if block.kind == "title" else "") + re.sub(r"(?<!\w)@", "@<!-- -->", text)
 
 
-def table(found: Difference) -> str:
+def table(found: Comparison) -> str:
+    """Return diff.csv, which has each case's status on both sides."""
     from .tables import CsvWriter
 
     writer = CsvWriter(text := StringIO(), ("case", "base", "head", "change"))
@@ -113,33 +124,41 @@ def table(found: Difference) -> str:
     return text.getvalue()
 
 
-def unreached(found: Difference) -> str:
+def unreached(found: Comparison) -> str:
+    """Return unreached.txt, which lists every changed line that no case ran."""
     sides = {False: found.head, True: found.base}
     return "".join(f"{sides[s.is_removed]}:{s.number}: {s.text}\n" for s in found.unreached)
 
 
-def _examples(examples: Sequence[Example], engine: str) -> list[Block]:
+def _examples(examples: Sequence[Example], engine: str) -> list[Paragraph]:
     found = []
     for case, result, count, known in examples[:_SHOWN_KINDS]:
         reason = f"{counted(count, 'case')}, such as: {result.reason.rstrip('. ')}. {known}"
         plain, source = case_id(case.with_source("installed")), str(case.source)
         words = "--device", engine, "--graph-source", source, "--case", plain
         command = f"gradcheck verify {shlex.join(words)}"
-        found += [Block("text", [reason.strip()]), Block("sh", [command])]
+        found += [Paragraph("text", [reason.strip()]), Paragraph("sh", [command])]
     if rest := sum(example.cases for example in examples[_SHOWN_KINDS:]):
-        found.append(Block("text", [f"{TABLE} has {counted(rest, 'more case')} of other kinds."]))
+        found.append(
+            Paragraph("text", [f"{TABLE} has {counted(rest, 'more case')} of other kinds."])
+        )
     return found
 
 
-def _unreached(all_lines: Sequence[SourceLine]) -> list[Block]:
-    """The cases are legal calls, so a `raise` is expected here, and takes little room."""
+def _unreached(all_lines: Sequence[SourceLine]) -> list[Paragraph]:
+    """List the changed lines that never ran.
+
+    No case passes invalid arguments, so `raise` statements are expected among these lines, and are
+    given only by their line numbers.
+    """
     raising = [str(line.number) for line in all_lines if line.raises and not line.is_removed]
     others = [line for line in all_lines if line.is_removed or not line.raises]
     lines = [f"{'+-'[s.is_removed]}{s.number:5} {s.text.strip()}" for s in others[:_SHOWN_LINES]]
-    lines += [f" and {len(others) - len(lines)} more in {UNREACHED}"] * (len(others) > len(lines))
-    text = f"The raise statements at lines {', '.join(raising)}: no case is a wrong call."
-    return [Block("diff", lines)] * bool(lines) + [Block("text", [text])] * bool(raising)
-
-
-def _old_failures(found: Difference) -> int:
-    return sum(pair.change == "same" and pair.head.status != "pass" for pair in found.pairs)
+    if len(others) > len(lines):
+        lines.append(f" and {len(others) - len(lines)} more in {UNREACHED}")
+    text = (
+        f"The raise statements at lines {', '.join(raising)} did not run, because no case passes "
+        "invalid arguments."
+    )
+    listing = [Paragraph("diff", lines)] if lines else []
+    return [*listing, Paragraph("text", [text])] if raising else listing

@@ -1,14 +1,18 @@
-"""The condition on the axes that separates a grid's failures from the rest. Imports no torch."""
+"""Finding a short condition on the axes that holds for exactly the failing cases of a grid.
+
+An atom is one comparison, such as `layers ≥ 2`. A term joins atoms with "and", and the condition
+joins terms with "or". A set of cases is an integer with one bit for each case.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..core.catalog import all_axes
 
-_MOST_TERMS = 3  # a longer condition tells less than the table does
+_MOST_TERMS = 3  # A longer condition is harder to read than the table of verdicts.
 _MOST_ATOMS = 4
 _NEVER_A_CAUSE = ("seed", "order")
-_Atom = tuple[str, int]  # its text, and a bit for each case that satisfies it
+_Atom = tuple[str, int]  # The comparison's text, and the set of cases that satisfy it.
 
 
 def failure_condition(
@@ -29,7 +33,8 @@ def failure_condition(
     terms: list[list[_Atom]] = []
     left = failures
     while left:
-        # One term for all that is left, or else the widest term around one failure.
+        # Try one term for all remaining failures. Otherwise take the widest term that covers the
+        # first of them.
         term = _term(atoms, left, others, left) or _term(atoms, left & -left, others, left)
         if term is None or len(terms) == _MOST_TERMS:
             return None
@@ -46,7 +51,8 @@ def _term(atoms: Sequence[_Atom], inside: int, outside: int, wanted: int) -> lis
     term = [atom for atom in atoms if atom[1] & inside == inside]
     if not term or _all(term) & outside:
         return None
-    # The narrowest go first, and of equals the later axis.
+    # Drop redundant atoms, starting with those that cover the fewest wanted cases. In a tie, the
+    # atom of the later axis is dropped first.
     for atom in sorted(term, key=lambda atom: -(atom[1] & wanted).bit_count())[::-1]:
         rest = [other for other in term if other is not atom]
         if rest and not _all(rest) & outside:
@@ -64,7 +70,7 @@ def _atoms(name: str, column: Sequence[Any]) -> Iterator[_Atom]:
         return
     if not 1 < len(values) <= 64:
         return
-    if name == "layers":  # with uneven chunks, the deepest counts
+    if name == "layers":  # With uneven chunks, the deepest chunk is what counts.
         label = name if all(isinstance(v, int) for v in values) else "layers of some chunk"
         depth = {value: max(map(int, str(value).split("+"))) for value in values}
         for low in sorted(set(depth.values()))[1:]:

@@ -1,4 +1,4 @@
-"""Writing every report file in one pass over the results. Each file appears whole or not at all."""
+"""Writing all report files in one pass over the results. Each file is replaced atomically."""
 
 import json
 import tempfile
@@ -17,7 +17,8 @@ REPORT_FILES = ("cases.csv", "gradients.csv", "summary.md", "junit.xml", "report
 
 
 def write_reports(folder: Path, info: RunInfo, results: Iterable[CaseResult]) -> Summary:
-    from . import html, tables  # pandas takes half a second, which a run need not wait for
+    """Write every file of `REPORT_FILES` to the folder, and return the run's summary."""
+    from . import html, tables  # Importing pandas here lets a run start half a second sooner.
 
     summary, page = Summary(info), html.PageData(info)
     with ExitStack() as stack:
@@ -40,11 +41,12 @@ def write_reports(folder: Path, info: RunInfo, results: Iterable[CaseResult]) ->
         files["summary.md"].write(markdown.render(summary))
         junit.write(files["junit.xml"], summary, test_cases)
         page.write(files["report.html"], summary, page_lines)
-    write_run_json(folder, summary)  # last, so that `complete` vouches for the other files
+    write_run_json(folder, summary)  # Last, so that `complete` implies that all files exist.
     return summary
 
 
 def write_run_json(folder: Path, summary: Summary) -> None:
+    """Write run.json, which holds the verdict, the gaps and a description of the run."""
     outcome = {
         "complete": summary.complete,
         "exit_code": summary.exit_code,
@@ -63,6 +65,7 @@ def write_run_json(folder: Path, summary: Summary) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[str]]:
+    """Open a temporary file, and rename it to `path` if the block ends without an exception."""
     partial = path.with_name(f".{path.name}.gradcheck-partial")
     try:
         with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:

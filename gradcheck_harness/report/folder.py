@@ -1,4 +1,4 @@
-"""An output folder, held by one run at a time."""
+"""The output folder of a run: locking it, and replacing only the files that gradcheck wrote."""
 
 import fcntl
 import json
@@ -24,12 +24,19 @@ EARLIER = "earlier-run"
 LOGS = "script-output"
 _LOCK = ".gradcheck.lock"
 _MARKS = ("run.json", JOURNAL)
-"""These show that a folder's reports are ours. So they arrive first, and leave last."""
+"""The files that identify a folder's reports as gradcheck's. They are written first and removed
+last, so that the folder is still recognised after a kill."""
 _MARKS_FIRST = tuple(dict.fromkeys((*_MARKS, *REPORT_FILES)))
-_EXTRAS = ".gradcheck.files"  # the other files that we wrote, which alone we may replace
+_EXTRAS = ".gradcheck.files"  # Lists the other files that gradcheck wrote and may replace.
 
 
 class OutputFolder:
+    """A folder of reports, which is locked against other runs for as long as it is open.
+
+    Opening it raises `UsageError` if the reports would overwrite a file that gradcheck did not
+    write.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.journal = Journal(path / JOURNAL)
@@ -55,7 +62,7 @@ class OutputFolder:
                 f"another run is writing to {self.path}. Wait for it, or choose another folder."
             ) from None
         except OSError:
-            pass  # some cluster file systems have no locks, and refusing would help nobody
+            pass  # Some cluster file systems have no locks. The run goes ahead without one.
         if not _holds_reports(self.path / EARLIER):
             _refuse_to_replace(self.path / EARLIER / name for name in (JOURNAL, *REPORT_FILES))
         if not _holds_reports(self.path):
@@ -73,11 +80,15 @@ class OutputFolder:
         self.close()
 
     def close(self) -> None:
+        """Release the lock."""
         self._lock.close()
 
     def start(self, info: RunInfo, resume: bool = False) -> None:
-        """Begin a run. Earlier reports step aside until the new ones are whole: in their place,
-        a killed run would pass their verdict off as its own."""
+        """Begin a run, and move any earlier reports to a subfolder until the new ones are written.
+
+        If the earlier reports stayed in place and this run were killed, their verdict would be
+        taken for this run's.
+        """
         if (self.path / "cases.csv").exists():
             (self.path / EARLIER).mkdir(exist_ok=True)
             for name in (name for name in _MARKS_FIRST if (self.path / name).exists()):
@@ -100,20 +111,23 @@ class OutputFolder:
         return [log for log in logs if re.fullmatch(rf"\d+-({names})", log.stem)]
 
     def logs(self, case: str) -> Path:
-        """Return the folder for a command's output. Among several, each is known by its id."""
+        """Return the folder for a command's output. A case's id gives it a subfolder of its own."""
         readable = re.sub(r"\W+", "-", case.replace("+20", " "))[:80]
         own = f"{readable}-{zlib.crc32(case.encode()):08x}" if case else ""
         return self.path.absolute() / LOGS / own
 
     def remove_added_files(self) -> None:
+        """Remove the files that `add_files` wrote, in this run or an earlier one."""
         for name in (*self._extras(), _EXTRAS):
             (self.path / name).unlink(missing_ok=True)
 
     def check_room(self, names: Iterable[str]) -> None:
+        """Raise `UsageError` if any of these names is taken by a file that is not gradcheck's."""
         ours = self._extras()
         _refuse_to_replace(self.path / name for name in names if name not in ours)
 
     def add_files(self, files: Mapping[str, bytes]) -> None:
+        """Write files beside the reports, and list them so that a later run may replace them."""
         self.check_room(files)
         with (self.path / _EXTRAS).open("a") as listing:
             listing.writelines(f"{name}\n" for name in files)
@@ -132,8 +146,9 @@ class OutputFolder:
         return self.finish()
 
     def finish(self) -> Summary:
+        """Write the reports from the journal, remove the earlier run's, and return the summary."""
         if self._is_cleared:
-            self._make_way_for_newcomers()
+            self._avoid_overwriting_new_files()
         summary = write_reports(self.path, self.journal.info(), self.journal.results())
         self._is_cleared = False
         for name in reversed(_MARKS_FIRST):
@@ -142,7 +157,7 @@ class OutputFolder:
             (self.path / EARLIER).rmdir()
         return summary
 
-    def _make_way_for_newcomers(self) -> None:
+    def _avoid_overwriting_new_files(self) -> None:
         """Move the reports to a subfolder if the checked script has taken one of their names."""
         ours = ["run.json"] if stored_run(self.path) else []
         taken = [n for n in REPORT_FILES if n not in ours and (self.path / n).exists()]
@@ -155,7 +170,7 @@ class OutputFolder:
         summary = write_reports(elsewhere, journal.info(), journal.results())
         raise UsageError(
             f"{self.path / taken[0]} was written during the check, and was left alone. The reports "
-            f"went to {elsewhere} ({summary.verdict}). Next time, use an --out of their own."
+            f"went to {elsewhere} ({summary.verdict}). Next time, give --out a separate folder."
         )
 
 
@@ -164,7 +179,7 @@ def _holds_reports(folder: Path) -> bool:
 
 
 def stored_run(folder: Path) -> dict[str, Any]:
-    """Return the folder's run.json if it is ours, and else nothing."""
+    """Return the folder's run.json, or an empty dict if it has none that gradcheck wrote."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         run: dict[str, Any] = json.loads((folder / "run.json").read_bytes())
         if "gradcheck_harness" in run["versions"]:

@@ -1,4 +1,4 @@
-"""report.html: one file, with its data as JSON for the page's script."""
+"""report.html: a single file, which embeds the results as JSON for the page's script."""
 
 import json
 import math
@@ -20,15 +20,16 @@ _DATA_MARK = "__CASES__"
 
 
 class PageData:
-    """Turns results into short JSON lines. What cases share is stored once, and referred to."""
+    """Encodes results as short JSON lines. A value that cases share is stored once, by index."""
 
     def __init__(self, info: RunInfo) -> None:
         self._info = info
         self._shared: dict[str, int] = {}
 
     def line(self, result: CaseResult) -> str:
+        """Return one case's entry in the page's data. page.js decodes it."""
         order: tuple[float, ...] = ()
-        with suppress(UsageError):  # an id with an axis from a later release
+        with suppress(UsageError):  # The id may have an axis from a later release.
             order = (parse_id(result.case).pass_order() if result.cell else None) or ()
         tensors = [
             (label(t.name, t.kind, t.rank, result.ranks), *t[1:3], t.first_step)
@@ -42,8 +43,10 @@ class PageData:
         return _json([result.case, result.status, settings, self._rows(result), *shared]) + ",\n"
 
     def _rows(self, result: CaseResult) -> list[list[Any]]:
-        """Return each tensor that differs, in the order of going wrong: its index, its first
-        diagnosis, and its error at each listed step."""
+        """Return a row for each tensor that differs, in the order in which they went wrong.
+
+        A row holds the tensor's index, its first diagnosis, and its error at each listed step.
+        """
         places = {(t.name, t.kind, t.rank): index for index, t in enumerate(result.tensors)}
         columns = {step: index for index, step in enumerate(result.steps)}
         rows: dict[int, list[Any]] = {}
@@ -58,6 +61,7 @@ class PageData:
         return self._shared.setdefault(_json(value), len(self._shared))
 
     def write(self, file: IO[str], summary: Summary, lines: IO[str]) -> None:
+        """Write the page, copying the cases' entries from the file `lines`."""
         templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
         page = templates.get_template("report.html").render(summary=summary, data=_DATA_MARK)
         head, _, tail = page.rpartition(_DATA_MARK)
@@ -75,12 +79,12 @@ class PageData:
 
 
 def _cell(row: TensorRow) -> float | str:
-    """Return the relative error, negative if within the tolerance, or a word if it has no size."""
+    """Return the relative error, negated if it is within the tolerance, or a word such as NaN."""
     if row.rel_error is None or not math.isfinite(row.rel_error):
         return {"nan": "NaN", "missing": "missing"}.get(row.status, "differs")
     return float(f"{row.rel_error:.6g}") * (-1 if row.status == "ok" else 1) or "differs"
 
 
 def _json(value: Any) -> str:
-    # With no "<" in it, no text can close the script element.
+    # Escape "<", so that no text in the data can close the script element.
     return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")

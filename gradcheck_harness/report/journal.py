@@ -1,7 +1,8 @@
-"""The journal: one line of JSON per finished case, on disk at once. Every report derives from it.
+"""The journal: one line of JSON for each case, written as soon as the case finishes.
 
-A line holds either `run`, a `RunInfo` of which the last one counts, or a `CaseResult`.
-Secrets are redacted on the way in, so no report can hold one.
+Every report is generated from the journal. A line holds either a `CaseResult`, or a `RunInfo` under
+the key `run`. If there are several `run` lines, the last one counts. Secrets are redacted before a
+line is written, so no report can contain one.
 """
 
 import json
@@ -19,6 +20,7 @@ _RESULT = b'{"position":'
 
 
 def run_info(data: dict[str, Any], origin: Path) -> RunInfo:
+    """Decode a stored `RunInfo`, or raise `UsageError` if a later release wrote it."""
     if data["format_version"] > FORMAT_VERSION:
         raise UsageError(
             f"{origin} has format {data['format_version']}, and this release reads up to "
@@ -28,21 +30,24 @@ def run_info(data: dict[str, Any], origin: Path) -> RunInfo:
 
 
 class Journal:
+    """Reads and writes one journal file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def exists(self) -> bool:
-        """Return whether the file is there and is a journal of ours."""
+        """Return whether the file exists and begins as a journal does."""
         if not self.path.is_file():
             return False
         with self.path.open("rb") as file:
             return file.readline().startswith(_HEADER)
 
     def start(self, info: RunInfo) -> None:
+        """Replace the file with a journal that has no results yet."""
         self.path.write_bytes(_header(info))
 
     def rewrite(self, info: RunInfo, results: Iterable[CaseResult]) -> None:
-        """Replace it at one stroke. The results may come from the file that is replaced."""
+        """Replace the file atomically. `results` may still be reading from the old file."""
         staged = Journal(self.path.with_name(f".{self.path.name}.gradcheck-partial"))
         try:
             staged.start(info)
@@ -53,11 +58,13 @@ class Journal:
             staged.path.unlink(missing_ok=True)
 
     def resume(self, info: RunInfo) -> None:
+        """Drop a last line that was cut short, and append the new description of the run."""
         with self.path.open("r+b") as file:
             file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
         self._write(_header(info))
 
     def append(self, result: CaseResult) -> None:
+        """Add one result, with its secrets redacted."""
         self._write(_line({"position": result.position} | redacted(result).to_json()))
 
     def _write(self, line: bytes) -> None:
@@ -65,6 +72,7 @@ class Journal:
             file.write(line)
 
     def info(self) -> RunInfo:
+        """Return the latest description of the run."""
         headers = [offset for offset, line in self._lines() if line.startswith(_HEADER)]
         if not headers:
             raise self._damaged("its first line is cut short")
@@ -76,7 +84,7 @@ class Journal:
                 raise self._damaged(repr(error)) from None
 
     def results(self) -> Iterator[CaseResult]:
-        """Yield the results in the order of the grid, holding one at a time."""
+        """Yield the results in the order of the grid, with only one in memory at a time."""
         try:
             index = sorted(
                 (int(line[len(_RESULT) : line.index(b",")]), offset)

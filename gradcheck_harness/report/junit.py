@@ -1,4 +1,4 @@
-"""junit.xml, with a test case per case."""
+"""junit.xml, in which each case is one JUnit test case."""
 
 import shutil
 from typing import IO
@@ -19,6 +19,7 @@ _TAGS = {
 
 
 def case_element(result: CaseResult, info: RunInfo) -> str:
+    """Return the `testcase` element of one result."""
     element = _test_case(result.case, info.engine, result.seconds)
     if tag := _TAGS.get(result.status):
         detail = SubElement(element, tag, type=result.status, message=printable(result.reason))
@@ -28,13 +29,14 @@ def case_element(result: CaseResult, info: RunInfo) -> str:
 
 
 def write(file: IO[str], summary: Summary, case_elements: IO[str]) -> None:
+    """Write junit.xml, copying the cases' elements from the file `case_elements`."""
     totals = dict.fromkeys(_TAGS.values(), 0)
     for status, count in summary.counts.items():
         if status in _TAGS:
             totals[_TAGS[status]] += count
     # A CI page that reads only this file must not show green for a run that proved nothing.
-    hollow = summary.exit_code == ExitCode.INCONCLUSIVE and not totals["error"]
-    problem = summary.incompleteness or (summary.verdict if hollow else None)
+    unexplained = summary.exit_code == ExitCode.INCONCLUSIVE and not totals["error"]
+    problem = summary.incompleteness or (summary.verdict if unexplained else None)
     file.write(
         '<?xml version="1.0" encoding="utf-8"?>\n<testsuites>\n'
         f'<testsuite name="gradcheck" tests="{summary.total + bool(problem)}" '

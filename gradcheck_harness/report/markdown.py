@@ -16,6 +16,7 @@ _SHOWN_NOTES = 30
 
 
 def render(summary: Summary) -> str:
+    """Return the text of summary.md."""
     info = summary.info
     header, *rows = summary.table()
     blocks = [f"# {markdown(summary.verdict)}"]

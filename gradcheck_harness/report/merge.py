@@ -20,14 +20,16 @@ _Part = tuple[str, ...]
 
 
 def merge(folders: Sequence[Path], out: Path, strict: bool = False) -> Summary:
+    """Write the reports of several runs to `out`. A case that ran twice keeps its worst result."""
     runs = {folder: _open(folder) for folder in dict.fromkeys(folders)}
     infos = {folder: info for folder, (info, _) in runs.items()}
     _check_alike(infos)
     one_grid = len({info.grid for info in infos.values()}) == 1
-    # Staged apart, since `out` may be one of the inputs, and a bad input must cost nothing.
+    # Merge in a temporary folder. `out` may be one of the inputs, and must stay intact if another
+    # input turns out to be bad.
     with tempfile.TemporaryDirectory() as scratch:
         staged = Journal(Path(scratch, JOURNAL))
-        ranks: dict[str, int] = {}
+        worst: dict[str, int] = {}  # For each case, its worst status as an index in WORST_FIRST.
         finished: defaultdict[_Part, set[str]] = defaultdict(set)
         offset = 0
         for info, results in runs.values():
@@ -35,26 +37,30 @@ def merge(folders: Sequence[Path], out: Path, strict: bool = False) -> Summary:
             for result in results:
                 last = max(last, result.position + 1)
                 finished[_part(info)].add(result.case)
-                rank = WORST_FIRST.index(result.status)
-                if rank < ranks.get(result.case, len(WORST_FIRST)):
-                    ranks[result.case] = rank
+                standing = WORST_FIRST.index(result.status)
+                if standing < worst.get(result.case, len(WORST_FIRST)):
+                    worst[result.case] = standing
                     staged.append(replace(result, position=offset + result.position))
             offset += 0 if one_grid else last
         planned = [
             case for info in infos.values() for case in _planned(info, finished[_part(info)])
         ]
-        combined = _combined(list(infos.values()), one_grid, strict).planning([*ranks, *planned])
+        combined = _combined(list(infos.values()), one_grid, strict).planning([*worst, *planned])
         with OutputFolder(out) as folder:
-            return folder.record(combined, _worst_of_each(staged.results(), ranks) if ranks else ())
+            return folder.record(combined, _worst_of_each(staged.results(), worst) if worst else ())
 
 
 def _part(info: RunInfo) -> _Part:
-    """Return what a run has in common with its retries."""
+    """Return a key that is the same for a run and its retries, and differs between shards."""
     return info.grid or info.started, *info.shards
 
 
 def _planned(info: RunInfo, finished: set[str]) -> list[str]:
-    """Format 1 has only a count, so what it did not run gets a name that no result has."""
+    """Return the ids of the cases that a run planned.
+
+    Reports of format 1 store only how many were planned. Each case that such a run did not finish
+    gets a made-up id, so that the merged run counts as incomplete.
+    """
     unknown = 0 if info.format_version > 1 else min(info.planned - len(finished), MAX_CASES)
     return [
         *info.cases,
@@ -62,8 +68,8 @@ def _planned(info: RunInfo, finished: set[str]) -> list[str]:
     ]
 
 
-def _worst_of_each(results: Iterable[CaseResult], ranks: dict[str, int]) -> Iterator[CaseResult]:
-    return (result for result in results if ranks[result.case] == WORST_FIRST.index(result.status))
+def _worst_of_each(results: Iterable[CaseResult], worst: dict[str, int]) -> Iterator[CaseResult]:
+    return (result for result in results if worst[result.case] == WORST_FIRST.index(result.status))
 
 
 def _open(folder: Path) -> tuple[RunInfo, Iterable[CaseResult]]:
@@ -90,24 +96,25 @@ def _check_alike(infos: dict[Path, RunInfo]) -> None:
         for other_folder, other in seen:
             # Shards may land on different GPUs of one cluster.
             changed = replace(other, device=info.device).differences(info)
-            if (info.shards or other.shards) and (info.grid, _count(info)) != (
+            if (info.shards or other.shards) and (info.grid, _shard_count(info)) != (
                 other.grid,
-                _count(other),
+                _shard_count(other),
             ):
                 changed.append("their grid or number of shards")
             if changed:
                 raise UsageError(
-                    f"{other_folder} and {folder} differ in {', '.join(changed)}. Keep them apart."
+                    f"{other_folder} and {folder} differ in {', '.join(changed)}. Their results "
+                    "cannot be merged."
                 )
         seen.append((folder, info))
 
 
-def _count(info: RunInfo) -> int:
+def _shard_count(info: RunInfo) -> int:
     return int(info.shards[0].partition("/")[2]) if info.shards else 0
 
 
 def _combined(infos: Sequence[RunInfo], one_grid: bool, strict: bool) -> RunInfo:
-    count = _count(infos[0])
+    count = _shard_count(infos[0])
     present = {shard for info in infos for shard in info.shards}
     every = [f"{index}/{count}" for index in range(1, count + 1)]
     return replace(

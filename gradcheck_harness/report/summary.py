@@ -1,4 +1,4 @@
-"""What the overviews of a run need, gathered one result at a time in little memory."""
+"""The totals of a run, gathered one result at a time so that large runs need little memory."""
 
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -9,6 +9,7 @@ from ..core.catalog import all_axes
 from ..core.failure import WrongNumbers
 from ..core.gaps import Gap, distinct
 from ..core.results import TROUBLE, WORST_FIRST, CaseResult, ExitCode, RunInfo, Status, exit_code
+from ..core.wording import some_of
 from .condition import failure_condition
 from .writes import file_notes
 
@@ -19,6 +20,8 @@ _MOST_ROWS, _MOST_COLUMNS = 40, 10
 
 
 class Summary:
+    """The counts, gaps, notes and verdict of a run, from which every overview is rendered."""
+
     def __init__(self, info: RunInfo) -> None:
         self.info = info
         self.counts: Counter[Status] = Counter()
@@ -37,6 +40,7 @@ class Summary:
         self._shared: dict[tuple[str, Any], Any] = {}
 
     def add(self, result: CaseResult) -> None:
+        """Count one result."""
         status = result.status
         self.counts[status] += 1
         self._unfinished.pop(result.case, None)
@@ -69,25 +73,30 @@ class Summary:
 
     @property
     def total(self) -> int:
+        """The number of results so far."""
         return sum(self.counts.values())
 
     @property
     def complete(self) -> bool:
+        """Whether every planned case has a result, and no shard is missing."""
         return not self._unfinished and not self.info.missing_shards
 
     @property
     def exit_code(self) -> ExitCode:
+        """The run's exit status. Under `--strict`, any gap makes a verified run inconclusive."""
         code = exit_code(self.counts, self.complete)
         falls_short = code == ExitCode.VERIFIED and self.info.strict and self.gaps
         return ExitCode.INCONCLUSIVE if falls_short else code
 
     @property
     def unfinished(self) -> list[str]:
+        """The ids of the planned cases that have no result."""
         return list(self._unfinished)
 
     @property
     def gaps(self) -> list[Gap]:
-        """Everything that was left out: by the run as a whole, by a case, or by skipping one."""
+        """Everything that was not checked: by the run, within a case, or because of a skipped
+        case."""
         skipped = (
             Gap("skipped cases", f"{count} skipped: {why}")
             for (status, why), count in self.notes.most_common()
@@ -97,12 +106,12 @@ class Summary:
 
     @property
     def not_checked(self) -> list[str]:
-        """A line for each gap."""
+        """The text of each gap."""
         return [gap.text for gap in self.gaps]
 
     @property
     def remarks(self) -> list[str]:
-        """Return the notes that leave nothing unchecked."""
+        """The notes for the reader that are not gaps, such as why cases were expected to fail."""
         notes = [
             f"{n} {status}: {why}"
             for (status, why), n in self.notes.most_common()
@@ -113,10 +122,12 @@ class Summary:
 
     @property
     def unshown_troubles(self) -> int:
+        """The number of bad results beyond those that `troubles` keeps."""
         return sum(self.counts[status] for status in TROUBLE) - len(self.troubles)
 
     @cached_property
     def condition(self) -> str | None:
+        """A sentence on which axis values make cases fail, if a short condition describes them."""
         found = failure_condition(list(all_axes()), self._settings, self._failed)
         if not found or not self.counts["fail"]:
             return None
@@ -125,6 +136,7 @@ class Summary:
 
     @property
     def incompleteness(self) -> str | None:
+        """A sentence on the cases and shards that are missing, or None if the run is complete."""
         parts = []
         if self._unfinished:
             parts.append(f"{len(self._unfinished)} of {self.info.planned} cases did not run")
@@ -134,6 +146,7 @@ class Summary:
 
     @property
     def verdict(self) -> str:
+        """The headline, such as `FAILED: 2 fail, 25 pass`."""
         code = exit_code(self.counts, self.complete)
         word = "FAILED" if code == ExitCode.FAILED else "INCONCLUSIVE"
         if code == ExitCode.VERIFIED:
@@ -145,16 +158,18 @@ class Summary:
         if self.info.unchecked:
             tally += "; changes outside graph.py were not checked"
         if flags := list(self.info.unchecked_flags):
-            more = f" and {len(flags) - _NAMED_FLAGS} more" * bool(flags[_NAMED_FLAGS:])
-            tally += f"; not checked: {', '.join(flags[:_NAMED_FLAGS])}{more}"
+            tally += f"; not checked: {some_of(flags, _NAMED_FLAGS)}"
         if code != self.exit_code:
-            tally += "; --strict wants all checked"
+            tally += "; --strict allows no gaps"
         return f"{word}: {tally}"
 
     def table(self) -> list[list[str]]:
-        """Return the verdicts with a row per chunks and microbatches, and a column per layers."""
+        """Return the table of verdicts, header first.
+
+        It has a row for each pair of chunks and microbatches, and a column for each layer count.
+        """
         bad = [key for key, cell in self._cells.items() if any(cell[s] for s in TROUBLE)]
-        keys = [*bad, *self._cells]  # where the table must be cut, failures stay in it
+        keys = [*bad, *self._cells]  # Failures come first, so that they survive the cut below.
         rows = sorted(list(dict.fromkeys(key[:2] for key in keys))[:_MOST_ROWS])
         columns = list(dict.fromkeys(key[2] for key in keys))[:_MOST_COLUMNS]
         columns.sort(key=lambda layers: (isinstance(layers, str), layers))

@@ -1,4 +1,4 @@
-"""cases.csv and gradients.csv, built by pandas a slice at a time."""
+"""cases.csv and gradients.csv, which pandas writes in batches of rows."""
 
 from collections.abc import Iterable, Sequence
 from typing import IO, Any
@@ -20,6 +20,7 @@ _CELLS_PER_SLICE = 50_000
 
 
 def case_row(result: CaseResult) -> tuple[Any, ...]:
+    """Return a result's row of cases.csv."""
     rows = result.differences
     statuses = [row.status for row in rows]
     worst = max(rows, key=severity, default=None)
@@ -38,27 +39,33 @@ def case_row(result: CaseResult) -> tuple[Any, ...]:
 
 
 def gradient_rows(result: CaseResult) -> Iterable[tuple[Any, ...]]:
+    """Return a result's rows of gradients.csv."""
     return ((result.case, *row) for row in result.rows())
 
 
 def frame(rows: Iterable[tuple[Any, ...]], columns: Sequence[str]) -> pandas.DataFrame:
+    """Return the rows as a DataFrame, whose numeric columns keep their type even when empty."""
     return pandas.DataFrame(list(rows), columns=list(columns)).astype(
         {name: kind for name, kind in _TYPES.items() if name in columns}
     )
 
 
 class CsvWriter:
+    """Writes a CSV file in batches, escaping text that a spreadsheet would run as a formula."""
+
     def __init__(self, file: IO[str], columns: Sequence[str]) -> None:
         self._file, self._columns = file, columns
         self._rows: list[tuple[Any, ...]] = []
         self._header = True
 
     def extend(self, rows: Iterable[tuple[Any, ...]]) -> None:
+        """Add rows, and write the batch if it is full."""
         self._rows.extend(rows)
         if len(self._rows) * len(self._columns) >= _CELLS_PER_SLICE:
             self.flush()
 
     def flush(self) -> None:
+        """Write the pending rows. Call this after the last row."""
         table = frame(self._rows, self._columns)
         for name in table.select_dtypes(exclude=["number", "bool"]):
             texts = [value for value in table[name].unique() if isinstance(value, str)]

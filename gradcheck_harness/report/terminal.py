@@ -15,11 +15,12 @@ _COLOURS = {ExitCode.VERIFIED: "green", ExitCode.FAILED: "red", ExitCode.INCONCL
 
 
 def say(console: Console, text: str = "", style: str = "") -> None:
-    """Print text as it is: no markup, and no wrapping to break a command that is to be pasted."""
+    """Print text without markup or wrapping, so that a command in it can be pasted."""
     console.print(Text(printable(text), style), soft_wrap=True)
 
 
 def show(console: Console, summary: Summary) -> None:
+    """Print the failures, the table of verdicts, the notes, the headline and the gaps."""
     for result in summary.troubles:
         title, _, rest = failure_message(result, summary.info, _TENSORS_PER_FAILURE).partition("\n")
         say(console, title, "bold red")
@@ -32,7 +33,7 @@ def show(console: Console, summary: Summary) -> None:
         for row in rows:
             table.add_row(*row[:2], *(Text(cell, _style(cell)) for cell in row[2:]))
         width = sum(max(len(row[i]) for row in (header, *rows)) + 3 for i in range(len(header)))
-        table.width = width - 3  # never squeezed: a verdict cut short is worse than a long line
+        table.width = width - 3  # Otherwise rich truncates verdicts in a narrow terminal.
         console.print(table, crop=False)
         say(console)
     for line in first_few(summary.remarks, _SHOWN_NOTES):

@@ -1,4 +1,4 @@
-"""Wording that all views share, and the escapes that keep foreign text mere text."""
+"""Wording that all reports share, and escaping for text that comes from the user's code."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -14,17 +14,19 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "'")
 
 
 def printable(text: str) -> str:
-    """Spell out what a terminal would obey and XML would reject, and hide any secret."""
+    """Redact secrets, and escape the control characters that a terminal obeys or XML rejects."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], redact(text))
 
 
 def spreadsheet_safe(text: str) -> str:
+    """Return printable text, with a leading quote if a spreadsheet would read it as a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip(" \n").startswith(FORMULA_STARTS) else text
 
 
 def markdown(text: str) -> str:
-    # An underscore inside a word is no emphasis, so names stay readable in the source.
+    """Return the text on one line, escaped so that Markdown shows it literally."""
+    # An underscore inside a word does not start emphasis. Leaving it keeps names readable.
     line = " ".join(printable(text).split())
     line = re.sub(r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
     return line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
@@ -36,11 +38,13 @@ def bullets(lines: Iterable[str]) -> str:
 
 
 def first_few(lines: Sequence[str], most: int) -> list[str]:
+    """Return at most `most` lines, followed by a line that counts the rest."""
     rest = [f"and {len(lines) - most} more, which report.html lists"] if lines[most:] else []
     return [*lines[:most], *rest]
 
 
 def fenced(text: str, language: str = "") -> str:
+    """Return a Markdown code block, with a fence longer than any run of backticks in the text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{printable(text).rstrip()}\n{fence}"
 
@@ -55,21 +59,22 @@ def rerun_command(result: CaseResult, info: RunInfo) -> str:
     return workload_of(result).rerun_command(result, info)
 
 
-def error_size(row: TensorRow) -> str:
+def _error_size(row: TensorRow) -> str:
     if row.rel_error is not None:
         return f"relative error {row.rel_error:.2g}"
     return "not finite" if row.status == "nan" else row.status
 
 
 def label(name: str, kind: str, rank: int, ranks: int) -> str:
-    """A parameter's bare name stands for its gradient."""
+    """Return a tensor's name for display. A parameter's bare name stands for its gradient."""
     return on_rank(f"{name} (updated)" if kind == "weight" else name, rank, ranks)
 
 
 def tensor_lines(result: CaseResult, most: int) -> list[str]:
+    """Return a line for each of the worst tensors, with its step, error and diagnosis."""
     return [
         f"{label(row.tensor, row.kind, row.rank, result.ranks)}, step {row.step}: "
-        f"{error_size(row)}; {row.diagnosis}"
+        f"{_error_size(row)}; {row.diagnosis}"
         for row in result.worst_parameters(most)
     ]
 
@@ -81,7 +86,7 @@ def last_output(result: CaseResult) -> str:
 
 
 def failure_message(result: CaseResult, info: RunInfo, most: int = 5) -> str:
-    """Return all that is needed to understand one bad result. It ends with the line to paste."""
+    """Describe a bad result in full. The last line is the command that checks the case again."""
     lines = [f"{result.status.upper()} {title(result)}", f"  {result.reason}"]
     lines += [f"    {line}" for line in tensor_lines(result, most) if result.status != "unstable"]
     if output := last_output(result):

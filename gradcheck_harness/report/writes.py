@@ -7,8 +7,8 @@ from ..core.wording import some_of
 _PROTECTIONS = {
     "overlay": "Files were protected by a private overlay mount, which covers every program.",
     "redirect": (
-        "Files were protected by redirecting system calls, which covers every program. No overlay "
-        "mount could serve here, so new files were really created, and removed after each run."
+        "Files were protected by redirecting system calls, which covers every program. An overlay "
+        "mount was not possible here, so new files were really created, and removed after each run."
     ),
     "python": (
         "Files were protected from Python, torch.save and safetensors only, since this machine "
@@ -22,7 +22,7 @@ _NAMED_PATHS = 10
 
 
 def file_notes(protection: str, writes: Mapping[str, str]) -> list[str]:
-    """Return a line on the protection, and a line for each kind of write that it held back."""
+    """Return a line on how files were protected, and one for each kind of attempted write."""
     notes = [_PROTECTIONS[protection]] if protection in _PROTECTIONS else []
     for outcome, verb in _VERBS.items():
         if paths := [path for path, found in writes.items() if found == outcome]:

@@ -1,1 +1,1 @@
-"""From a red cell to a bug report: shrinking, release search and hunting. Imports no torch."""
+"""Investigating failures: shrinking, bisecting, diffing and naming known defects. No torch."""

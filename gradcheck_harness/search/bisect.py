@@ -1,4 +1,4 @@
-"""Running one case over releases or commits: all of them, or by halving where they are many."""
+"""Running one case on a range of releases or commits, to find where its verdict changes."""
 
 from collections.abc import Sequence
 from itertools import groupby, pairwise
@@ -19,7 +19,7 @@ MOST_COMMITS_IN_FULL = 16
 
 
 class Span(NamedTuple):
-    """Neighbouring versions with one verdict."""
+    """Consecutive versions on which the case has the same verdict."""
 
     verdict: Verdict
     first: str
@@ -28,6 +28,7 @@ class Span(NamedTuple):
 
 
 def ends(text: str) -> tuple[str, str]:
+    """Split the `A..B` of `--range` into its two ends, either of which may be empty."""
     first, dots, last = text.partition("..")
     if not dots or last.startswith(".") or ".." in last:
         raise UsageError(f"--range {text} is not A..B. Write one such as 2.10..2.19, or v2.10..")
@@ -35,7 +36,7 @@ def ends(text: str) -> tuple[str, str]:
 
 
 def commits(checkout: Path, first: str = "", last: str = "") -> dict[str, str]:
-    """Return a label and a graph source for `first`, and each later commit to graph.py."""
+    """Map the short hash of `first`, and of each later commit to graph.py, to its graph source."""
     short = "--format=%h", "--abbrev=10"
     span = f"{first}..{last or 'HEAD'}" if first else last or "HEAD"
     log = git(
@@ -50,7 +51,7 @@ def commits(checkout: Path, first: str = "", last: str = "") -> dict[str, str]:
         GRAPH_PY,
     )
     if not (hashes := log.decode().split()):
-        where = f"of {span} " * bool(first or last)
+        where = f"of {span} " if first or last else ""
         raise UsageError(
             f"no commit {where}in {checkout} touches {GRAPH_PY}. Give the root of a TE checkout"
             + (", and the older commit first." if where else ".")
@@ -60,6 +61,8 @@ def commits(checkout: Path, first: str = "", last: str = "") -> dict[str, str]:
 
 
 def releases_between(names: Sequence[str], first: str, last: str) -> Sequence[str]:
+    """Return the releases from `first` to `last` inclusive. An empty end sets no limit."""
+
     def place(text: str) -> int:
         if (name := GRAPH_SOURCE.read(text, Path())) not in names:
             hint = suggest(text, names)
@@ -75,9 +78,10 @@ def releases_between(names: Sequence[str], first: str, last: str) -> Sequence[st
 def bisect(
     pool: Pool, case: Case, versions: dict[str, str], errors_are_bad: bool, halve: bool
 ) -> tuple[list[Span], int]:
-    """Return the spans, and how many versions were looked at. Equal files run once.
+    """Run the case on the versions. Return the spans, and how many versions were examined.
 
-    Halving looks no further between two versions with one verdict, unless all so far have that.
+    Versions whose graph.py is identical share one run. With `halve`, the versions between two that
+    have the same verdict are skipped, unless every version so far has had that verdict.
     """
     labels, results = list(versions), dict[str, CaseResult]()
     seen: dict[int, Span] = {}
@@ -126,7 +130,7 @@ def bisect(
 
 
 def conclusion(spans: Sequence[Span]) -> str:
-    """Return one sentence. It never claims a verdict for a version that could not run."""
+    """Summarise the spans in words, claiming no verdict for a version that could not run."""
     clauses = []
     for index, span in enumerate(spans):
         if span.verdict == "cannot run":

@@ -9,7 +9,7 @@ from ..core.ids import case_id
 from ..core.results import CaseResult, RunInfo
 from ..process.balance import batches
 from ..process.pool import Pool
-from ..report.changes import Difference, Example, Pair, SourceLine, is_broken
+from ..report.changes import Comparison, Example, Pair, SourceLine, is_broken
 from ..sources.statements import changed, changes_fp8, statements
 from ..sources.surroundings import changes_between
 from .known_defects import known_defects
@@ -25,15 +25,15 @@ def difference(
     head: str,
     info: RunInfo,
     on_result: Callable[[CaseResult], None],
-) -> Difference:
-    """After an interrupt it holds the cases that have run."""
+) -> Comparison:
+    """Run every case on `base` and on `head`. After Ctrl-C, return the cases that have finished."""
     contents = {name: pool.source(name).content for name in (base, head)}
     removed, added = changed(statements(contents[base]), statements(contents[head]))
     for name, own in (base, removed), (head, added):
         pool.unreached[name] = [statement for statement in own if not statement.runs_at_import]
     results: dict[Case, CaseResult] = {}
     both = dict.fromkeys(case.with_source(name) for case in cases for name in (base, head))
-    # A case and its twin on the other source fall into one batch, and so share their eager run.
+    # Both versions of a case go into one batch, so that they share one eager run.
     with suppress(KeyboardInterrupt), closing(pool.run(batches(both))) as outcomes:
         for case, result in outcomes:
             results[case] = result
@@ -49,11 +49,14 @@ def difference(
     other_files = changes_between(base, head, Path.cwd())
     edited = len(removed) + len(added)
     concerns_fp8 = changes_fp8(contents[base], contents[head])
-    return Difference(base, head, info, pairs, edited, unreached, other_files, concerns_fp8)
+    return Comparison(base, head, info, pairs, edited, unreached, other_files, concerns_fp8)
 
 
-def examples(found: Difference, pool: Pool | None = None) -> dict[str, list[Example]]:
-    """Return the plainest case of each kind. A pool shrinks new ones, and names known ones."""
+def examples(found: Comparison, pool: Pool | None = None) -> dict[str, list[Example]]:
+    """Group the failures by change and cause, and return the simplest case of each group.
+
+    Given a pool, also shrink the new failures and name those that are known defects.
+    """
     groups: dict[tuple[str, object], list[tuple[Case, CaseResult]]] = {}
     for pair in sorted(found.pairs, key=lambda pair: (len(case_id(pair.case)), pair.case.cost)):
         source, result = (
@@ -69,7 +72,8 @@ def examples(found: Difference, pool: Pool | None = None) -> dict[str, list[Exam
         smallest = shrink(pool, [chosen[key] for key in new])
         before = pool.results(case.with_source(found.base) for case, _ in smallest)
         for key, outcome in zip(new, smallest, strict=True):
-            if before[outcome[0].with_source(found.base)].status == "pass":  # or it is an old one
+            # A shrunk case that also fails on BASE shows an old defect, and not the new one.
+            if before[outcome[0].with_source(found.base)].status == "pass":
                 chosen[key] = outcome
         known = known_defects(pool, chosen.values())
     by_change: dict[str, list[Example]] = {}

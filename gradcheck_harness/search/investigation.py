@@ -1,4 +1,4 @@
-"""What a workload adds to shrinking: a first reduction, and the files for a bug report."""
+"""The hooks through which a workload takes part in shrinking and writes its bug reports."""
 
 import pkgutil
 from collections.abc import Mapping, Sequence
@@ -17,23 +17,23 @@ _SHOWN_TENSORS = 8
 
 
 class BugReport(NamedTuple):
-    """What upstream needs in order to act on a failure."""
+    """The files and advice that come out of shrinking a failure."""
 
     files: dict[str, bytes]
     remark: str = ""
     """What the user should know before filing it."""
     ways_out: Sequence[str] = ()
-    """Changes that make the original case pass, besides those of single axes."""
+    """Changes that make the original case pass, other than changes of a single axis."""
 
 
 class Investigation:
-    """This one shrinks a case along its axes alone, and writes no files."""
+    """A workload's part in `gradcheck shrink`. By default it reduces nothing and writes no file."""
 
     file_names: ClassVar[Sequence[str]] = ()
-    """Those that `report` may write."""
+    """The names of the files that `report` may return."""
 
     def reduce(self, pool: Pool, case: Any, result: CaseResult) -> Case:
-        """Return a case that fails alike, and is simpler in ways that no axis expresses."""
+        """Return a case that fails in the same way, and is simpler in a way that no axis covers."""
         same: Case = case
         return same
 
@@ -45,18 +45,22 @@ class Investigation:
         smallest: Outcome,
         workarounds: tuple[Sequence[Setting], Sequence[Setting]],
     ) -> BugReport:
-        """Write up the smallest case. `workarounds` are the original's, and then its own."""
+        """Return the bug report for the smallest case.
+
+        `workarounds` has the settings that make the original case pass, and then those that make
+        the smallest case pass.
+        """
         return BugReport({})
 
 
 def investigation_of(case: Case) -> Investigation:
-    """Return the one for a case's workload, or raise `UsageError` if it cannot be searched."""
+    """Return the investigation of a case's workload, or raise `UsageError` if it has none."""
     found: Investigation = pkgutil.resolve_name(workload_of(case).investigation)()
     return found
 
 
 def as_files(texts: Mapping[str, str | None], source: GraphSource | None) -> dict[str, bytes]:
-    """Return the texts that are not empty, and the graph.py if it is not the installed one."""
+    """Encode the texts that are not empty, and add the graph.py unless it is the installed one."""
     written = {name: text.encode(errors="backslashreplace") for name, text in texts.items() if text}
     return written | ({SWAPPED_FILE: source.content} if source and source.is_swapped else {})
 

@@ -1,4 +1,4 @@
-"""Running a failure's controls, and naming it only if they come out as the defect's do."""
+"""Recognising known defects. A failure is given a defect's name only if its controls pass."""
 
 from collections.abc import Iterable, Sequence
 
@@ -24,7 +24,7 @@ def known_defects(pool: Pool, failures: Iterable[Outcome]) -> dict[Case, str]:
         if isinstance(result.failure, defect.fails_as) and defect.could_be(case, result.failure)
     ]
     claims = _upheld(pool, claims, [_controls(case, defect) for case, _, defect in claims])
-    # Only now, since these may have to be fetched.
+    # Releases may have to be downloaded, so only the claims that are left are tried on them.
     claims = _upheld(pool, claims, [_on_releases(pool, *claim) for claim in claims])
     named: dict[Case, dict[str, str]] = {}
     for case, _, defect in claims:
@@ -33,7 +33,8 @@ def known_defects(pool: Pool, failures: Iterable[Outcome]) -> dict[Case, str]:
 
 
 _Trials = list[tuple[Case | None, CaseResult | None]]
-"""Cases, each with the failure that it must repeat, or with None if it must pass."""
+"""Cases, each with the failure that it must repeat, or with None if it must pass. A case of None
+stands for a trial that cannot be run, which refutes the claim."""
 
 
 def _controls(case: Case, defect: KnownDefect) -> _Trials:
@@ -42,7 +43,11 @@ def _controls(case: Case, defect: KnownDefect) -> _Trials:
 
 
 def _on_releases(pool: Pool, case: Case, result: CaseResult, defect: KnownDefect) -> _Trials:
-    """A new defect in the user's file could have the controls of an old one."""
+    """Return the trials that run the case on other releases of TE.
+
+    The case must pass on the release that fixed the defect. A user's own graph.py must also fail as
+    an affected release does, because a new defect there could pass the old one's controls.
+    """
     if not case.source:
         return []
     source = pool.source(case.source)

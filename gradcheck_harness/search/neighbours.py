@@ -1,4 +1,4 @@
-"""The cases one step from a case: simpler ones for shrinking, and others for workarounds."""
+"""The changes of one axis that are tried on a case, to shrink it or to find a workaround."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,13 +10,13 @@ Setting = tuple[str, Any]
 
 
 def reductions(case: Case) -> Iterator[Change]:
-    """Yield changes that each make the case simpler, so that repeating them must end."""
+    """Yield changes that each make the case strictly simpler, so that shrinking terminates."""
     for name, axis in case.axes().items():
         yield from ({name: value} for value in axis.simpler_values(case))
 
 
 def alternatives(case: Case) -> Iterator[Setting]:
-    """Yield the single settings that a user could change. Fewer steps only hide a defect."""
+    """Yield the settings to try as workarounds. Fewer steps would only hide a defect."""
     return ((name, value) for name, axis in case.axes().items() for value in axis.workarounds())
 
 

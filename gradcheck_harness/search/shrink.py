@@ -16,7 +16,7 @@ _Search = Generator[list[Case], None, None]
 
 
 def shrink(pool: Pool, failures: Sequence[Outcome]) -> list[Outcome]:
-    """Return the smallest form of each failure. They shrink side by side, to fill the workers."""
+    """Return the smallest form of each failure. They shrink together, to keep all workers busy."""
     known: dict[Case, CaseResult] = dict(failures)
     trails = [[case] for case, _ in failures]
     for trail, (case, result) in zip(trails, failures, strict=True):
@@ -26,7 +26,8 @@ def shrink(pool: Pool, failures: Sequence[Outcome]) -> list[Outcome]:
     while requests := [asked for search in searches if (asked := next(search, None)) is not None]:
         untried = [case for asked in requests for case in asked if case not in known]
         known |= pool.results(untried, confirm=False)
-    # Trials went unconfirmed, so step back from any that a fresh process does not repeat.
+    # The search did not confirm its failures. Go back along each trail until a case also fails in a
+    # fresh process.
     while True:
         fresh = pool.results([trail[-1] for trail in trails if len(trail) > 1])
         flukes = [t for t in trails if len(t) > 1 and not fails_alike(fresh[t[-1]], known[t[0]])]
@@ -56,7 +57,8 @@ def _search(trail: list[Case], known: dict[Case, CaseResult]) -> _Search:
                 harmless |= {name: value for name, value in change.items() if name not in harmless}
         if not harmless:
             return
-        # Changes that are harmless alone are mostly so together: take the longest run that is.
+        # Changes that each keep the failure usually keep it together. Try them all at once, and
+        # otherwise take the longest prefix of them that keeps it.
         items = list(harmless.items())
         runs = [case.changed(dict(items[:length])) for length in range(len(items), 0, -1)]
         combined = [new for new in runs if new]
@@ -72,7 +74,8 @@ def workarounds(pool: Pool, cases: Sequence[Case]) -> list[list[Setting]]:
     for case, found in zip(cases, candidates, strict=True):
         for name, value in alternatives(case):
             if new := case.changed({name: value}):
-                with suppress(UsageError):  # TE need not be installed for a release to be checked
+                # The source `installed` may be missing when the case itself names a release.
+                with suppress(UsageError):
                     pool.source_of(new)
                     found[name, value] = new
     results = pool.results((new for found in candidates for new in found.values()), confirm=False)

@@ -1,1 +1,1 @@
-"""What trains. Each workload hands tensors to a recorder, and judges nothing."""
+"""The kinds of training that can be checked. Each records tensors, which `judge` then compares."""

@@ -30,8 +30,8 @@ class ModelCase(Case):
         2,
         COUNT,
         "shape",
-        "Model chunks on this rank",
-        details="Each feeds the next",
+        "The number of model chunks on this pipeline rank",
+        details="Each chunk's output is the next chunk's input",
         draws=(1, 2, 2, 3),
         always_drawn=True,
         shrinks=lambda c: fewer(c.chunks),
@@ -41,7 +41,7 @@ class ModelCase(Case):
         2,
         COUNT,
         "shape",
-        "Microbatches per step",
+        "The number of microbatches in a step",
         draws=(1, 2, 3, 4, 5),
         always_drawn=True,
         shrinks=lambda c: fewer(c.microbatches),
@@ -51,8 +51,9 @@ class ModelCase(Case):
         (2,),
         LAYERS,
         "shape",
-        "Layers per chunk: 2, or uneven 2+1+3",
-        details="Uneven counts pair only with that many chunks, of which some may have none",
+        "The number of layers in each chunk, such as 2, or 2+1+3 for uneven chunks",
+        details="Uneven counts are combined only with that number of chunks. A chunk may have 0 "
+        "layers",
         shrinks=_shallower,
         escapes=((1,),),
     )
@@ -60,7 +61,8 @@ class ModelCase(Case):
         "installed",
         GRAPH_SOURCE,
         "graphing",
-        "The graph.py under test: installed, a release, torch, or a file, wheel or checkout",
+        "The graph.py to test: installed, a TE release, torch, or the path of a file, wheel or "
+        "checkout",
         details="See [choosing a graph.py](getting-started.md#choosing-a-graphpy)",
         shrinks=never,
         escapes=("installed",),
@@ -69,8 +71,8 @@ class ModelCase(Case):
         2,
         whole(1, 1024),
         "shape",
-        "Pipeline size",
-        details="For `interleaved`, and for Megatron",
+        "The number of pipeline ranks",
+        details="A stack uses it only with the `interleaved` schedule",
         draws=(1, 2, 2, 4),
         always_drawn=True,
     )
@@ -78,7 +80,7 @@ class ModelCase(Case):
         0,
         COUNT,
         "shape",
-        "Microbatches per interleaving group; pp_size unless set",
+        "The number of microbatches in a group of the interleaved schedule. It defaults to pp_size",
         draws=(1, 3),
     )
     hidden_size: int = axis(
@@ -93,7 +95,7 @@ class ModelCase(Case):
         2,
         whole(1, 1024),
         "size",
-        "Attention heads",
+        "The number of attention heads",
         draws=(1, 4),
         shrinks=lambda c: below(c.heads, 2),
     )
@@ -109,7 +111,7 @@ class ModelCase(Case):
         2,
         whole(1, 65_536),
         "size",
-        "Sequences per microbatch",
+        "The number of sequences in a microbatch",
         draws=(1, 4),
         shrinks=lambda c: below(c.batch_size, 1, 2),
     )
@@ -117,7 +119,7 @@ class ModelCase(Case):
         "auto",
         DTYPE,
         "feature",
-        "Parameter and activation type; auto is bf16 on a GPU and fp32 on the CPU",
+        "The type of parameters and activations. auto is bf16 on a GPU and fp32 on the CPU",
         details="TE's kernels have no fp64",
         escapes=(),
     )
@@ -126,8 +128,9 @@ class ModelCase(Case):
         choice("none", "delayed", "current", "block", "mxfp8", "nvfp4"),
         "feature",
         "The FP8 or FP4 recipe",
-        details="The last two need Blackwell, and have not been run. As in Megatron, delayed "
-        "scaling has one autocast per chunk, and the others one per layer",
+        details="`mxfp8` and `nvfp4` need a Blackwell GPU, and have not been run. As in "
+        "Megatron, `delayed` opens one autocast for each chunk, and the other recipes "
+        "one for each layer",
     )
     dropout: float = axis(
         0.0,
@@ -177,7 +180,7 @@ class ModelCase(Case):
             )
 
     def changed(self: _Self, change: Change) -> _Self | None:
-        """Uneven layers are cut to fit fewer chunks."""
+        """Return the changed case. With fewer chunks, an uneven list of layers is cut to fit."""
         if change.get("chunks", self.chunks) < self.chunks and len(self.layers) > 1:
             change = {"layers": self.layers[: change["chunks"]]} | change
         return super(ModelCase, self).changed(change)
@@ -198,7 +201,7 @@ class ModelCase(Case):
 
     @property
     def has_attention_heads(self) -> bool:
-        """Whether its hidden size must divide into its heads."""
+        """Whether the model has attention, so that `hidden_size` must be a multiple of `heads`."""
         return True
 
     @property

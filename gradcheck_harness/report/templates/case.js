@@ -1,4 +1,4 @@
-// One case: what went wrong first, then the evidence.
+// The detail panel for one case: its reason, its errors by tensor and step, and its schedule.
 const MOST_PASSES = 200, MOST_TENSORS = 40, MOST_STEPS = 12, STEPS_FOR_A_PLOT = 8;
 const heading = (text, note) => make("h3", {}, `${text} `, make("span", { class: "quiet" }, note));
 const isWrong = (error) => typeof error === "string" || error > 0;
@@ -23,7 +23,7 @@ function errorMap(item) {
   const most = Math.min(MOST_TENSORS, causes.length || MOST_TENSORS);
   const [rows, moreRows] = capped("tensors", [...causes, ...rest], most, "tensors");
 
-  // Where not all steps fit, the table starts just before the first wrong one.
+  // If not all steps fit, the table starts just before the first wrong step.
   const start = Math.max(0, Math.min((differing[0]?.errors.findIndex(isWrong) ?? 0) - 1, item.steps.length - MOST_STEPS));
   const all = item.steps.map((_, column) => column);
   const [chosen, moreSteps] = capped("steps", [...all.slice(start), ...all.slice(0, start)], MOST_STEPS, "steps");

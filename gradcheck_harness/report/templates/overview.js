@@ -35,7 +35,7 @@ function buildFilters() {
         make("option", {}, "all"), options.map((text) => make("option", { value: text }, text || "none")));
     byId("filters").append(make("label", {}, axis, control));
   }
-  // Typing makes one step of history, not one per letter.
+  // A search adds one entry to the browser's history, instead of one for each letter typed.
   const oninput = ({ target }) => narrow({ q: target.value || null }, view().has("q"));
   byId("filters").append(make("label", {}, "id or reason contains", make("input", { type: "search", name: "q", oninput })));
   byId("filters").onsubmit = (event) => event.preventDefault();

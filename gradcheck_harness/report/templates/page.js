@@ -1,4 +1,5 @@
-// The data, the view that the address holds, and what every part of the page builds with.
+// Decodes the embedded results, and defines the helpers that the other scripts share.
+// The state of the view, such as the filters and the selected case, is kept in the URL's fragment.
 const { constants, cases: rawCases, shared } = JSON.parse(document.getElementById("data").textContent);
 const { axes, worstFirst, trouble, command } = constants;
 const MARKS = { pass: "✓", fail: "✗", xpass: "✗", error: "!", unstable: "~", xfail: "✓", skipped: "–" };
@@ -12,7 +13,7 @@ const byId = (id) => document.getElementById(id);
 const label = (status) => `${MARKS[status]} ${trouble.includes(status) ? status.toUpperCase() : status}`;
 const view = () => new URLSearchParams(location.hash.slice(1));
 
-// The address of this view with some changes; null takes a part out.
+// Returns the URL fragment of this view with some changes. A null value removes that parameter.
 function address(changes, base = view()) {
   for (const [name, setting] of Object.entries(changes)) {
     if (setting === null) base.delete(name); else base.set(name, setting);
@@ -25,7 +26,7 @@ function go(changes, replace = false) {
   draw();
 }
 
-// Text only ever enters the page as text nodes, never as markup.
+// Creates an element. Strings become text nodes, so text from a result is never parsed as markup.
 function make(tag, attributes, ...children) {
   const drawn = ["svg", "line", "polyline", "circle", "text", "title"].includes(tag);
   const node = drawn ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
@@ -36,7 +37,7 @@ function make(tag, attributes, ...children) {
   return node;
 }
 
-// `key` names a control across redraws, so that it keeps the focus.
+// `key` identifies a control across redraws, so that the focus can be restored to it.
 const button = (key, text, onclick, attributes = {}) => make("button", { type: "button", "data-key": key, onclick, ...attributes }, text);
 const rowHead = (text) => make("th", { scope: "row" }, text);
 const headRow = (texts) => make("thead", {}, make("tr", {}, texts.map((text) => make("th", {}, text))));

@@ -1,5 +1,6 @@
-"""The `megatron` workload: Megatron's own training, in a process per rank.
+"""The `megatron` workload: Megatron's own training loop, with one process for each rank.
 
-`workload` runs `launcher` as the `script` workload runs a command, and shares its listener. In each
-rank, `rank` makes `adaptations`, puts `steps` around Megatron's `train_step`, and runs the entry.
+`jobs` reads a job and fits it to one GPU. `trainer` starts the job through `running.launcher`. In
+each rank, `running.rank` adapts Megatron, records around its `train_step`, and runs the entry
+script.
 """

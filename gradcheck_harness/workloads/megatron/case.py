@@ -25,7 +25,9 @@ _OF_A_WHOLE_JOB = ("steps", "seed", "tolerance", "workload", "dp_size", "megatro
 
 def _entry(text: str, folder: Path) -> str:
     if not text.endswith(".py"):
-        raise UsageError(f"{text!r} is no Python file. Give a path such as fork/pretrain_gpt.py.")
+        raise UsageError(
+            f"{text!r} is not a Python file. Give a path such as fork/pretrain_gpt.py."
+        )
     return read_path(text, folder)
 
 
@@ -50,8 +52,8 @@ class MegatronCase(ModelCase):
         "transformer_engine",
         choice(*IMPLS, aliases={"te": "transformer_engine"}),
         "graphing",
-        "Who makes Megatron's graphs",
-        details="Its `--cuda-graph-impl`",
+        "Which implementation of CUDA graphs Megatron uses",
+        details="This is Megatron's `--cuda-graph-impl`",
         draws=(),
         shrinks=never,
     )
@@ -60,14 +62,14 @@ class MegatronCase(ModelCase):
         whole(1, MAX_RANKS),
         "shape",
         "Megatron's data-parallel size",
-        details="Expert parallelism raises it where it needs more",
+        details="It is raised if expert parallelism needs more ranks",
     )
     megatron_flags: str = axis(
         "",
         _FLAGS,
         "feature",
-        "Further flags of Megatron's, for both runs",
-        details="Variables such as `NVTE_FUSED_ATTN=0` may stand among them",
+        "Additional Megatron flags, which both runs get",
+        details="They may include environment variables, such as `NVTE_FUSED_ATTN=0`",
         ownership="implied",
         shrinks=never,
     )
@@ -75,8 +77,9 @@ class MegatronCase(ModelCase):
         "",
         _JOB,
         "feature",
-        "A whole fitted job, in place of the counts and sizes",
-        details="As [`gradcheck megatron`](megatron.md) makes it. It sets `workload`",
+        "All the flags of a fitted job, which replace the axes for counts and sizes",
+        details="[`gradcheck megatron`](megatron.md) produces this value. Giving it also sets "
+        "`workload`",
         ownership="implied",
         shrinks=never,
     )
@@ -84,7 +87,7 @@ class MegatronCase(ModelCase):
         "",
         ENTRY,
         "feature",
-        "A checkout's or a fork's own pretrain_gpt.py",
+        "The pretrain_gpt.py of a Megatron checkout or fork, to run instead of the built-in one",
         ownership="implied",
         shrinks=never,
     )
@@ -99,7 +102,11 @@ class MegatronCase(ModelCase):
             super(MegatronCase, self).check_limits()
 
     def why_refused(self) -> str | None:
-        """A user's own job is left for Megatron to judge."""
+        """Return why the case cannot run, or None.
+
+        Megatron's rules for flags are checked only for a grid's case. A user's whole job is left
+        for Megatron itself to validate.
+        """
         if self.graph_source == "torch":
             return "Megatron calls TE's make_graphed_callables, and never torch's"
         if self.steps <= (warm_up := self.job.flags.number(names.WARM_UP)):
@@ -123,12 +130,12 @@ class MegatronCase(ModelCase):
 
     @property
     def job(self) -> Job:
-        """The job of its graphed run. The object is shared, so leave it as it is."""
+        """The job of the graphed run. The object is cached and shared, so do not modify it."""
         return _job_of(self)
 
     @property
     def impl(self) -> str:
-        """Its `--cuda-graph-impl`."""
+        """The job's `--cuda-graph-impl`."""
         return graphs.impl_of(self.job.flags) if self.megatron_job else self.graph_impl
 
     @property
@@ -148,10 +155,10 @@ class MegatronCase(ModelCase):
 def _job_of(case: MegatronCase) -> Job:
     job = Job.from_text(case.megatron_job or case.megatron_flags)
     if not case.megatron_job:
-        job.environment.setdefault("TORCHDYNAMO_DISABLE", "1")  # compiling would double its time
+        job.environment.setdefault("TORCHDYNAMO_DISABLE", "1")  # Compiling doubles the time.
         flags = _grid_flags(case, job.flags)
         job.flags = graphs.with_impl(flags, case.graph_impl)
-        if names.MODULES in flags:  # as given, also where this kind of graphs takes none
+        if names.MODULES in flags:  # Keep the flag even if this implementation takes no modules.
             job.flags[names.MODULES] = flags[names.MODULES]
     if case.seed:
         job.flags.put("--seed", case.seed)
@@ -160,7 +167,7 @@ def _job_of(case: MegatronCase) -> Job:
 
 
 def _grid_flags(case: MegatronCase, further: Flags) -> Flags:
-    """Return the flags that a grid's counts and sizes stand for, with the further ones."""
+    """Return the flags for a grid's counts and sizes, combined with the `further` flags."""
     dtype = {"auto": "--bf16", "bf16": "--bf16", "fp16": "--fp16"}.get(case.dtype, "")
     own = Job.from_text(
         f"--hidden-size {case.hidden_size} --num-attention-heads {case.heads} "

@@ -34,15 +34,21 @@ def megatron(
         list[str] | None,
         typer.Argument(
             metavar="[FILE] [-- FLAGS...]",
-            help="A launch script, a YAML config or a log; then flags, which override the file's.",
+            help="A launch script, a YAML config or a log. Megatron flags after -- override "
+            "those in the file.",
         ),
     ] = None,
     entry: Annotated[
         str | None,
-        typer.Option(metavar="FILE.py", help="A checkout's or a fork's pretrain_gpt.py."),
+        typer.Option(
+            metavar="FILE.py", help="Run this pretrain_gpt.py of a Megatron checkout or fork."
+        ),
     ] = None,
     graph_source: Annotated[
-        str | None, typer.Option(metavar="S", help="TE's graph.py: a release, file or checkout.")
+        str | None,
+        typer.Option(
+            metavar="SOURCE", help="The graph.py to test: a TE release, a file or a checkout."
+        ),
     ] = None,
     ranks: Annotated[
         int | None,
@@ -50,14 +56,20 @@ def megatron(
             metavar="N",
             min=1,
             max=MAX_RANKS,
-            help=f"The most ranks; else two for each kind of parallelism, up to {USUAL_RANKS}.",
+            help="The most ranks to use. By default each kind of parallelism gets two, up to "
+            f"{USUAL_RANKS} ranks in all.",
         ),
     ] = None,
     steps: Annotated[str, typer.Option(metavar="N", help="Training steps.")] = str(USUAL_STEPS),
     only_plan: Annotated[
-        bool, typer.Option("--plan", help="Show the fitted job. Needs no GPU and no Megatron.")
+        bool,
+        typer.Option(
+            "--plan", help="Only print the fitted job. This needs neither a GPU nor Megatron."
+        ),
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="The plan as JSON.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="With --plan, print the plan as JSON.")
+    ] = False,
     search: Annotated[
         bool, typer.Option(help="After a failure, find the flags that cause it.")
     ] = True,
@@ -73,14 +85,14 @@ def megatron(
     Example: gradcheck megatron train.sh -- --num-layers 32
     """
     if as_json and not only_plan:
-        raise UsageError("--json is a form of the plan. Add --plan, or read the run's run.json.")
+        raise UsageError("--json applies only to the plan. Add --plan, or read the run's run.json.")
     texts = {"entry": entry, "graph_source": graph_source, "steps": steps}
     axes = read_flags({name: text for name, text in texts.items() if text is not None})
     if several := [name for name, values in axes.items() if values[1:]]:
         raise UsageError(f"{several[0]} has several values. Give one, or sweep with `verify`.")
     try:
         job = read_arguments(words or [], os.environ)
-    except ModuleNotFoundError as error:  # in a clone, where `make` installs only what it needs
+    except ModuleNotFoundError as error:  # In a clone, `make` installs only what its target needs.
         raise UsageError(
             f"reading this file needs {error.name}. Run `pip install pyyaml tree-sitter "
             "tree-sitter-bash charset-normalizer`."
@@ -117,7 +129,7 @@ def megatron(
         summary = _check(pool, item, fitted, out, strict, timeout)
         failure = summary.troubles[0].failure if summary.troubles else None
         if search and failure and failure.concerns_graphs and not isinstance(failure, TimeOut):
-            with suppress(KeyboardInterrupt):  # the verdict is written, and stands
+            with suppress(KeyboardInterrupt):  # The verdict is already in the reports.
                 summary = _search(pool, item.case, out)
     conclude(summary, out)
 
@@ -157,7 +169,7 @@ def _search(pool: "Pool", case: MegatronCase, out: Path) -> "Summary":
         info, [result] = folder.journal.info(), folder.journal.results()
         say(f"{result.reason}\nLooking for the flags that cause it. Ctrl-C skips this.")
         smallest = fewest_flags(pool, case, result, lambda n: say(f"  {n} flags are left", "dim"))
-        # The search took brief looks. What goes into the report is confirmed in full.
+        # The search did not confirm its failures, so confirm the one that goes into the report.
         shown = pool.results([smallest])[smallest] if smallest != case else result
         if not fails_alike(shown, result):
             smallest, shown = case, result

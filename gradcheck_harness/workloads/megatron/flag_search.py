@@ -18,7 +18,11 @@ def fewest_flags(
     failure: CaseResult,
     on_left: Callable[[int], None] = lambda _: None,
 ) -> MegatronCase:
-    """Return a case that fails alike, and from which no single flag can go."""
+    """Return a case that fails in the same way, and from which no single flag can be removed.
+
+    This is delta debugging: it removes groups of flags, and halves the groups when none can be
+    removed. `on_left` is called with the number of flags that are left.
+    """
     known: dict[Case, CaseResult] = {}
 
     def fail_without(choices: Sequence[Sequence[str]]) -> list[MegatronCase | None]:
@@ -26,7 +30,7 @@ def fewest_flags(
         known.update(pool.results((c for c in tried if c and c not in known), confirm=False))
         return [c if c and fails_alike(known[c], failure) else None for c in tried]
 
-    # Parallelism goes first: with fewer ranks, more trials run side by side.
+    # Remove parallelism first, because with fewer ranks more trials can run at once.
     if case.processes > 1:
         kinds = [name for name in optional_parts(case) if name in PARALLELISM]
         case = fail_without([kinds])[0] or case
@@ -38,11 +42,14 @@ def fewest_flags(
             parts[n * len(parts) // groups : (n + 1) * len(parts) // groups] for n in range(groups)
         ]
         alone = fail_without(shares)
-        idle = [share for share, failing in zip(shares, alone, strict=True) if failing]
-        if idle:
-            # What is idle alone is mostly so together. Else half of it, or the first share.
-            for count in (len(idle), len(idle) // 2 or 1, 1):
-                if smaller := fail_without([[part for share in idle[:count] for part in share]])[0]:
+        removable = [share for share, failing in zip(shares, alone, strict=True) if failing]
+        if removable:
+            # Groups that can each be removed can usually be removed together. If not, remove half
+            # of them, or only the first.
+            for count in (len(removable), len(removable) // 2 or 1, 1):
+                if smaller := fail_without(
+                    [[part for share in removable[:count] for part in share]]
+                )[0]:
                     case = smaller
                     break
         elif groups == len(parts):
@@ -53,7 +60,7 @@ def fewest_flags(
 
 
 def ways_out(pool: Pool, case: MegatronCase, smallest: MegatronCase) -> list[str]:
-    """Return each single change with which the case itself passes, in words."""
+    """Return a phrase, such as "without --fp8-format", for each change that makes `case` pass."""
     own = optional_parts(case)
     changes: dict[str, Change] = {
         f"without {own[name]}": without(case, {name})
@@ -69,11 +76,12 @@ def ways_out(pool: Pool, case: MegatronCase, smallest: MegatronCase) -> list[str
 
 
 def answer(smallest: MegatronCase, ways: Sequence[str]) -> str:
+    """Return the sentences that name the flags at fault, and the changes that make the job pass."""
     flags = " ".join(optional_parts(smallest).values())
     needs = (
         f"The fewest flags that still fail, beside sizes and graphs: {flags}."
         if flags
-        else "It fails with no flags but sizes and graphs."
+        else "It still fails with only the flags for sizes and graphs."
     )
     if not ways:
         return f"{needs} No single change that was tried makes the job pass."

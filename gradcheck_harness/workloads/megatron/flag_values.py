@@ -1,4 +1,4 @@
-"""Megatron's flags as the values of axes."""
+"""Parsing the values of the axes `megatron_flags` and `megatron_job`."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -18,7 +18,7 @@ _AXES = {
     **dict.fromkeys((LAYERS, names.PER_CHUNK, names.LAYOUT, names.FIRST, names.LAST), "layers"),
     **dict.fromkeys(graphs.SWITCHES, "graph_impl"),
 }
-_TRIED_LATELY = 8192  # a pairwise grid tries the same flags again and again
+_CACHE_SIZE = 8192  # Building a pairwise grid parses the same flags many times.
 RECIPES = {
     "none": "",
     "delayed": "--fp8-format hybrid --fp8-recipe delayed",
@@ -29,13 +29,13 @@ RECIPES = {
 }
 
 
-@lru_cache(maxsize=_TRIED_LATELY)
+@lru_cache(maxsize=_CACHE_SIZE)
 def parts_of(text: str) -> tuple[str, ...]:
-    """Return each variable, and each flag with its words."""
+    """Split the text into its variables and its flags, each flag together with its arguments."""
     return tuple(Job.from_text(text).parts().values())
 
 
-@lru_cache(maxsize=_TRIED_LATELY)
+@lru_cache(maxsize=_CACHE_SIZE)
 def read_further_flags(text: str, _: Path) -> str:
     """Return a grid's further flags in canonical form. Refuse those that another axis sets."""
     job = Job.from_text(text)
@@ -50,12 +50,15 @@ def read_further_flags(text: str, _: Path) -> str:
 
 
 def read_whole_job(text: str, _: Path) -> str:
-    """Return a fitted job in canonical form, without the flags that are dropped, as `--save` is."""
+    """Return a fitted job in canonical form, without the flags that no check uses, like
+    `--save`."""
     job = Job.from_text(text)
     job.flags = dropped.own_flags(job.flags)
     require_known(job)
     if LAYERS not in job.flags or graphs.impl_of(job.flags) not in graphs.IMPLS:
-        raise UsageError("this is no fitted job. `gradcheck megatron` makes one from your flags.")
+        raise UsageError(
+            "this is not a fitted job. `gradcheck megatron` makes one from your flags."
+        )
     return str(job)
 
 

@@ -24,7 +24,8 @@ from .launch_script import launch_script
 
 
 class MegatronInvestigation(Investigation):
-    """It takes flags away before the axes are shrunk."""
+    """Removes a failing job's flags before its axes are shrunk, and writes repro.sh and
+    issue.md."""
 
     file_names = ("repro.sh", "issue.md", SWAPPED_FILE)
 

@@ -1,4 +1,4 @@
-"""The defects of docs/megatron-defects.md."""
+"""How to recognise each defect that docs/megatron-defects.md describes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +22,11 @@ _NO_DROPOUT = partial(with_flags, text="--hidden-dropout 0 --attention-dropout 0
 def _under(
     impl: str, holds: Callable[[Flags], object], text: str = ""
 ) -> Callable[[MegatronCase, Failure], object]:
-    """Return a test for a job with this kind of graphs, whose exception has this text, if any."""
+    """Return a test for a job that uses `impl` graphs and whose flags satisfy `holds`.
+
+    The failure's message must contain `text`. A failure that comes from the RNG tracker never
+    matches.
+    """
 
     def could_be(case: MegatronCase, failure: Failure) -> object:
         fits = case.impl == impl and text in getattr(failure, "message", "")

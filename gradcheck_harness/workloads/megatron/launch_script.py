@@ -1,4 +1,4 @@
-"""A case as the command that a user of Megatron would type."""
+"""Writing a case as a torchrun command, so that it can be run without the harness."""
 
 import shlex
 
@@ -12,6 +12,7 @@ _NEEDS_GRAPH_PY = (
 
 
 def command_lines(job: Job, ranks: int, entry: str) -> list[str]:
+    """Return the shell lines that export the job's variables and start it with torchrun."""
     launcher = f"torchrun --nproc-per-node {ranks} {shlex.quote(entry or 'pretrain_gpt.py')}"
     variables = Job(environment=job.environment).parts().values()
     *flags, last = Job(job.flags).parts().values()
@@ -20,6 +21,7 @@ def command_lines(job: Job, ranks: int, entry: str) -> list[str]:
 
 
 def launch_script(case: MegatronCase) -> str:
+    """Return the text of repro.sh, a bash script for the case's graphed run."""
     job = case.job
     eager = without_graphs(job.flags)
     graphing = " ".join(flag for flag in job.flags if flag not in eager)

@@ -1,4 +1,4 @@
-"""A fitted job, for the person whose job it was."""
+"""Describing a fitted job to the user: what will run, and how it differs from their job."""
 
 import re
 
@@ -15,21 +15,24 @@ _LONGEST_VALUE = 60
 
 
 def headline(plan: Plan) -> str:
+    """Return one sentence on the fitted job's ranks, layers, microbatches and graphs."""
     flags = plan.job.flags
     sizes = [
         f"{re.sub('^--|(-model)?-parallel-size', '', kind)} {size}"
         for kind, size in plan.sizes.items()
         if size > 1
     ]
-    kinds = f" ({', '.join(sizes)})" * bool(sizes)
+    kinds = f" ({', '.join(sizes)})" if sizes else ""
     microbatches = flags.number(GLOBAL_BATCH) // flags.number(MICRO_BATCH) // plan.sizes[DATA]
     return (
         f"Fitted to {counted(plan.ranks, 'rank')}{kinds}, {counted(flags.number(LAYERS), 'layer')} "
-        f"and {microbatches} microbatch{'es' * (microbatches > 1)}, with {impl_of(flags)} graphs."
+        f"and {microbatches} microbatch{'es' if microbatches > 1 else ''}, "
+        f"with {impl_of(flags)} graphs."
     )
 
 
 def changes(plan: Plan) -> list[str]:
+    """Return a line each for the settings that fitting changed, dropped and added."""
     return [f"{title}: {', '.join(items)}." for title, items in _grouped(plan).items()]
 
 
@@ -41,13 +44,14 @@ def _grouped(plan: Plan) -> dict[str, list[str]]:
                 name if new is True else f"{name}{' ' if name[0] == '-' else '='}{_short(new)}"
             )
         elif new is None:
-            groups["Dropped"] += [name] * (name not in plan.job.unchecked)
+            groups["Dropped"] += [] if name in plan.job.unchecked else [name]
         else:
             groups["Changed"].append(f"{name} {_short(old)} → {_short(new)}")
     return {title: items for title, items in groups.items() if items}
 
 
 def plan_text(plan: Plan, entry: str) -> str:
+    """Return what `--plan` prints: the command, the changes, the gaps and the headline."""
     listed = [
         line
         for title, items in _grouped(plan).items()
@@ -57,12 +61,12 @@ def plan_text(plan: Plan, entry: str) -> str:
     blocks = [
         ["The graphed run:", *command_lines(plan.job, plan.ranks, entry)],
         listed,
-        ["Not checked:", *unchecked] * bool(unchecked),
+        ["Not checked:", *unchecked] if unchecked else [],
         [*plan.job.remarks, headline(plan)],
     ]
     return printable("\n\n".join("\n".join(block) for block in blocks if block))
 
 
 def _short(value: object) -> str:
-    text = redact(str(value))  # A secret that has been cut short is no longer recognised.
+    text = redact(str(value))  # Redact first: a truncated secret would not be recognised.
     return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 1]}…"

@@ -1,4 +1,7 @@
-"""A case's job with some of its flags taken away, for the search after a failure."""
+"""Variants of a job with flags removed or replaced, for the search after a failure.
+
+Each variant is returned as the new values of the case's axes, for `Case.changed`.
+"""
 
 from typing import Any
 
@@ -19,7 +22,7 @@ _OF_EXPERTS = ("--moe-", "--expert-", *NEEDED_BY[names.EXPERT])
 
 
 def optional_parts(case: MegatronCase) -> dict[str, str]:
-    """Return the flags and variables that it could go without, by name, as they are typed."""
+    """Map the name of each flag and variable that could be removed to its text as typed."""
     job = Job.from_text(case.megatron_job or case.megatron_flags)
     if not case.megatron_job:
         return job.parts()
@@ -33,7 +36,7 @@ def optional_parts(case: MegatronCase) -> dict[str, str]:
 
 
 def without(case: MegatronCase, parts: set[str]) -> dict[str, Any]:
-    """Return the axes that change. What has no meaning without these parts goes with them."""
+    """Return the change that removes these flags and variables, and those that depend on them."""
     job = Job.from_text(case.megatron_job or case.megatron_flags)
     job.environment = {k: v for k, v in job.environment.items() if k not in parts}
     job.flags.remove(*parts, *(flag for kind in parts for flag in NEEDED_BY.get(kind, ())))
@@ -48,12 +51,13 @@ def without(case: MegatronCase, parts: set[str]) -> dict[str, Any]:
 
 
 def other_impls(case: MegatronCase) -> dict[str, dict[str, Any]]:
-    """Return the axes that change, by the flag that a user would type."""
+    """Map the flag of each other graph implementation to the change that selects it."""
     others = (impl for impl in graphs.IMPLS if case.megatron_job and impl != case.impl)
     return {f"{names.IMPL} {impl}": with_impl(case, impl) for impl in others}
 
 
 def with_impl(case: MegatronCase, impl: str) -> dict[str, Any]:
+    """Return the change that selects this implementation of graphs."""
     if not case.megatron_job:
         return {"graph_impl": impl}
     job = Job.from_text(case.megatron_job)
@@ -61,6 +65,7 @@ def with_impl(case: MegatronCase, impl: str) -> dict[str, Any]:
 
 
 def with_flags(case: MegatronCase, text: str) -> dict[str, Any]:
+    """Return the change that adds the flags in `text`, overriding the job's own."""
     job, more = Job.from_text(case.megatron_job or case.megatron_flags), Job.from_text(text).flags
     job.flags = job.flags.overridden(more)
     if "--bf16" in more:
@@ -75,4 +80,4 @@ def _refitted(case: MegatronCase, job: Job, replicas: int) -> dict[str, Any]:
     try:
         return fit(job, job.world_size, case.steps, case.entry).axes()
     except UsageError:
-        return {}  # no such job, and so no change
+        return {}  # The flags make no valid job, so nothing changes.

@@ -25,12 +25,15 @@ from .running.launcher import become_launcher
 
 
 class MegatronTrainer(CommandTrainer[MegatronCase]):
-    """It starts a job's ranks itself, as torchrun would."""
+    """Runs a Megatron job by starting its ranks directly, as torchrun would."""
 
     def begin(self, case: MegatronCase, assignment: Assignment) -> None:
-        """Our own entry writes nothing. The user's may, and so its runs are protected."""
+        """Prepare for a case.
+
+        Files are protected only under a user's entry, as ours writes none.
+        """
         super().begin(case, assignment)
-        # A checkout compiles its dataset helper there, once for all runs.
+        # A checkout compiles its dataset helper in this folder. All runs share that build.
         helper = Path(case.entry).resolve().parent / "megatron/core/datasets"
         built = {"megatron": str(helper)} if (helper / "Makefile").exists() else {}
         self.runs = Runs(best_method(), built) if case.entry else Runs()
@@ -46,7 +49,7 @@ class MegatronTrainer(CommandTrainer[MegatronCase]):
         self, runs: list[tuple[MegatronCase, Run]], request: Request
     ) -> Generator[Recording, None, None]:
         left, assignment = list(runs), self.assignment
-        # Without an overlay, each run would see the other's new files.
+        # Run both at once only if neither can see the other's new files, which takes an overlay.
         if assignment.launch.has_room_for_both and self.runs.method in (None, "overlay"):
             quiet = replace(assignment, progress=lambda *_: None)
             together = recordings(
@@ -94,7 +97,7 @@ class MegatronTrainer(CommandTrainer[MegatronCase]):
 
 
 def _is_due_to_tracker(reference: Recording, graphed: Recording, first: Difference) -> bool:
-    """Return whether the runs differ when all that sets them apart is the graphs' RNG tracker."""
+    """Return whether the runs differ before any replay, with only their RNG trackers different."""
     ours, theirs = reference.remarks[first.row.rank], graphed.remarks[first.row.rank]
     replayed = any(s <= first.row.step for rank in graphed.remarks for s in rank.replaying_steps)
     return theirs.graph_safe_tracker and not ours.graph_safe_tracker and not replayed

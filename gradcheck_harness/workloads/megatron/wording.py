@@ -1,4 +1,4 @@
-"""The sentences for a Megatron job."""
+"""The messages that explain the failures of a Megatron job."""
 
 from ...core import failure as kinds
 from ...core.results import CaseResult
@@ -7,10 +7,10 @@ from ...process.command.wording import CommandWording
 
 
 class MegatronWording(CommandWording):
-    """It speaks of Megatron's flags, since a user cannot edit the job's loop."""
+    """Gives advice in terms of Megatron's flags, since a user cannot edit the job's loop."""
 
     def sentence(self, failure: kinds.Failure, result: CaseResult) -> str:
-        """If the eager run did not end, the sentence also says whose fault that is."""
+        """Explain a failure. If a run without graphs did not finish, also say what is to blame."""
         text = super().sentence(failure, result)
         did_not_end = isinstance(failure, kinds.Exceptional | kinds.Crash | kinds.TimeOut)
         if not did_not_end or failure.concerns_graphs:

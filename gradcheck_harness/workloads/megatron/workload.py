@@ -18,7 +18,7 @@ _SET_FOR_EVERY_WORKER = "NVTE_ALLOW_NONDETERMINISTIC_ALGO"
 
 
 class MegatronWorkload(Workload):
-    """Its reference is the same job without the flags that turn graphs on."""
+    """Compares a Megatron job with the same job without the flags that turn graphs on."""
 
     case_type = MegatronCase
     trainer = f"{__package__}.trainer:MegatronTrainer"
@@ -36,7 +36,10 @@ class MegatronWorkload(Workload):
         return (TE,)
 
     def import_variables(self, cases: Sequence[Case]) -> dict[str, str]:
-        """Return those that all the jobs set alike. For any other, ranks must import TE again."""
+        """Return the import-time variables that have the same value in all the jobs.
+
+        A job that sets any other such variable has to import TE again in its ranks.
+        """
         jobs = (case.job for case in cases if isinstance(case, MegatronCase))
         common = set.intersection(*({*job.environment.items()} for job in jobs))
         return {
@@ -46,7 +49,7 @@ class MegatronWorkload(Workload):
         }
 
     def title(self, case_id: str, settings: Mapping[str, object]) -> str:
-        """The id of a whole job holds all its flags, and is too long to read."""
+        """Return the case's id, or a short name for a whole job, whose id holds all its flags."""
         return "the Megatron job" if settings["megatron_job"] else case_id
 
     def rerun_command(self, result: CaseResult, info: RunInfo) -> str:
@@ -60,7 +63,10 @@ class MegatronWorkload(Workload):
         return f"gradcheck verify {rerun_flags(info)} {shlex.join(given)}"
 
     def fails_alike(self, one: CaseResult, other: CaseResult) -> bool:
-        """A search runs jobs only briefly, which shows that numbers are wrong but not how."""
+        """Return whether two jobs fail in the same way. Any two with wrong numbers do.
+
+        A search runs jobs only briefly, which shows that numbers are wrong but gives no diagnosis.
+        """
         if isinstance(one.failure, WrongNumbers):
             return isinstance(other.failure, WrongNumbers)
         places = {result.failure and result.failure.place for result in (one, other)}

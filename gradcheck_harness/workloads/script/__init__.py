@@ -1,6 +1,7 @@
-"""The `script` workload: a user's command, or function, under a recorder injected from outside.
+"""The `script` workload: a user's command or function, run with a recorder injected into it.
 
-In the worker, `workload` starts it under a `guardian`, and `listener` gathers what it records. In
-each of its processes, `inject/sitecustomize.py` calls `startup`, and the import of torch brings in
-`agent`. That side may run in another environment than ours, and so needs nothing but torch.
+In the worker, `trainer` starts the command through `process.command`, which also gathers what is
+recorded. In each Python process of the command, `inject/sitecustomize.py` calls `startup`, which
+loads `recording.agent` when torch is imported. That code may run in a different Python environment
+from the harness, so it depends only on torch.
 """

@@ -30,7 +30,7 @@ class ScriptCase(Case):
         COMMAND,
         "feature",
         "A shell command that trains with graphs",
-        details="As for [`gradcheck run`](scripts.md). It sets `workload`",
+        details="It is checked as by [`gradcheck run`](scripts.md). Giving it also sets `workload`",
         ownership="required",
         shrinks=never,
     )
@@ -38,7 +38,8 @@ class ScriptCase(Case):
         "",
         COMMAND,
         "feature",
-        "The same training without graphs, where it captures them by hand",
+        "A shell command for the same training without graphs. It is needed only if the script "
+        "captures its graphs by hand",
         shrinks=never,
     )
 

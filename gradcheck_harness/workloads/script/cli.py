@@ -20,13 +20,15 @@ _SHELL_WORDS = ("cd", "export", "source", ".", "exec", "unset", "set", "ulimit",
 
 def run(
     command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="What trains with graphs.")
+        list[str],
+        typer.Argument(metavar="-- COMMAND...", help="The command that trains with graphs."),
     ],
     eager: Annotated[
         str | None,
         typer.Option(
             metavar='"COMMAND"',
-            help="The same training without graphs. Only a capture by hand needs it.",
+            help="A command for the same training without graphs. It is needed only if the "
+            "script captures its graphs by hand.",
         ),
     ] = None,
     device: Device = "auto",
@@ -34,10 +36,18 @@ def run(
         str | None, typer.Option(metavar="N", help="End the training after this many steps.")
     ] = None,
     tolerance: Annotated[
-        str | None, typer.Option(metavar="X", help="Relative error allowed per tensor; else none.")
+        str | None,
+        typer.Option(
+            metavar="X",
+            help="The relative error allowed for each tensor. Default: 0, which compares exactly.",
+        ),
     ] = None,
     seed: Annotated[
-        str | None, typer.Option(metavar="N", help="For what the script leaves unseeded; else 0.")
+        str | None,
+        typer.Option(
+            metavar="N",
+            help="The seed of the generators that the script does not seed itself. Default: 0.",
+        ),
     ] = None,
     timeout: StepTimeout = DEFAULT_TIMEOUT,
     out: Out = Path("reports/run"),
@@ -74,7 +84,7 @@ def run(
 
 
 def _require_program(words: list[str]) -> None:
-    """Refuse a mistyped command now, and not after the other one has trained."""
+    """Raise `UsageError` for a mistyped command, before any time is spent on training."""
     program = next((word for word in words if not re.match(r"\w+=", word)), "")
     is_python = re.fullmatch(r"python[\d.]*", Path(program).name) and words[-1] in (program, "-")
     if is_python and all(word.startswith("-") for word in words[words.index(program) + 1 :]):

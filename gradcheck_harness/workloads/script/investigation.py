@@ -5,7 +5,7 @@ from ...search.investigation import Investigation
 
 
 class ScriptInvestigation(Investigation):
-    """A command has nothing that the harness could make simpler."""
+    """Raises `UsageError`, because a command has nothing that the harness could simplify."""
 
     def __init__(self) -> None:
         raise UsageError("a script has no axes to search. Check it with `gradcheck run`.")

@@ -43,7 +43,10 @@ def verify_training(
 
 
 def _pickled(train: Callable[[bool], object]) -> bytes:
-    """Its own module goes by value, since no other process can import a notebook or a test."""
+    """Pickle the function, with its own module by value.
+
+    Another process could not import that module if it is a notebook or a test file.
+    """
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -24,7 +24,7 @@ _LENIENT = "An operation of the script has no deterministic kernel, so torch was
 
 @dataclass
 class _Learned:
-    """What earlier runs of one case have shown."""
+    """What earlier runs of one case have shown about how the script must be recorded."""
 
     strict_kernels: bool = True
     eager_restarts: set[int] = field(default_factory=set)
@@ -33,7 +33,7 @@ class _Learned:
 
 
 class ScriptTrainer(CommandTrainer[ScriptCase]):
-    """It starts a run over when that shows that the script needs other settings of the recorder."""
+    """Runs a script, and restarts a run that shows that the recorder needs other settings."""
 
     questions = frozenset(("shares", "mistakes"))
 
@@ -62,13 +62,15 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
         return recording
 
     def _learn_who_updates(self, eager: Recording) -> bool:
-        """Settle whether runs look for updates by hand. Return whether this one must start over."""
+        """Decide whether later runs watch for weight updates that no optimizer makes.
+
+        Return whether the eager run must be repeated. It must if the script made an optimizer but
+        never stepped it, and such updates were not being watched.
+        """
         learned = self._learned
         if not eager.steps and eager.remarks[0].optimizer_unused:
-            is_new, learned.by_hand = (
-                learned.by_hand == "without an optimizer",
-                "until an optimizer steps",
-            )
+            is_new = learned.by_hand == "without an optimizer"
+            learned.by_hand = "until an optimizer steps"
             return is_new
         if not any(remarks.updates_by_hand for remarks in eager.remarks):
             learned.by_hand = "never"
@@ -100,7 +102,7 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
 
 
 class _Inspector:
-    """Looks at steps as they come, for a reason not to let the run go on."""
+    """Watches the steps as they arrive, and stops a run that is too large or must be restarted."""
 
     def __init__(self, learned: _Learned, order: Order) -> None:
         self._learned, self._order = learned, order
@@ -122,7 +124,11 @@ class _Inspector:
                 self._restarted(step.number - 1)
 
     def _restarted(self, after: int) -> None:
-        """A script may warm up with real steps, and then restore its weights."""
+        """Handle weights that are back at their initial values after step `after`.
+
+        A script may warm up with real steps and then restore its weights. If only the graphed run
+        does so, that run is restarted with the warm-up steps left out.
+        """
         learned = self._learned
         if not self._order.run.graphs:
             learned.eager_restarts.add(after)

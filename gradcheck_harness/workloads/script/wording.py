@@ -1,4 +1,4 @@
-"""The sentences for a user's script. Imports no torch."""
+"""The messages that explain the failures of a user's script. This module imports no torch."""
 
 from ...core import failure as kinds
 from ...core.failure import Mistake
@@ -44,7 +44,7 @@ _FRESH_START = (
 
 
 class ScriptWording(CommandWording):
-    """It names the script's lines, and says what to change there."""
+    """Points to lines of the user's script, and says what to change there."""
 
     def wrong_numbers(self, failure: kinds.WrongNumbers, result: CaseResult) -> str:
         text = super().wrong_numbers(failure, result)
@@ -65,7 +65,8 @@ class ScriptWording(CommandWording):
         if not failure.step:
             return (
                 f"Two eager runs start from different weights, first in {first}, so the graphs are "
-                f"not to blame. {advice} If the script loads what an earlier run saved, stop that."
+                f"not to blame. {advice} If the script loads what an earlier run saved, turn that "
+                "off."
             )
         size = "" if drift is None else f" by {drift:.2g}"
         if drift is not None and drift < ROUNDING_DRIFT and not failure.unseeded_lines:

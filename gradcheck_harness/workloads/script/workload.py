@@ -24,7 +24,7 @@ _FLAGS = {
 
 
 class EagerCommand(Reference):
-    """The second command that the user has given for the same training without graphs."""
+    """The reference for a case with `--eager`: the user's second command, which uses no graphs."""
 
     def applies_to(self, case: Case) -> bool:
         return bool(case.value("eager_command"))
@@ -35,7 +35,7 @@ class EagerCommand(Reference):
 
 
 class ScriptWorkload(Workload):
-    """It runs a command unedited, with the recorder in each of its Python processes."""
+    """Runs a command unedited, with the recorder in each of its Python processes."""
 
     case_type = ScriptCase
     trainer = f"{__package__}.trainer:ScriptTrainer"
@@ -62,7 +62,10 @@ class ScriptWorkload(Workload):
         return {"run": run}
 
     def preloaded_modules(self, has_function: bool) -> tuple[str, ...]:
-        """A command imports what it likes. A function is spared the import that optimizers make."""
+        """Preload `torch._dynamo` for a function, since creating an optimizer imports it.
+
+        A command starts a new interpreter, and so gains nothing from preloading.
+        """
         return ("torch._dynamo",) if has_function else ()
 
     def title(self, case_id: str, settings: Mapping[str, object]) -> str:
@@ -77,6 +80,6 @@ class ScriptWorkload(Workload):
         command = result.settings["command"]
         words = ["sh", "-c", command]
         with suppress(ValueError):
-            if shlex.join(shlex.split(command)) == command:  # It asks nothing of a shell.
+            if shlex.join(shlex.split(command)) == command:  # It uses no shell syntax.
                 words = shlex.split(command)
         return f"gradcheck run {rerun_flags(info)} {shlex.join([*given, '--', *words])}"

@@ -1,1 +1,1 @@
-"""The `stack` workload: our own loop over TE's layers, plain torch ones or the user's."""
+"""The `stack` workload: a built-in loop over TE's layers, plain torch layers or the user's."""

@@ -1,4 +1,4 @@
-"""The case of a stack: our own loop over small layers. Each of its axes is declared here."""
+"""The case of the `stack` workload, with the declarations of the axes that only stacks have."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from .values import BUILT_IN_MODELS, MODEL, ORDER, RANK
 _SHARED = ModelCase.axes()
 _SCOPE = choice("none", "shared", "per_chunk")
 _MODELS_SIMPLEST_FIRST = ("linear", "mlp", "grouped", "ops", "transformer")
-# A literal order keeps its shape as the counts shrink, and a random one does not.
+# A random order changes completely when a count shrinks, so shrinking first makes it literal.
 _PLAINER_SCHEDULES = {"random": ("literal",), "shared_order": ("shared",)}
 _BUILT_IN_ONLY = "only the built-in layers have a tracked dropout"
 _TRANSFORMER_ONLY = "mask and rotary are arguments of the transformer model"
@@ -86,9 +86,11 @@ class StackCase(ModelCase):
         ),
         "shape",
         "The order of forward and backward passes",
-        details="Megatron's (1F1B for one chunk); all forwards first; one graph per layer for all "
-        "microbatches, with no `_order`; the same with the `_order` of one microbatch, as in "
-        "Megatron without a pipeline; a legal order drawn from `seed`; set by `order`",
+        details="`interleaved` is Megatron's schedule, which is 1F1B for one chunk. `gpipe` runs "
+        "all forwards first. `shared` passes no `_order`, so all microbatches replay "
+        "one graph for each layer. `shared_order` is the same with the `_order` of one "
+        "microbatch, as in Megatron without a pipeline. `random` is a legal order drawn "
+        "from `seed`. `literal` is the value of `order`",
         draws=("interleaved", "gpipe", "shared", "shared_order", "random"),
         always_drawn=True,
         replaces=("order",),
@@ -99,8 +101,8 @@ class StackCase(ModelCase):
         (),
         ORDER,
         "shape",
-        "A literal order, such as 1,2,-2,-1; part several with ;",
-        details="Also written `F1F2B2B1`. It sets `chunks` and `microbatches`",
+        "An explicit order of passes, such as 1,2,-2,-1. Separate several orders with a semicolon",
+        details="It can also be written `F1F2B2B1`. It determines `chunks` and `microbatches`",
         replaces=("chunks", "microbatches", "schedule"),
         shrinks=never,
     )
@@ -108,8 +110,8 @@ class StackCase(ModelCase):
         0,
         RANK,
         "shape",
-        "Pipeline rank, or all",
-        details="For `interleaved`",
+        "The pipeline rank whose schedule runs, or all for one case per rank",
+        details="It applies only to the `interleaved` schedule",
         applies=_interleaved,
         expands=_every_rank,
         draws=(0, 0, 1, 3),
@@ -119,9 +121,10 @@ class StackCase(ModelCase):
         "transformer",
         MODEL,
         "feature",
-        "A built-in layer, or your own as FILE.py:NAME",
-        details="`TransformerLayer`, `LayerNormMLP`, `Linear`, an MLP of `te.ops`, "
-        "`GroupedLinear` with two experts; or [your own](own-layers.md)",
+        "The layer to train: a built-in one, or your own as FILE.py:NAME",
+        details="`transformer` is `TransformerLayer`, `mlp` is `LayerNormMLP`, `linear` is "
+        "`Linear`, `ops` is an MLP of `te.ops`, and `grouped` is `GroupedLinear` with "
+        "two experts. See also [your own layers](own-layers.md)",
         refuses={
             "the grouped model needs a token for each of its two experts": lambda c: (
                 c.model == "grouped" and c.seq_len * c.batch_size < 2
@@ -139,7 +142,7 @@ class StackCase(ModelCase):
         shrinks=_simpler_models,
         escapes=(),
     )
-    bias: bool = axis(True, FLAG, "feature", "Linear layers have a bias", plainest=False)
+    bias: bool = axis(True, FLAG, "feature", "Whether linear layers have a bias", plainest=False)
     attention: str = axis(
         "auto",
         choice("auto", "fused", "flash", "unfused"),
@@ -163,8 +166,9 @@ class StackCase(ModelCase):
         "none",
         _SCOPE,
         "feature",
-        "A fresh attention mask with each microbatch",
-        details="An arbitrary `attention_mask`, for all chunks or for each",
+        "Whether each microbatch gets a new attention mask",
+        details="It is an arbitrary `attention_mask`. `shared` uses one mask for all chunks, and "
+        "`per_chunk` one for each",
         refuses={
             _TRANSFORMER_ONLY: lambda c: c.mask != "none" and c.model != "transformer",
             "only unfused attention takes an arbitrary mask": lambda c: (
@@ -176,8 +180,9 @@ class StackCase(ModelCase):
         "none",
         _SCOPE,
         "feature",
-        "A constant rotary table as a keyword argument",
-        details="One `rotary_pos_emb` is given both as the sample and at replay",
+        "Whether layers get a constant rotary table as a keyword argument",
+        details="The same `rotary_pos_emb` tensor is both the sample and the argument at replay. "
+        "`shared` uses one table for all chunks, and `per_chunk` one for each",
         refuses={
             _TRANSFORMER_ONLY: lambda c: c.rotary != "none" and c.model != "transformer",
             "rotary tables need an even head size": lambda c: (
@@ -200,8 +205,8 @@ class StackCase(ModelCase):
         False,
         FLAG,
         "feature",
-        "Quantize weights once per step",
-        details="`cache_quantized_params`, with `is_first_microbatch` in both runs",
+        "Whether weights are quantized only once per step",
+        details="Capture gets `cache_quantized_params`, and both runs pass `is_first_microbatch`",
         refuses={"the ops model has no weight cache": lambda c: c.caches and c.model == "ops"},
         needs_gpu={"the weight cache needs TE's kernels, and so a GPU": lambda c: c.caches},
     )
@@ -209,7 +214,7 @@ class StackCase(ModelCase):
         False,
         FLAG,
         "feature",
-        "Leave the first and last layer out of FP8",
+        "Whether the first and last layers run without FP8",
         refuses={
             "first_last_bf16 needs a recipe and three layers or more": lambda c: (
                 c.first_last_bf16 and (not c.quantized or c.total_layers < 3)
@@ -224,24 +229,27 @@ class StackCase(ModelCase):
         choice("set_to_none", "zeroed", "preallocated", "main_grad"),
         "feature",
         "Where gradients accumulate, and how they are cleared",
-        details="None before each step; None at first, then zeroed in place; zeros from before "
-        "capture; Megatron's float32 buffer and its hook",
+        details="`set_to_none` sets `.grad` to None before each step. `zeroed` starts with None, "
+        "and then zeroes `.grad` in place. `preallocated` creates zeros before the "
+        "capture. `main_grad` uses Megatron's float32 buffer and its hook",
     )
     fuse_wgrad: bool = axis(
         True,
         FLAG,
         "feature",
-        "With main_grad, the weight-gradient GEMM accumulates into it directly",
-        details="On the CPU the hook does, unless the gradient is delayed",
+        "Whether the weight-gradient GEMM accumulates directly into main_grad",
+        details="It applies only if `grads` is `main_grad`. On the CPU the hook accumulates "
+        "instead, unless the gradient is delayed",
         applies=lambda c: c.grads == "main_grad",
     )
     delay_wgrad: str = axis(
         "none",
         choice("none", "immediate", "late", "literal"),
         "feature",
-        "Where delayed weight gradients run: right after their backward, or as late as allowed",
-        details="`late` is just before that chunk's next backward, and `literal` where `order` "
-        "puts it. Makes `layers` default to 1",
+        "Whether weight gradients are computed in a separate pass, and when",
+        details="`immediate` is right after the backward, `late` is just before the chunk's next "
+        "backward, and `literal` is where `order` puts it. With any of these, `layers` "
+        "defaults to 1",
         refuses={
             "delayed weight gradients need one layer per chunk": lambda c: (
                 c.delayed and c.layers != (1,)
@@ -266,8 +274,8 @@ class StackCase(ModelCase):
         False,
         FLAG,
         "graphing",
-        "Graphs share input and output buffers",
-        details="`_reuse_graph_input_output_buffers`",
+        "Whether graphs share their input and output buffers",
+        details="This is TE's `_reuse_graph_input_output_buffers`",
         refuses={
             "buffer reuse needs an order, and the shared schedule passes none": lambda c: (
                 c.reuse_buffers and c.schedule == "shared"
@@ -278,16 +286,16 @@ class StackCase(ModelCase):
         True,
         FLAG,
         "graphing",
-        "Replay clones the gradients that it returns",
-        details="`clone_param_grads_on_return`. Releases before 2.19 lack it and never clone, so "
-        "both values run there",
+        "Whether a replay clones the parameter gradients that it returns",
+        details="This is TE's `clone_param_grads_on_return`. Releases before 2.19 lack it and "
+        "never clone, whichever value is given",
     )
     warmups: int = axis(
         3,
         whole(0, 100),
         "graphing",
-        "Warm-up iterations before capture",
-        details="`num_warmup_iters`",
+        "The number of warm-up iterations before the capture",
+        details="This is TE's `num_warmup_iters`",
         draws=(0, 1, 1, 2),
         escapes=(3,),
     )
@@ -295,14 +303,16 @@ class StackCase(ModelCase):
         "none",
         choice("none", "same", "weight_cache"),
         "graphing",
-        "First capture and train another stack: the same, or one with the weight cache",
+        "Whether another stack is captured and trained first, in the same process",
+        details="`same` uses the same settings for it, and `weight_cache` turns on its weight "
+        "cache",
     )
     recompute: bool = axis(
         False,
         FLAG,
         "feature",
-        "An activation checkpoint inside each layer",
-        details="It is reentrant",
+        "Whether each layer has an activation checkpoint inside it",
+        details="The checkpoint is reentrant",
         refuses={
             "a reentrant checkpoint needs an input that requires a gradient": lambda c: (
                 c.recompute and not c.input_grad
@@ -313,19 +323,21 @@ class StackCase(ModelCase):
         False,
         FLAG,
         "feature",
-        "Freeze the last layer's first parameter",
+        "Whether the first parameter of the last layer is frozen",
         refuses={
             "freezing the only weight leaves nothing to train": lambda c: (
                 c.frozen and c.total_layers == 1 and c.model in ("linear", "grouped")
             )
         },
     )
-    input_grad: bool = axis(True, FLAG, "feature", "The first chunk's input needs a gradient")
+    input_grad: bool = axis(
+        True, FLAG, "feature", "Whether the first chunk's input requires a gradient"
+    )
     eager_steps: int = axis(
         0,
         whole(0, MAX_STEPS),
         "graphing",
-        "Steps without graphs before the capture",
+        "The number of steps that run without graphs before the capture",
         refuses={
             "no step is left for the graphs; raise steps": lambda c: 0 < c.steps < c.last_capture
         },
@@ -336,15 +348,16 @@ class StackCase(ModelCase):
         False,
         FLAG,
         "graphing",
-        "After one step on graphs, reset() them and capture again",
+        "Whether the graphs are reset() and captured again after their first step",
     )
     evaluation: str = axis(
         "none",
         choice("none", "eager", "graphed"),
         "feature",
-        "A forward pass in evaluation mode between steps",
-        details="With `eager` the graphs are captured in training mode, and must stand aside for "
-        "it. With `graphed` it is the other way round",
+        "Whether a forward pass in evaluation mode runs between steps, and how",
+        details="With `eager`, the graphs are captured in training mode, so evaluation must "
+        "bypass them. With `graphed`, they are captured in evaluation mode, so training "
+        "must bypass them",
         refuses={
             "an evaluation between steps needs two steps": lambda c: (
                 c.evaluation != "none" and c.steps < 2
@@ -359,8 +372,8 @@ class StackCase(ModelCase):
         False,
         FLAG,
         "feature",
-        "Capture and run each forward under torch.autocast, in bf16",
-        details="Its cache is off, as TE demands",
+        "Whether the capture and each forward run under torch.autocast, in bf16",
+        details="Autocast's cache is off, as TE requires",
         refuses={
             "torch_autocast needs dtype fp32, and no delayed weight gradients": lambda c: (
                 c.torch_autocast and (c.dtype != "fp32" or c.delayed)
@@ -376,24 +389,27 @@ class StackCase(ModelCase):
         False,
         FLAG,
         "feature",
-        "After each layer, a dropout that draws from TE's RNG tracker",
+        "Whether each layer is followed by a dropout that draws from TE's RNG tracker",
         refuses={_BUILT_IN_ONLY: lambda c: c.own_model and c.rng_tracker},
     )
     capture_hooks: str = axis(
         "none",
         choice("none", "warmup", "layers"),
         "feature",
-        "Hooks that capture must call: around its warm-up, or around each layer's passes",
-        details="`pre_warmup_hook` and `post_warmup_hook`; `capture_time_hooks`. Each moves a "
-        "factor of the layer, which is 1 only if all ran in their turn",
+        "Which hooks the capture must call: around its warm-up, or around each layer's passes",
+        details="`warmup` passes `pre_warmup_hook` and `post_warmup_hook`, and `layers` passes "
+        "`capture_time_hooks`. Each hook changes a scale factor in the layer, which ends "
+        "at 1 only if all hooks ran in the right order",
         refuses={f"{_BUILT_IN_ONLY} or hooks": lambda c: c.own_model and c.capture_hooks != "none"},
     )
     replay_on: str = axis(
         "current",
         choice("current", "stream", "event"),
         "feature",
-        "The stream that graphs replay on: the current one, the caller's, or that with an event",
-        details="`cuda_graph_stream`; also `cuda_graph_event`, which each graph records last",
+        "The stream on which graphs replay: the current one, one that the caller passes, or that "
+        "stream with an event",
+        details="`stream` passes `cuda_graph_stream`. `event` also passes `cuda_graph_event`, "
+        "which each graph records at its end",
         refuses={
             "the event is recorded by a built-in layer, at its input's gradient": lambda c: (
                 c.replay_on == "event" and (c.own_model or not c.input_grad)
@@ -404,7 +420,8 @@ class StackCase(ModelCase):
         "lists",
         choice("lists", "tuples", "single", "functions"),
         "graphing",
-        "What capture is given: samples in lists or in tuples, one layer at a time, or functions",
+        "How make_graphed_callables is called: with samples in lists or in tuples, once for each "
+        "layer, or with functions instead of modules",
         details="A function takes its layer's parameters as arguments",
         refuses={
             "a single callable takes no order, and one FP8 switch": lambda c: (
@@ -424,8 +441,8 @@ class StackCase(ModelCase):
         "list",
         choice("list", "number", "inferred"),
         "graphing",
-        "How capture learns the layers per chunk",
-        details="`_num_layers_per_chunk` as a list, as one number, or left out",
+        "How the capture is told the number of layers in each chunk",
+        details="`_num_layers_per_chunk` is a list, is one number, or is left out",
         applies=lambda c: c.schedule != "shared",
         refuses={
             "uneven chunks and delayed weight gradients need the list of counts": lambda c: (
@@ -437,25 +454,31 @@ class StackCase(ModelCase):
         False,
         FLAG,
         "graphing",
-        "Keep autograd's graph through the captured backward",
-        details="`retain_graph_in_backward`",
+        "Whether the captured backward retains autograd's graph",
+        details="This is TE's `retain_graph_in_backward`",
     )
     allow_unused: bool = axis(
-        True, FLAG, "graphing", "An input may go unused", details="`allow_unused_input`"
+        True,
+        FLAG,
+        "graphing",
+        "Whether the capture allows an input to go unused",
+        details="This is TE's `allow_unused_input`",
     )
     fp8_arguments: str = axis(
         "needed",
         choice("needed", "all", "deprecated"),
         "graphing",
-        "The FP8 arguments that capture gets: those needed, all, or all by their fp8_* names",
-        details="Also where FP8 is off. With `all`, each layer has a switch of its own",
+        "Which FP8 arguments the capture gets: only those needed, all, or all under their "
+        "deprecated fp8_* names",
+        details="This applies even when FP8 is off. With `all`, FP8 is switched on or off for "
+        "each layer separately",
     )
     default_recipe: bool = axis(
         False,
         FLAG,
         "feature",
-        "Name no recipe, so that TE takes its default",
-        details="That is delayed scaling before Blackwell",
+        "Whether the recipe is left out, so that TE uses its default",
+        details="On GPUs before Blackwell, the default is delayed scaling",
         refuses={
             "default_recipe stands in for the delayed recipe": lambda c: (
                 c.default_recipe and c.recipe != "delayed"
@@ -487,7 +510,7 @@ class StackCase(ModelCase):
         super(StackCase, self).check_limits()
 
     def changed(self, change: Change) -> "StackCase | None":
-        """A literal order is cut to fit the new counts, or dropped for another schedule."""
+        """Return the changed case. A literal order is cut to fit, or dropped for a new schedule."""
         change = dict(change)
         if change.get("schedule") == "literal":
             change["order"] = schedules.without_weight_gradients(self.pass_order())
@@ -507,7 +530,7 @@ class StackCase(ModelCase):
         return super(StackCase, self).changed(change)
 
     def settings(self) -> dict[str, Any]:
-        """A stack's row has a value in every column, since a grid's condition may name any."""
+        """Return a value for every axis, even an idle one, as a grid's condition may name any."""
         idle = {name: self.value(name) for name in all_axes() if not self.is_affected_by(name)}
         plain = {"order": ORDER.write(self.order), "group_size": self.group_size or self.pp_size}
         return super(StackCase, self).settings() | idle | plain
@@ -564,7 +587,7 @@ class StackCase(ModelCase):
 
     @property
     def expert_block(self) -> int:
-        """The multiple that TE asks of each expert's tokens, under the recipe."""
+        """The number that each expert's token count must be a multiple of, under this recipe."""
         return {"mxfp8": 32, "nvfp4": 128}.get(self.recipe, 16)
 
     @property

@@ -1,4 +1,4 @@
-"""The files that make a shrunk case a report that upstream can act on."""
+"""Writing the bug report for a shrunk stack: a reproducer, a control and the text of an issue."""
 
 import tempfile
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from ...sources.files import SWAPPED_FILE, GraphSource
 
 
 class StackInvestigation(Investigation):
-    """It writes a reproducer that needs only torch and TE."""
+    """Writes a reproducer that needs only torch and TE."""
 
     file_names = ("repro.py", "control.py", "issue.md", SWAPPED_FILE)
 
@@ -46,7 +46,8 @@ def bug_report(
     script = pool.reproducer(case, failure)
     trial = _trial(pool, info, case, script) if script else ""
     texts = {"repro.py": script and f"# {printable(trial)}\n{script}"}
-    # The last, because a feature turned off says more than a smaller pipeline.
+    # Take the last workaround. Features come after counts, and a control that turns a feature off
+    # says more about the cause than one with a smaller pipeline.
     control = [setting for setting in workarounds if setting[0] != "graph_source"][-1:]
     control = control if texts["repro.py"] else []
     if control and (passing := case.changed(dict(control))):
@@ -57,10 +58,12 @@ def bug_report(
 
 
 def _trial(pool: Pool, info: RunInfo, case: Case, script: str) -> str:
+    """Run the reproducer if there is a GPU, and return a sentence on whether it shows the
+    failure."""
     if info.engine == "cpu":
         return (
-            "repro.py was not run: this was found on emulated graphs, and a GPU may spare so small "
-            "a case. Run it before you file this."
+            "repro.py was not run: this was found on emulated graphs, and on a GPU so small a case "
+            "may not fail. Run it before you file this."
         )
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, SWAPPED_FILE).write_bytes(pool.source(case.value("graph_source")).content)

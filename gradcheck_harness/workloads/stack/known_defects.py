@@ -1,4 +1,4 @@
-"""The defects of docs/findings.md that a case's axes can show."""
+"""How to recognise each defect of docs/findings.md that a stack's axes can trigger."""
 
 from ...core.failure import Exceptional, FreedMemory, WrongNumbers
 from ...core.known_defect import KnownDefect
@@ -73,7 +73,7 @@ KNOWN_DEFECTS = (
             c.reuse_buffers
             and max(c.layers) > 2
             and f.tensor_kind == "input_grad"
-            and ".layer" in f.tensor  # a keyword's, and not a chunk's input
+            and ".layer" in f.tensor  # The gradient of a keyword argument, not a chunk's input.
         ),
         [_NO_REUSE, {"layers": (2,)}],
     ),

@@ -1,4 +1,4 @@
-"""The kinds of value that only the axes of a stack take."""
+"""Parsers for the values of the axes `pp_rank`, `order` and `model`."""
 
 import inspect
 import re
@@ -52,14 +52,14 @@ def _model(text: str, folder: Path) -> str:
 
 
 def _order_text(given: object) -> object:
-    """A list of numbers is one order, and not one value each."""
+    """Turn a list of numbers into the text of one order, so that it is not read as many values."""
     if isinstance(given, list | tuple) and given and all(map(_is_order_entry, given)):
         return ",".join(map(str, given))
     return given
 
 
 def _model_name(model: object) -> object:
-    """Return the text by which a worker imports a factory that is given as a function."""
+    """Turn a layer factory into the `module:name` by which a worker can import it."""
     if not callable(model):
         return model
     module, name = inspect.getmodule(model), getattr(model, "__name__", "")

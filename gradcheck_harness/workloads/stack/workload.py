@@ -11,7 +11,10 @@ from .known_defects import KNOWN_DEFECTS
 
 
 class EagerTwin(Reference):
-    """The stack without graphs. Cases that differ only in how they are graphed share it."""
+    """The reference for a stack: the same stack without graphs.
+
+    Cases that differ only in how they are graphed share one reference run.
+    """
 
     def case_for(self, case: Case) -> Case:
         assert isinstance(case, StackCase)
@@ -19,7 +22,7 @@ class EagerTwin(Reference):
 
 
 class StackWorkload(Workload):
-    """It checks Transformer Engine's `make_graphed_callables`, or a layer of the user's."""
+    """Checks Transformer Engine's `make_graphed_callables`, on built-in layers or the user's."""
 
     case_type = StackCase
     trainer = f"{__package__}.trainer:StackTrainer"

@@ -27,16 +27,23 @@ from ....report.text import failure_message, fenced
 from .draw import random_cases
 from .groups import Group, trigger
 
-_UNFINISHED = "the rest of the hunt"  # planned like a case, so that a killed hunt is incomplete
+_UNFINISHED = "the rest of the hunt"
+"""A placeholder among the planned cases, so that the report of a killed hunt is incomplete."""
 
 
 @with_axis_flags
 def hunt(
-    seconds: Annotated[float, typer.Option(metavar="N", help="How long to draw cases.")] = 60,
-    seed: Annotated[int, typer.Option(metavar="N", help="Seed of the draws.")] = 0,
+    seconds: Annotated[
+        float, typer.Option(metavar="N", help="How long to keep drawing cases.")
+    ] = 60,
+    seed: Annotated[int, typer.Option(metavar="N", help="The seed for drawing cases.")] = 0,
     known: Annotated[
         str | None,
-        typer.Option(metavar="FILE|none", help="A config of known defects; else the shipped one."),
+        typer.Option(
+            metavar="FILE|none",
+            help="A config whose expected failures count as known. Default: the shipped "
+            "known-defects.toml.",
+        ),
     ] = None,
     out: Out = Path("reports/hunt"),
     device: Device = "auto",
@@ -45,7 +52,10 @@ def hunt(
     strict: Strict = False,
     **axes: Any,
 ) -> None:
-    """Draw random legal cases for a time, shrink what fails, and group it by cause."""
+    """Check random stacks for a given time, shrink the failures, and group them by cause.
+
+    An axis flag limits that axis to the given values.
+    """
     from ....cli.output import ProgressBar, say
     from ....process.pool import Pool
     from ....report.folder import OutputFolder
@@ -78,7 +88,9 @@ def hunt(
                 replace(known_cases.get(result.case, result), position=result.position)
                 for result in folder.journal.results()
             )
-            summary = folder.record(info.planning(ran + [_UNFINISHED] * interrupted), results)
+            summary = folder.record(
+                info.planning([*ran, _UNFINISHED] if interrupted else ran), results
+            )
             groups = sorted(search.groups, key=lambda group: (bool(group.known), not group.shrunk))
             text = _describe(groups, count, info)
             folder.add_files(

@@ -1,4 +1,4 @@
-"""Seeded random cases over all axes."""
+"""Drawing random legal stacks from a seed."""
 
 import random
 from collections.abc import Iterator, Mapping
@@ -10,28 +10,31 @@ from ....core.rules import make_case
 from ..case import StackCase
 
 _FRAME = [name for name, axis in StackCase.axes().items() if axis.always_drawn]
+"""The axes that get a value in every draw, such as the counts and the schedule."""
 _FRAMES_PER_DRAW = 30
 _MOST_MISSES = 2000
 
 
 def random_cases(seed: int, fixed: Mapping[str, list[Any]]) -> Iterator[StackCase]:
-    """Yield legal cases without end. `fixed` gives the only values of some axes."""
+    """Yield legal cases without end. An axis in `fixed` takes only the values listed there."""
     draw = random.Random(seed)
     options = {
         name: values for name, axis in StackCase.axes().items() if (values := axis.drawn_values())
     }
     misses = 0
     while misses < _MOST_MISSES:
-        # A few features at a time, or the commonest defect would mask all others.
-        boldness = draw.choice((0.1, 0.2, 0.35))
+        # Turn on only a few features at a time. Otherwise the commonest defect would mask all
+        # others.
+        feature_rate = draw.choice((0.1, 0.2, 0.35))
         features = {
             name: draw.choice(
                 [value for value in values if value != StackCase.axes()[name].default]
             )
             for name, values in options.items()
-            if name not in _FRAME and draw.random() < boldness
+            if name not in _FRAME and draw.random() < feature_rate
         }
-        # The frame is drawn again until it suits them, so that choosy features are not rare.
+        # Redraw the frame until it is legal with these features. Otherwise features with many
+        # requirements would rarely be tested.
         for _ in range(_FRAMES_PER_DRAW):
             row = features | {name: draw.choice(options[name]) for name in _FRAME}
             row["layers"] = _layers(draw, row["chunks"])

@@ -11,16 +11,16 @@ from .groups import Group, features, trigger
 
 
 def mark_known(pool: Pool, groups: Sequence[Group], listed: Sequence[Planned]) -> None:
-    """A group is known if a listed defect has its features and shrinks to its trigger.
+    """Mark each group as known if a listed case has its features and shrinks to its trigger.
 
-    A listed case runs on its own source. Run on the source under test, a new defect could make it
-    fail, and so pass itself off as known.
+    A listed case runs on its own graph source. On the source under test, a new defect could make
+    the listed case fail, and would then be taken for the known one.
     """
     candidates = [item for item in listed if any(_could_be(group, item) for group in groups)]
     try:
         pool.prepare([item.case for item in candidates])
     except UsageError:
-        return  # without an installed TE nothing can be shown to be known, so all is new
+        return  # The listed cases cannot run without their TE, so every group counts as new.
     results = pool.results((item.case for item in candidates), confirm=False)
     failing = [item for item in candidates if results[item.case].placed(item).status == "xfail"]
     smallest = shrink(pool, [(item.case, results[item.case]) for item in failing])

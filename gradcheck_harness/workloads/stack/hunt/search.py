@@ -17,10 +17,14 @@ from .known import mark_known
 
 _FIRST_ROUND, _LARGEST_ROUND = 32, 512
 _MOST_DRAWS_PER_CASE = 50
-_MOST_LATE_WAVES = 5  # a failure that is left unshrunk counts as new, even if it is known
+# Shrinking goes on for a few waves after the deadline, because a failure that is left unshrunk
+# counts as new even if it is known.
+_MOST_LATE_WAVES = 5
 
 
 class Hunt:
+    """Runs drawn cases in rounds, and sorts the failures of each round into `groups`."""
+
     def __init__(self, pool: Pool, draws: Iterator[Case], known: Sequence[Planned]) -> None:
         self.groups: list[Group] = []
         self._pool, self._draws, self._known = pool, draws, known
@@ -28,7 +32,10 @@ class Hunt:
         self._unsorted: list[Outcome] = []
 
     def run(self, seconds: float) -> Iterator[CaseResult]:
-        """Yield each result as it comes. `failures` has the bad ones again, once sorted."""
+        """Yield each result as it arrives.
+
+        Afterwards, `failures` tells which failures are known.
+        """
         deadline, size = time.monotonic() + seconds, _FIRST_ROUND
         while time.monotonic() < deadline and (cases := self._draw(size)):
             for case, result in self._pool.run(batches(cases)):
@@ -38,7 +45,7 @@ class Hunt:
                     yield result
                 if time.monotonic() > deadline:
                     break
-            # In the order of the draws, so that the groups do not depend on the workers' pace.
+            # Sort by the order of drawing, so that the groups do not depend on worker timing.
             self._unsorted.sort(key=lambda failure: cases.index(failure[0]))
             self._sort_failures(deadline)
             size = min(2 * size, _LARGEST_ROUND)
@@ -54,7 +61,7 @@ class Hunt:
                 )
 
     def _draw(self, count: int) -> list[Case]:
-        """Return new cases that no group suspects: those would only fail again."""
+        """Return untried cases, leaving out those that would only repeat a group's failure."""
         telling = [group for group in self.groups if features(group.case)]
         cases: list[Case] = []
         for case in islice(self._draws, count * _MOST_DRAWS_PER_CASE):
@@ -71,8 +78,8 @@ class Hunt:
             self._unsorted = [outcome for outcome in self._unsorted if not self._join(*outcome)]
             if not self._unsorted or late_waves == _MOST_LATE_WAVES:
                 return self._keep_unshrunk()
-            # One of each symptom at a time, since its group may explain the others. Past the
-            # deadline, a wave also takes as many as the workers can shrink side by side.
+            # Shrink one failure of each kind at a time, since its group may explain the others.
+            # After the deadline, also take as many more as the workers can shrink at once.
             wave = list({r.failure: (c, r) for c, r in self._unsorted[::-1]}.values())
             if time.monotonic() > deadline:
                 late_waves += 1
