@@ -151,7 +151,7 @@ def test_a_retry_completes_a_killed_shard(cli, tmp_path):
     assert "VERIFIED: 4 pass" in cli("report", "1", "killed", "2", "--out", "merged").out
 
 
-@pytest.mark.parametrize("stage", ["sweep.journal.CaseResult.to_json", "report.tables.case_row"])
+@pytest.mark.parametrize("stage", ["report.journal.CaseResult.to_json", "report.tables.case_row"])
 def test_a_report_cut_short_leaves_the_old_files(cli, tmp_path, runs, monkeypatch, stage):
     folder = shutil.copytree(runs / "a", tmp_path / "a")
 
