@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import torch
 
-from .training.setup import Setup
-
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
@@ -27,20 +25,3 @@ class LayerSpec:
     """For the TE argument of this name. Each parameter is given a `main_grad` afterwards."""
     delay_wgrad_compute: bool
     """For the TE argument of this name."""
-
-
-def layer_spec(case: Setup, index: int) -> LayerSpec:
-    return LayerSpec(
-        index=index,
-        chunk=case.layer_chunks[index],
-        hidden_size=case.hidden_size,
-        heads=case.heads,
-        seq_len=case.seq_len,
-        batch_size=case.batch_size,
-        dtype=case.torch_dtype,
-        device=torch.device(case.device),
-        bias=case.bias,
-        dropout=case.dropout,
-        fuse_wgrad_accumulation=case.fused_accumulation,
-        delay_wgrad_compute=case.delayed,
-    )

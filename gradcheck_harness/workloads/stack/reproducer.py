@@ -58,7 +58,7 @@ def _unneeded(case: Setup, result: CaseResult) -> set[str]:
         "recipe": case.quantized,
         "tables": case.rotary != "none",
         "named": case.has_keywords,
-        "side_outputs": case.several_outputs,
+        "side_outputs passed_on": case.several_outputs,
         "examples": case.own_model,
         "numpy": case.own_model and _uses_numpy(case),
     }

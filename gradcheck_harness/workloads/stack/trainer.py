@@ -20,7 +20,7 @@ from .training.arguments import graph_api
 from .training.attention import AttentionChoice
 from .training.capture import Examples
 from .training.evidence import evidence_for
-from .training.loop import train
+from .training.loop import TrainingRun
 from .training.observer import Observer, Observers
 from .training.replays import Replays
 from .training.risks import Risks
@@ -104,14 +104,14 @@ class StackWorkload(Loop):
         memory: MemoryWatch,
         observer: Observer | None,
     ) -> list[str]:
-        """Return what the engine could not know about the user's code."""
+        """Run the training loop, and return what the engine could not check in the user's code."""
         graphs = api is not _NO_GRAPHS
         with (
             self.engine.running_own_code(case.seed) if case.own_model else nullcontext([]) as doubts
         ):
-            train(
+            TrainingRun(
                 case, api, recorder, graphs, examples, steps, cached, memory, observer or Observer()
-            )
+            ).train()
         return doubts
 
     def _reset(self, case: Setup) -> None:

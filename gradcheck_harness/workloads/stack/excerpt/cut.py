@@ -4,11 +4,12 @@ import ast
 import inspect
 import sys
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from functools import cache
 from types import ModuleType
 from typing import Any
 
+from .flatten import flattened
 from .fold import UNKNOWN, Folder, evaluate, expression, inlined, source_of, spelled_out
 
 _OURS = __name__.partition(".")[0]
@@ -52,6 +53,8 @@ class Excerpt:
     def define(self, thing: Any) -> Definition:
         if thing not in self.definitions:
             [node] = ast.parse(inspect.getsource(thing)).body
+            if isinstance(node, ast.ClassDef) and is_dataclass(thing):
+                node = flattened(node)
             self.definitions[thing] = _Cutter(self, sys.modules[thing.__module__], node).visit(node)
         return self.definitions[thing]
 
@@ -114,6 +117,9 @@ class _Cutter(Folder):
         return ast.With(items, body, lineno=0) if items else body
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
+        match node.func:
+            case ast.Attribute(ast.Call() as made) if is_dataclass(self._ours(made.func)):
+                node = made  # The flattened class is its first method.
         callee = self._ours(node.func)
         names = list(inspect.signature(callee).parameters) if callee else []
         if callee and self._is_omitted(node.func):

@@ -34,7 +34,9 @@ def source_of(value: object) -> str | None:
         return repr(value) if all(map(source_of, value.values())) else None
     if isinstance(value, list | tuple) and all(parts := list(map(source_of, value))):
         text = ", ".join(map(str, parts))
-        return f"[{text}]" if isinstance(value, list) else f"({text}{',' * (len(parts) == 1)})"
+        return (
+            f"[{text}]" if isinstance(value, list) else f"({text}{',' if len(parts) == 1 else ''})"
+        )
     return None
 
 

@@ -8,6 +8,7 @@ from .cut import Excerpt
 
 _AIMED_LINES = 100
 _WIDTH = 100
+_DEFINITION = re.compile(r" *def\b")
 _COMPOUND = re.compile(r" *(if|for|with|def)\b")
 
 
@@ -49,11 +50,12 @@ def _tightened(lines: list[str]) -> list[str]:
             del lines[number]
     for number in reversed(range(len(lines) - 2)):
         head, only, following = lines[number : number + 3]
+        head, mark, comment = head.partition("  # ") if _DEFINITION.match(head) else (head, "", "")
         joined = f"{head} {only.strip()}"
         lone = head.endswith(":") and _depth(following) <= _depth(head)
         fits = len(joined) <= _WIDTH and not _COMPOUND.match(only)
         if len(lines) > _AIMED_LINES and lone and fits:
-            lines[number : number + 2] = [joined]
+            lines[number : number + 2] = [joined + mark + comment]
     return lines
 
 

@@ -15,8 +15,7 @@ from ....core.errors import Unsupported
 from ....devices.emulation import loader
 from ....sources.files import GraphSource
 from .. import schedules
-from ..layer_spec import layer_spec
-from .setup import Setup
+from .setup import Setup, layer_spec
 from .torch_layers import Linear
 
 _DEPRECATED = {
@@ -98,7 +97,7 @@ def _add_fp8(case: Setup, arguments: dict[str, Any], need: Callable[..., str]) -
     """Return the names of the weight cache and the recipe, whose values the loop has."""
     name = partial(_name, case, need)
     if case.fp8_arguments != "needed":
-        off = ["enabled", "calibrating", *["cache_quantized_params"] * (not case.caches)]
+        off = ["enabled", "calibrating", *([] if case.caches else ["cache_quantized_params"])]
         arguments |= dict.fromkeys(map(name, off), False)
     cached = name("cache_quantized_params") if case.caches else ""
     if case.first_last_bf16 or (case.fp8_arguments == "all" and case.call_form != "single"):

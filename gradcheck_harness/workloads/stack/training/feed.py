@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ..layer_spec import layer_spec
 from . import checks
-from .setup import Setup
+from .setup import Setup, layer_spec
 
 
 def seeded(case: Setup, *key: object) -> torch.Generator:

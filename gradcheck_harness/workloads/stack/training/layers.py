@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from ....devices.emulation import streams
-from ..layer_spec import layer_spec
 from . import checks, te_layers, torch_layers
 from .feed import constant_keywords
-from .setup import Setup
+from .setup import Setup, layer_spec
 
 Modules = list[tuple[str, torch.nn.Module]]
 Parameters = dict[str, Any]

@@ -10,6 +10,7 @@ from ....core.case import Case
 from ....devices.engine import DTYPES
 from ....devices.machine import DEFAULT_DTYPES
 from .. import schedules
+from ..layer_spec import LayerSpec
 from .own import Factory, load_factory
 
 
@@ -133,3 +134,20 @@ class Setup(Case):
     @cached_property
     def has_keywords(self) -> bool:
         return self.makes_keywords or (self.mask, self.rotary) != ("none", "none")
+
+
+def layer_spec(case: Setup, index: int) -> LayerSpec:
+    return LayerSpec(
+        index=index,
+        chunk=case.layer_chunks[index],
+        hidden_size=case.hidden_size,
+        heads=case.heads,
+        seq_len=case.seq_len,
+        batch_size=case.batch_size,
+        dtype=case.torch_dtype,
+        device=torch.device(case.device),
+        bias=case.bias,
+        dropout=case.dropout,
+        fuse_wgrad_accumulation=case.fused_accumulation,
+        delay_wgrad_compute=case.delayed,
+    )

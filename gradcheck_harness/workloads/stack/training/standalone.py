@@ -18,12 +18,12 @@ from ....sources.files import SWAPPED_FILE
 from .arguments import GraphApi
 from .capture import Examples
 from .fp8 import reset_fp8
-from .loop import train
+from .loop import TrainingRun
 from .observer import Observer
 from .setup import Setup
 
 
-class Recorder(list):  # type: ignore[type-arg]
+class TensorLog(list):  # type: ignore[type-arg]
     step = 1
 
     def add(self, name: str, kind: str, value: Tensor | None, *_: Any, **__: Any) -> None:
@@ -33,7 +33,7 @@ class Recorder(list):  # type: ignore[type-arg]
         self.step += 1
 
 
-class Claims:
+class FreedMemory:
     @contextmanager
     def capturing(self) -> Iterator[None]:
         """With an emptied cache, freed memory may be unmapped and replay may crash."""
@@ -67,17 +67,21 @@ def relative_error(expected: Tensor | None, actual: Tensor | None) -> float:
 
 
 def main(case: Setup, api: GraphApi, observer: Observer) -> None:
-    eager, graphed = Recorder(), Recorder()
+    eager, graphed = TensorLog(), TensorLog()
     examples: Examples = {}
-    memory: Any = Claims()
-    train(case, api, eager, False, examples, case.steps, case.weight_cache, memory, observer)
+    memory: Any = FreedMemory()
+    TrainingRun(
+        case, api, eager, False, examples, case.steps, case.weight_cache, memory, observer
+    ).train()
     if case.quantized:
         reset_fp8()
     if case.earlier_capture != "none":
-        train(
-            case, api, Recorder(), True, examples, case.last_capture, case.caches, memory, observer
-        )
-    train(case, api, graphed, True, examples, case.steps, case.weight_cache, memory, observer)
+        TrainingRun(
+            case, api, TensorLog(), True, examples, case.last_capture, case.caches, memory, observer
+        ).train()
+    TrainingRun(
+        case, api, graphed, True, examples, case.steps, case.weight_cache, memory, observer
+    ).train()
     if damaged := int((torch.cat(memory.claimed) != POISON).sum()):
         raise SystemExit(f"replay wrote to freed memory: {damaged} bytes of later tensors")
     if case.own_model:

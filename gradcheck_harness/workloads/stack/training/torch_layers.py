@@ -11,8 +11,8 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from ....devices.emulation.graph import Graph
 from ....devices.emulation.stand_ins import BaseModule, Operation
-from ..layer_spec import LayerSpec, layer_spec
-from .setup import Setup
+from ..layer_spec import LayerSpec
+from .setup import Setup, layer_spec
 
 
 def build(case: Setup) -> nn.Module:
@@ -146,7 +146,7 @@ class Transformer(nn.Module):
         if rotary_pos_emb is not None:
             query, key = _rotate(query, rotary_pos_emb), _rotate(key, rotary_pos_emb)
         query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
-        dropout = self.dropout * self.training
+        dropout = self.dropout if self.training else 0.0
         context = _attend(query, key, value, attention_mask, dropout)
         attended = self.proj(context.permute(2, 0, 1, 3).flatten(2))
         hidden = hidden + functional.dropout(attended, dropout)

@@ -45,7 +45,7 @@ def record_buffers(recorder: Tape, modules: Modules, initial: bool) -> None:
     for prefix, module in modules:
         for name, buffer in module._buffers.items():
             if buffer is not None and buffer.numel():
-                label = f"{prefix}.{name}{'@start' * initial}"
+                label = f"{prefix}.{name}{'@start' if initial else ''}"
                 recorder.add(label, "state", buffer, "initial" if initial else "value")
 
 
@@ -61,7 +61,7 @@ def record_attributes(
         found |= {name: p for name, p in parameters.items() if not p.requires_grad}
         for name, tensor in found.items():
             if tensor.numel() and not tensor.is_meta:
-                label = f"{name}{'@start' * initial}"
+                label = f"{name}{'@start' if initial else ''}"
                 recorder.add(label, "state", tensor, "initial" if initial else "attribute")
 
 
