@@ -1,4 +1,4 @@
-"""What a layer factory is told."""
+"""The description of a layer that the user's layer factory receives."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,12 @@ import torch
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """The layer to build. Later releases may add fields."""
+    """The sizes and options of the layer to build. Later releases may add fields."""
 
     index: int
-    """The layer's place in the whole stack, from 0."""
+    """The layer's position in the whole stack, counted from 0."""
     chunk: int
-    """The chunk that holds it, from 0."""
+    """The chunk that holds the layer, counted from 0."""
     hidden_size: int
     heads: int
     seq_len: int
@@ -22,6 +22,6 @@ class LayerSpec:
     bias: bool
     dropout: float
     fuse_wgrad_accumulation: bool
-    """For the TE argument of this name. Each parameter is given a `main_grad` afterwards."""
+    """Pass this to TE's argument of the same name. The harness adds each `main_grad` later."""
     delay_wgrad_compute: bool
-    """For the TE argument of this name."""
+    """Pass this to TE's argument of the same name."""

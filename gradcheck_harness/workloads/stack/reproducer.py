@@ -1,4 +1,7 @@
-"""A reproducer: the excerpt of this workload that one case runs, for a GPU with torch and TE."""
+"""Writing a reproducer: a script with the part of this workload that one case runs.
+
+The script needs a GPU, torch and TE, but not the harness.
+"""
 
 import sys
 from pathlib import Path
@@ -19,6 +22,7 @@ _FUNCTIONS = {"installed": "installed()", "torch": "torch.cuda.make_graphed_call
 
 
 def script(case: Setup, api: GraphApi, result: CaseResult) -> str:
+    """Return the source of a script that trains the case with and without graphs, and compares."""
     static: dict[str, object] = {"case": case, "api": api}
     if case.earlier_capture == "none":
         static["steps"] = case.steps
@@ -41,7 +45,7 @@ def script(case: Setup, api: GraphApi, result: CaseResult) -> str:
 
 
 def _unneeded(case: Setup, result: CaseResult) -> set[str]:
-    """Return the names that this case does not use, and the watches that its failure does not."""
+    """Return the names to leave out, since neither the case nor its failure needs them."""
     failure = result.failure
     kind, symptom = (failure.tensor_kind, failure.symptom) if failure else (None, None)
     state = kind == "state" and symptom != "hooks"
@@ -66,5 +70,6 @@ def _unneeded(case: Setup, result: CaseResult) -> set[str]:
 
 
 def _uses_numpy(case: Setup) -> bool:
+    """Return whether the module of the user's factory has imported numpy."""
     home = sys.modules.get(getattr(case.factory, "__module__", ""))
     return bool(home) and any(value is numpy for value in vars(home).values())

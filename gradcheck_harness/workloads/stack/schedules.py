@@ -1,7 +1,8 @@
-"""Pipeline schedules, in the notation of TE's `_order`.
+"""Pipeline schedules, in the notation of TE's `_order` argument.
 
-`k` is chunk k's next forward, `-k` its oldest pending backward, and `-k-0.5` the delayed weight
-gradient of its latest backward. Chunks count from 1.
+An order lists one step's passes, with chunks counted from 1. `k` is chunk k's next forward pass,
+`-k` is its oldest pending backward pass, and `-k-0.5` is the delayed weight gradient of its latest
+backward pass. For example, `(1, 2, -2, -1)` takes one microbatch through two chunks and back.
 """
 
 import random
@@ -23,6 +24,7 @@ class Pass(NamedTuple):
 
 
 def passes(order: Order) -> list[Pass]:
+    """Return the action, chunk and microbatch of each entry in the order."""
     seen: Counter[float] = Counter()
     result = []
     for entry in order:
@@ -33,7 +35,7 @@ def passes(order: Order) -> list[Pass]:
 
 
 def interleaved(chunks: int, microbatches: int, size: int, rank: int, group_size: int) -> Order:
-    """Return Megatron-Core's schedule for one rank; with one chunk that is 1F1B."""
+    """Return Megatron-Core's schedule for one rank of `size`. With one chunk, it is 1F1B."""
     forwards = [
         chunk
         for start in range(0, microbatches, group_size)
@@ -48,10 +50,12 @@ def interleaved(chunks: int, microbatches: int, size: int, rank: int, group_size
 
 
 def gpipe(chunks: int, microbatches: int) -> Order:
+    """Return the order that runs all forward passes before any backward pass."""
     return (*range(1, chunks + 1),) * microbatches + (*range(-chunks, 0),) * microbatches
 
 
 def one_at_a_time(chunks: int, microbatches: int) -> Order:
+    """Return the order that takes each microbatch forward and back before the next one starts."""
     return (*range(1, chunks + 1), *range(-chunks, 0)) * microbatches
 
 
@@ -59,10 +63,10 @@ def random_order(chunks: int, microbatches: int, seed: int) -> Order:
     """Return a random order in which every pass follows the pass that feeds it."""
     draw = random.Random(seed)
     route = one_at_a_time(chunks, 1)
-    waiting = [microbatches] + [0] * len(route)  # microbatches ready for each stop on the route
+    waiting = [microbatches] + [0] * len(route)  # how many microbatches wait at each pass
     order = []
     while ready := [stop for stop in range(len(route)) if waiting[stop]]:
-        # Only random() is promised to repeat across Python versions, and ids must replay.
+        # An id must give the same order in every Python version, which only random() promises.
         stop = ready[int(draw.random() * len(ready))]
         waiting[stop] -= 1
         waiting[stop + 1] += 1
@@ -71,7 +75,11 @@ def random_order(chunks: int, microbatches: int, seed: int) -> Order:
 
 
 def with_weight_gradients(order: Order, late: bool) -> Order:
-    """Place each weight gradient after its backward, or just before that chunk's next one."""
+    """Return the order with an entry for the delayed weight gradient of each backward pass.
+
+    The entry directly follows its backward pass. If `late`, it comes just before the same chunk's
+    next backward pass instead, or at the end of the step.
+    """
     result: list[float] = []
     pending: list[float] = []
     for entry in order:
@@ -85,11 +93,12 @@ def with_weight_gradients(order: Order, late: bool) -> Order:
 
 
 def without_weight_gradients(order: Order) -> Order:
+    """Return the order with only its forward and backward passes."""
     return tuple(entry for entry in order if entry == int(entry))
 
 
 def counts(order: Order) -> tuple[int, int]:
-    """Return the chunks and microbatches of a literal order, or say why it cannot run."""
+    """Return the numbers of chunks and microbatches. Raise `UsageError` if the order cannot run."""
     if any(abs(entry) < 1 or (entry > 0 and entry != int(entry)) for entry in order):
         raise UsageError("impossible order: entries are k, -k or -k-0.5, with chunks from 1.")
     chunks = max(abs(int(entry)) for entry in order)
@@ -113,7 +122,7 @@ def counts(order: Order) -> tuple[int, int]:
     for entry in with_weight_gradients(expected, late=False) if delayed else expected:
         if done[entry] != done[1]:
             raise UsageError(
-                f"impossible order: 1 stands {done[1]} times and {entry} stands {done[entry]} "
+                f"impossible order: 1 occurs {done[1]} times and {entry} occurs {done[entry]} "
                 "times. Every microbatch must make every pass."
             )
     return chunks, done[1]

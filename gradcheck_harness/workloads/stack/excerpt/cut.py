@@ -1,4 +1,4 @@
-"""Following an entry function through our source, and keeping what one case runs."""
+"""Following an entry function through the harness's source, and keeping what one case runs."""
 
 import ast
 import inspect
@@ -14,27 +14,33 @@ from .fold import UNKNOWN, Folder, evaluate, expression, inlined, source_of, spe
 
 _OURS = __name__.partition(".")[0]
 _LONGEST_INLINED = 60
-_NOTHING = "__nothing__"  # stands for a call that is left out
+_NOTHING = "__nothing__"  # marks a call that is left out, so that its statement is removed
 Definition = ast.FunctionDef | ast.ClassDef
 
 
 @dataclass
 class Excerpt:
+    """The parts of one script. The first four fields say how to cut, and `cut` fills the rest."""
+
     static: Mapping[str, object]
     omitted: Collection[str]
     written: Mapping[str, str] = field(default_factory=dict)
-    """For a static attribute that is no plain data: an expression, in the entry's module."""
+    """The expression to write for each static attribute that has no literal form.
+
+    Its names are looked up in the entry function's module.
+    """
     borrowed: Mapping[str, str] = field(default_factory=dict)
-    """For a name of ours that the script does not define: its import."""
+    """The import to write for each of the harness's names that the script should not define."""
 
     imports: set[str] = field(default_factory=set)
     constants: dict[str, str] = field(default_factory=dict)
     computed: dict[str, str] = field(default_factory=dict)
-    """The constants that need the definitions."""
+    """The constants that come after the definitions, because their expressions use them."""
     definitions: dict[Any, Definition] = field(default_factory=dict)
     body: list[ast.stmt] = field(default_factory=list)
 
     def cut(self, entry: Callable[..., Any]) -> None:
+        """Collect the entry function's body, and the definitions, constants and imports it uses."""
         self.home = sys.modules[entry.__module__]
         self.body = self.define(entry).body
         waiting: list[ast.AST] = [*self.body, *map(expression, self.computed.values())]
@@ -51,6 +57,7 @@ class Excerpt:
         self.imports = {line for line in self.imports if line.split()[-1] in names}
 
     def define(self, thing: Any) -> Definition:
+        """Return the cut definition of a function or class, and add it to the excerpt."""
         if thing not in self.definitions:
             [node] = ast.parse(inspect.getsource(thing)).body
             if isinstance(node, ast.ClassDef) and is_dataclass(thing):
@@ -59,11 +66,12 @@ class Excerpt:
         return self.definitions[thing]
 
     def drops(self, name: str) -> bool:
+        """Return whether the script leaves out parameters of this name, and their arguments."""
         return name in self.static or name in self.omitted
 
 
 class _Cutter(Folder):
-    """Cuts one definition."""
+    """Rewrites one function or class by the rules in this package's docstring."""
 
     def __init__(self, excerpt: Excerpt, module: ModuleType, node: ast.AST) -> None:
         self._excerpt, self._module = excerpt, module
@@ -147,6 +155,7 @@ class _Cutter(Folder):
         return self._known_value(node) or self._global(node) or super().visit(node)
 
     def _known_value(self, node: ast.expr) -> ast.expr | None:
+        """Return a literal or a constant's name for the expression, if its value is known."""
         excerpt, text = self._excerpt, ast.unparse(node)
         name = text.rpartition(".")[2].upper().lstrip("_")
         if text in excerpt.written:
@@ -162,12 +171,12 @@ class _Cutter(Folder):
         if isinstance(value, bool) or not isinstance(value, int | float | list | tuple):
             return expression(source)
         if not isinstance(node, ast.Name | ast.Attribute):
-            return None  # a sum, say, reads better in its named parts
+            return None  # An expression such as a sum reads better with its named parts.
         assert excerpt.constants.setdefault(name, source) == source, f"two values of {name}"
         return ast.Name(name, ast.Load())
 
     def _global(self, node: ast.expr) -> ast.expr | None:
-        """Note the definition or the import that a name needs."""
+        """Add the definition or import that a global name needs. Return a definition's name."""
         if self._is_omitted(node):
             return None
         if isinstance(node, ast.Name) and node.id in self._excerpt.borrowed:
@@ -181,7 +190,7 @@ class _Cutter(Folder):
         return None
 
     def _ours(self, node: ast.expr) -> Any:
-        """Return the function or class of the harness that the node names, if it does."""
+        """Return the harness's function or class that the node names, or None."""
         match node:
             case ast.Name(name):
                 thing = self._globals.get(name)
@@ -195,6 +204,7 @@ class _Cutter(Folder):
         return thing if defined and thing.__module__.startswith(_OURS) else None
 
     def _is_omitted(self, node: ast.AST) -> bool:
+        """Return whether the node mentions an omitted name, or a call that was left out."""
         called = getattr(self._ours(node), "__name__", "") if isinstance(node, ast.expr) else ""
         return not {called, *_names(node)}.isdisjoint([_NOTHING, *self._excerpt.omitted])
 
@@ -205,7 +215,7 @@ def _names(node: ast.AST) -> set[str]:
 
 @cache
 def _imports(module: ModuleType) -> dict[str, str]:
-    """Return the statement that binds each name which the module imports from outside."""
+    """Return an import statement for each name that the module imports at its top level."""
     found = {}
     for node in ast.parse(inspect.getsource(module)).body:
         if isinstance(node, ast.Import | ast.ImportFrom):

@@ -1,4 +1,4 @@
-"""Simplifying expressions whose values are known."""
+"""Constant folding: simplifying the expressions and branches whose values are known."""
 
 import ast
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ _PURE = (
 
 
 def evaluate(node: ast.expr, known: Mapping[str, object]) -> Any:
-    """Return the value of an expression of known names and no calls, or `UNKNOWN`."""
+    """Return the expression's value, or `UNKNOWN` if it has a call or an unknown name."""
     parts = list(ast.walk(node))
     names = {part.id for part in parts if isinstance(part, ast.Name)}
     if not all(isinstance(part, _PURE) for part in parts) or not names <= known.keys():
@@ -23,11 +23,12 @@ def evaluate(node: ast.expr, known: Mapping[str, object]) -> Any:
 
 
 def expression(text: str) -> ast.expr:
+    """Parse the source of one expression."""
     return ast.parse(text, mode="eval").body
 
 
 def source_of(value: object) -> str | None:
-    """Return source for plain data, or None."""
+    """Return a literal for the value, or None if the value is not plain data."""
     if value is None or isinstance(value, bool | int | float | str | torch.dtype):
         return repr(value)
     if isinstance(value, dict):
@@ -41,18 +42,19 @@ def source_of(value: object) -> str | None:
 
 
 class Folder(ast.NodeTransformer):
-    """Decides the conditions on `known` names, and tidies what is left."""
+    """Evaluates the conditions on `known` names, and removes the branches that cannot run."""
 
     known: Mapping[str, object]
 
     def condition(self, node: ast.expr) -> ast.expr:
-        """Return a test as a constant where it is decided."""
+        """Return the condition as a constant if its value is known, and otherwise simplified."""
         if (value := evaluate(node, self.known)) is not UNKNOWN:
             return ast.Constant(bool(value))
         folded: ast.expr = self.visit(node)
         return folded
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        """Remove the known operands of `and` or `or`, unless one of them decides the result."""
         decisive, left = isinstance(node.op, ast.Or), []
         for operand in map(self.condition, node.values):
             if not isinstance(operand, ast.Constant):
@@ -62,21 +64,25 @@ class Folder(ast.NodeTransformer):
         return ast.BoolOp(node.op, left) if left[1:] else (*left, ast.Constant(not decisive))[0]
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
+        """Keep only the chosen value if the condition is known."""
         if isinstance(test := self.condition(node.test), ast.Constant):
             return self.visit(node.body if test.value else node.orelse)
         return ast.IfExp(test, self.visit(node.body), self.visit(node.orelse))
 
     def visit_If(self, node: ast.If) -> Any:
+        """Keep only the chosen branch if the condition is known. Remove an empty `if`."""
         if isinstance(test := self.condition(node.test), ast.Constant):
             return self.block(node.body if test.value else node.orelse)
         body, orelse = self.block(node.body), self.block(node.orelse)
         return ast.If(test, body or [ast.Pass()], orelse) if body or orelse else None
 
     def visit_For(self, node: ast.For) -> Any:
+        """Remove a loop whose body has become empty."""
         body = self.block(node.body)
         return ast.For(node.target, self.visit(node.iter), body, [], lineno=0) if body else None
 
     def visit_Dict(self, node: ast.Dict) -> ast.Dict:
+        """Turn `{**{"a": 1}}` into `{"a": 1}`."""
         self.generic_visit(node)
         flat = ast.Dict([], [])
         for key, value in zip(node.keys, node.values, strict=True):
@@ -88,6 +94,7 @@ class Folder(ast.NodeTransformer):
         return flat
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.JoinedStr:
+        """Merge an f-string's fields that are constant strings into its text."""
         self.generic_visit(node)
         fields = (getattr(part, "value", None) for part in node.values)
         node.values = [
@@ -97,6 +104,7 @@ class Folder(ast.NodeTransformer):
         return node
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        """Return the simplified statements, without those that follow a `return`."""
         kept: list[ast.stmt] = []
         for statement in statements:
             found = self.statement(statement)
@@ -106,6 +114,7 @@ class Folder(ast.NodeTransformer):
         return kept
 
     def statement(self, node: ast.stmt) -> Any:
+        """Return what replaces the statement: a statement, a list of them, or None."""
         return self.visit(node)
 
 
@@ -120,7 +129,10 @@ def spelled_out(keyword: ast.keyword) -> list[ast.keyword]:
 
 
 def inlined(function: ast.FunctionDef, call: ast.Call, longest: int) -> ast.expr | None:
-    """Return the call as the expression that the function returns, if that is short and safe."""
+    """Return the expression that the function returns, with the call's arguments filled in.
+
+    Return None if the expression has more than `longest` characters, or if inlining is not safe.
+    """
     [first, *_], names = function.body, [parameter.arg for parameter in function.args.args]
     if not isinstance(first, ast.Return) or first.value is None or function.args.vararg:
         return None

@@ -1,4 +1,4 @@
-"""An excerpt as the text of a script."""
+"""Formatting an excerpt as the text of a script."""
 
 import ast
 import re
@@ -13,7 +13,11 @@ _COMPOUND = re.compile(r" *(if|for|with|def)\b")
 
 
 def render(excerpt: Excerpt, title: str, environment: Mapping[str, str]) -> str:
-    """The variables are set before any import, since TE reads some as it loads."""
+    """Return the script's source.
+
+    The script sets the environment variables before it imports torch or TE, because TE reads some
+    of them as it loads.
+    """
     settings = ", ".join(f"{name}={value!r}" for name, value in environment.items())
     blocks = [
         [f'"""{title}"""', "import os", f"os.environ.update({settings})"],
@@ -38,13 +42,17 @@ def _assignments(constants: Mapping[str, str]) -> Iterator[str]:
 
 
 def _text(node: ast.AST) -> str:
-    # A docstring's first line travels as a type comment, the one comment that `ast` writes.
+    """Return the node's source, with each function's summary as a comment on its `def` line."""
+    # The summary is stored as a type comment, the only kind of comment that `ast.unparse` writes.
     text = ast.unparse(ast.fix_missing_locations(node))
     return re.sub(r"(?m)^( *def .*:) # type: ", r"\1  # ", text)
 
 
 def _tightened(lines: list[str]) -> list[str]:
-    """Drop blank lines, then put lone short statements beside their heads, as far as needed."""
+    """Shorten the script until it has `_AIMED_LINES` lines, or as far as possible.
+
+    Blank lines go first. Then each block of one short statement moves onto its header's line.
+    """
     for number in reversed(range(len(lines))):
         if len(lines) > _AIMED_LINES and not lines[number]:
             del lines[number]

@@ -1,6 +1,6 @@
-"""The arguments of `make_graphed_callables`, as Megatron passes them and a release names them.
+"""The arguments of `make_graphed_callables`, as Megatron passes them and each release names them.
 
-What a release offers is read from its function, never from its number.
+What a release supports is read from its function, never from its version number.
 """
 
 import inspect
@@ -28,17 +28,17 @@ _DEPRECATED = {
 
 @dataclass(frozen=True)
 class GraphApi:
-    """How one graph.py is called for one case."""
+    """How to call one graph.py's `make_graphed_callables` for one case."""
 
     make_graphed_callables: Callable[..., Any]
     arguments: dict[str, Any]
-    """Those that are plain values."""
+    """The keyword arguments whose values are plain data."""
     cache_argument: str
     recipe_argument: str
 
 
 def graph_api(case: Setup, source: GraphSource, function: Callable[..., Any]) -> GraphApi:
-    """Raise `Unsupported` if the function lacks something that the case needs."""
+    """Return how to call `function`. Raise `Unsupported` if it lacks what the case needs."""
     offered = inspect.signature(function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in offered.values())
     arguments: dict[str, Any] = {
@@ -52,12 +52,13 @@ def graph_api(case: Setup, source: GraphSource, function: Callable[..., Any]) ->
             raise Unsupported(f"this make_graphed_callables has no {feature} ({names[0]})")
         return name
 
-    if case.delayed and "backward_dw" not in source.names():  # it changed no signature
+    # These three features do not show in the signature, so the source is searched for their names.
+    if case.delayed and "backward_dw" not in source.names():
         raise Unsupported("this make_graphed_callables has no delayed weight gradients")
     if case.recapture and "reset" not in source.names():
         raise Unsupported("this make_graphed_callables has no reset()")
     if case.replay_on != "current" and "cuda_graph_stream" not in source.names():
-        raise Unsupported("this make_graphed_callables takes no stream of the caller's")
+        raise Unsupported("this make_graphed_callables cannot replay on the caller's stream")
     half_entries = case.delayed and case.schedule != "shared" and _takes_half_entries(source)
 
     if case.schedule != "shared":
@@ -94,7 +95,11 @@ def graph_api(case: Setup, source: GraphSource, function: Callable[..., Any]) ->
 
 
 def _add_fp8(case: Setup, arguments: dict[str, Any], need: Callable[..., str]) -> tuple[str, str]:
-    """Return the names of the weight cache and the recipe, whose values the loop has."""
+    """Add the FP8 switches to `arguments`.
+
+    Return the names of the arguments for the weight cache and the recipe, whose values the training
+    loop supplies.
+    """
     name = partial(_name, case, need)
     if case.fp8_arguments != "needed":
         off = ["enabled", "calibrating", *([] if case.caches else ["cache_quantized_params"])]
@@ -108,6 +113,7 @@ def _add_fp8(case: Setup, arguments: dict[str, Any], need: Callable[..., str]) -
 
 
 def _name(case: Setup, need: Callable[..., str], argument: str) -> str:
+    """Return this release's name for an FP8 argument, or the deprecated name if the case asks."""
     feature = "weight cache" if argument == "cache_quantized_params" else "FP8"
     old = _DEPRECATED[argument]
     return (
@@ -117,14 +123,16 @@ def _name(case: Setup, need: Callable[..., str], argument: str) -> str:
 
 @cache
 def _takes_half_entries(source: GraphSource) -> bool:
-    """Found by trying on emulated graphs, since this too changed no signature.
+    """Return whether the source accepts weight-gradient entries, such as -1.5, in `_order`.
 
-    A file that takes neither form of order gets half entries, and the case shows what it raises.
+    No signature shows this, so both forms of order are tried on emulated graphs. A source that
+    accepts neither is given the half entries, so that the case reports what the source raises.
     """
     spec = layer_spec(Setup(delay_wgrad="immediate", dtype="fp32"), 0)
 
     def captures(order: list[float]) -> bool:
-        layer = type("Probe", (Linear,), {})(spec, 1, 1)  # a failed capture leaves a class patched
+        # Use a new subclass, because a failed capture leaves the layer's class patched.
+        layer = type("Probe", (Linear,), {})(spec, 1, 1)
         sample = torch.ones(1, 1, requires_grad=True)
         try:
             loader.te_function(source)(

@@ -1,4 +1,4 @@
-"""What an own layer keeps beside its registered parameters and buffers."""
+"""Finding the values that a user's layer keeps besides its registered parameters and buffers."""
 
 import sys
 from collections import deque
@@ -14,7 +14,7 @@ BOOKKEEPING = tuple(vars(nn.Module()))
 
 
 def contents(modules: Modules) -> Iterator[tuple[str, Any]]:
-    """Yield all that attributes reach, through containers and objects."""
+    """Yield each named value that the modules' attributes reach, at any depth."""
     seen = {id(m): m for _, module in modules for m in (module, *module.buffers(False))}
     waiting = deque(pair for prefix, module in modules for pair in attributes_of(prefix, module))
     while waiting:
@@ -26,12 +26,14 @@ def contents(modules: Modules) -> Iterator[tuple[str, Any]]:
 
 
 def members_of(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Return the named items of a container, or the attributes of a user's object."""
     if isinstance(value, list | tuple | deque):
         return [(f"{name}[{index}]", item) for index, item in enumerate(value)]
-    if isinstance(value, Mapping):  # by place where the key is no text, since it may be an address
+    if isinstance(value, Mapping):
+        # A key that is not a string may hold an address, so its item is named by position.
         items = enumerate(value.items())
         return [(f"{name}[{repr(k) if isinstance(k, str) else i}]", item) for i, (k, item) in items]
-    if isinstance(value, nn.Module):  # one that is not registered
+    if isinstance(value, nn.Module):  # a module that is not registered as a child
         parts = value._parameters | value._buffers | value._modules
         return [(f"{name}.{key}", part) for key, part in parts.items()] + attributes_of(name, value)
     package = type(value).__module__.partition(".")[0]
@@ -43,6 +45,7 @@ def members_of(name: str, value: Any) -> list[tuple[str, Any]]:
 
 
 def attributes_of(name: str, owner: Any) -> list[tuple[str, Any]]:
+    """Return an object's named attributes, without torch's and TE's internal ones."""
     found = getattr(owner, "__dict__", None) or {
         key: getattr(owner, key, None) for key in getattr(owner, "__slots__", ())
     }
@@ -55,6 +58,7 @@ def attributes_of(name: str, owner: Any) -> list[tuple[str, Any]]:
 
 
 def unregistered_weights(modules: Modules, parameters: Parameters) -> Parameters:
+    """Return the trainable tensors that are attributes, but not registered parameters."""
     known = set(parameters.values())
     return {
         name: value

@@ -1,4 +1,4 @@
-"""The call of `make_graphed_callables`, and the samples that it takes."""
+"""Calling `make_graphed_callables`, and making the sample inputs that it takes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -14,7 +14,7 @@ from .feed import activations, keywords, noise
 from .setup import Setup
 
 Example = tuple[Tensor, tuple[int, ...], bool]
-"""A copy of a real input of an own layer, that input's strides, and whether it needs a gradient."""
+"""A copy of a real input of a user's layer, its strides, and whether it needs a gradient."""
 Examples = dict[int, list[Example]]
 
 
@@ -27,6 +27,7 @@ def capture(
     recipe: Any,
     cached: bool,
 ) -> dict[tuple[int, int], Any]:
+    """Capture the graphs, and return them by layer and microbatch."""
     with (
         evaluating(layers) if case.evaluation == "graphed" else nullcontext(),
         fp8.torch_autocast(case) if case.torch_autocast else nullcontext(),
@@ -49,7 +50,8 @@ def capture(
                 for index, layer in enumerate(layers)
             ]
         else:
-            # Lists, which releases before 2.12 need for reuse. No step of training has number 0.
+            # The samples are in lists by default, which TE before 2.12 needs for buffer reuse.
+            # Their keywords are those of step 0, which training never uses.
             graphed = api.make_graphed_callables(
                 tuple(map(as_function, layers)) if case.call_form == "functions" else tuple(layers),
                 [(*samples(case, examples, i, m), *layers[i].parameters()) for i, m in case.slots]
@@ -89,6 +91,7 @@ def capture(
 
 @contextmanager
 def evaluating(layers: list[Any]) -> Iterator[None]:
+    """Put the layers in evaluation mode, without gradients."""
     for layer in layers:
         layer.eval()
     with torch.no_grad():
@@ -98,22 +101,23 @@ def evaluating(layers: list[Any]) -> Iterator[None]:
 
 
 def as_function(layer: Any) -> Any:
-    """Its last arguments are the layer's own parameters, so that they get gradients."""
+    """Wrap a layer in a function that also takes its parameters, so that they get gradients."""
     count = len(list(layer.parameters()))
     return lambda *args, **kwargs: layer(*args[: len(args) - count], **kwargs)
 
 
 def with_parameters(call: Any, layer: Any) -> Any:
+    """Pass the layer's parameters after the other arguments."""
     return lambda *args, **kwargs: call(*args, *layer.parameters(), **kwargs)
 
 
 def hooks(case: Setup, layers: list[Any]) -> dict[str, Any]:
-    """Each layer's factors start wrong. They are 1 when it runs only if every hook has."""
+    """Return the capture hooks. A layer's factors are 1 when it runs only if every hook has run."""
 
     def shift(direction: str, amount: int, layer: Any) -> None:
         layer.factors[direction] += amount
 
-    if case.capture_hooks == "warmup":  # before 2.19 these run for each callable
+    if case.capture_hooks == "warmup":  # Before TE 2.19, these run once for each callable.
 
         def before_warm_up() -> None:
             for layer in layers:
@@ -135,6 +139,7 @@ def hooks(case: Setup, layers: list[Any]) -> dict[str, Any]:
 
 
 def samples(case: Setup, examples: Examples, index: int, microbatch: int) -> tuple[Tensor, ...]:
+    """Return the sample inputs for one graph."""
     if case.own_model:
         return tuple(
             sample_like(case, *example, index, microbatch, position)
@@ -150,12 +155,12 @@ def samples(case: Setup, examples: Examples, index: int, microbatch: int) -> tup
 def sample_like(
     case: Setup, example: Tensor, stride: tuple[int, ...], requires_grad: bool, *key: int
 ) -> Tensor:
-    """A new leaf with the layout of the real input, since a graph copies into it."""
+    """Return a new leaf with the real input's layout, since a graph copies into it."""
     dense = stride == example.stride() or 0 in stride
     sample = (
         torch.empty_like(example) if dense else example.new_empty_strided(example.shape, stride)
     )
     if example.is_floating_point():
         return sample.copy_(noise(case, example, "sample", *key)).requires_grad_(requires_grad)
-    # Indices must stay in range.
+    # These may be indices, which must stay in range, so reorder the real values.
     return sample.copy_(example.flip(tuple(range(example.dim())))).requires_grad_(requires_grad)

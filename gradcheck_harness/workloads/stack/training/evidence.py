@@ -1,4 +1,7 @@
-"""What is observed when a failing case runs again. Passing cases never come here."""
+"""Observers that gather evidence for the cause when a failing case is run again.
+
+They are never used for a case that passes.
+"""
 
 import sys
 from collections import defaultdict
@@ -25,14 +28,17 @@ _Call = tuple[str, str, tuple[Any, ...]]  # the line, the operation, and its Pyt
 
 
 def evidence_for(case: Setup, recorder: Recorder) -> Observer | None:
-    """Return what answers the recorder's question."""
+    """Return the observer that answers the recorder's question, if one does."""
     if recorder.question == "shares":
         return _Shares(case, recorder)
     return _Overwrites(recorder) if recorder.question == "overwrites" else None
 
 
 class _Shares(Observer):
-    """Each microbatch's share of each gradient, and whether an own layer always does the same."""
+    """Records each microbatch's share of each gradient.
+
+    It also notices a user's layer whose operations vary from call to call.
+    """
 
     def __init__(self, case: Setup, recorder: Recorder) -> None:
         self._case, self._recorder = case, recorder
@@ -54,7 +60,7 @@ class _Shares(Observer):
         if action == "forward" or not self._recorder.asked:
             return
         for name, parameter in self._parameters.items():
-            # A weight tied across chunks gains from the passes of each, so all are looked at.
+            # The user's layers may share a weight across chunks, so any pass may add to it.
             concerned = self._case.own_model or name.startswith(f"chunk{chunk + 1}.")
             if not concerned or (total := gradient_of(self._case, parameter)) is None:
                 continue
@@ -78,7 +84,7 @@ class _Shares(Observer):
             del calls[1:]
 
     def _variation(self, logs: list[list[_Call]]) -> str:
-        """Say where a layer's operations change from call to call, which a graph's cannot."""
+        """Describe where a layer's operations vary between calls, which a graph cannot replay."""
         first = logs[0]
         if (calls := next((calls for calls in logs if calls != first), None)) is None:
             return ""
@@ -91,8 +97,11 @@ class _Shares(Observer):
 
 
 class _CallLog(TorchFunctionMode):
-    """Logs the user's torch calls that a gradient flows through. TE's own vary for good reasons,
-    and a lazy table or a statistic on the side is no evidence against the layer's output."""
+    """Logs the torch calls that the user's code makes and that a gradient flows through.
+
+    TE's own calls are left out, because they vary for good reasons. So are calls without a
+    gradient: building a table lazily or keeping a statistic does not show that the output is wrong.
+    """
 
     def __init__(self, calls: list[_Call]) -> None:
         super().__init__()
@@ -114,6 +123,7 @@ class _CallLog(TorchFunctionMode):
 
 @cache
 def _origin(filename: str) -> str:
+    """Return whose code a file is: "user", "torch", or "other" for another framework."""
     if not is_framework(filename):
         return "user"
     return "torch" if "torch" in Path(filename).parts else "other"

@@ -1,4 +1,7 @@
-"""TE's recipes, their scopes and their state. TE is imported on use, as in `te_layers`."""
+"""TE's FP8 and FP4 recipes, their autocasts and their state.
+
+TE is imported inside each function, so that this file also loads where TE does not.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +27,7 @@ _AVAILABILITY_CHECKS = {
 
 
 def require_recipe(recipe: str) -> None:
+    """Raise `Unsupported` if the installed TE or the GPU lacks the recipe."""
     import transformer_engine.pytorch as te
     from transformer_engine.common import recipe as recipes
 
@@ -36,6 +40,7 @@ def require_recipe(recipe: str) -> None:
 
 
 def make_recipe(case: Setup) -> Any:
+    """Return TE's recipe object, or None for TE's default."""
     from transformer_engine.common import recipe as recipes
 
     if case.default_recipe:
@@ -46,6 +51,7 @@ def make_recipe(case: Setup) -> Any:
 
 
 def autocast(recipe: Any) -> Any:
+    """Return TE's autocast, which older releases call fp8_autocast."""
     import transformer_engine.pytorch as te
 
     return (
@@ -56,18 +62,19 @@ def autocast(recipe: Any) -> Any:
 
 
 def reset_fp8() -> None:
-    """Put TE's global state as a new process has it."""
+    """Reset TE's global FP8 state to that of a new process."""
     import transformer_engine.pytorch as te
 
     te.graph.FP8GlobalStateManager.reset()
 
 
 def torch_autocast(case: Setup) -> Any:
+    """Return torch's bf16 autocast without its weight cache, which capture forbids."""
     return torch.autocast(case.device, torch.bfloat16, cache_enabled=False)
 
 
 def scaling_state(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Yield the FP8 scales and amax histories that the module itself holds."""
+    """Yield the FP8 scales and amax histories of a module, without its children's."""
     of_ops = getattr(module, "_fp8_metas", None) or {}
     for meta in filter(None, (getattr(module, "fp8_meta", None), *of_ops.values())):
         for direction in ("scaling_fwd", "scaling_bwd"):

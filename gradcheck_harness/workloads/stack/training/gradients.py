@@ -1,4 +1,4 @@
-"""Where parameter gradients accumulate, and the update that follows."""
+"""Accumulating the parameters' gradients in the way that the case asks for, and applying them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,24 +10,27 @@ import torch
 from ....record.recorder import dense
 from .setup import Setup
 
-# One unit in the last place of a bf16 weight at 1.0, so that even a norm's scale moves.
+# This is the spacing of bf16 values at 1.0, so that an update can change even a norm's scale.
 LEARNING_RATE = 2**-7
 
 
 def allocate_gradients(case: Setup, trained: list[Any]) -> None:
-    """Before capture, as a training script allocates its buffers."""
+    """Allocate the gradient buffers before capture, as a training script does."""
     for parameter in trained:
         if case.grads == "preallocated":
             parameter.grad = torch.zeros_like(parameter)
         elif case.grads == "main_grad":
             wide = torch.promote_types(parameter.dtype, torch.float32)
             parameter.main_grad = torch.zeros_like(parameter, dtype=wide)
-            # Never cleared: replay does not set it, so Megatron leaves it as capture left it.
+            # Replay does not set this flag, so like Megatron we never clear it after capture.
             parameter.grad_added_to_main_grad = False
 
 
 def install_hooks(case: Setup, layers: list[Any], trained: list[Any]) -> None:
-    """After capture, during which Megatron's hooks are idle."""
+    """Register the hooks that move gradients to main_grad.
+
+    They are registered after the first capture, because Megatron's hooks do nothing during capture.
+    """
     if case.grads == "main_grad":
         for parameter in trained:
             if (case.delayed or case.own_model) and (register := delayed_hook(layers, parameter)):
@@ -44,6 +47,7 @@ def install_hooks(case: Setup, layers: list[Any], trained: list[Any]) -> None:
 
 @contextmanager
 def idle_hooks(trained: list[Any]) -> Iterator[None]:
+    """Disable the gradient hooks during a capture, as Megatron does."""
     for parameter in trained:
         parameter.hook_is_idle = True
     yield
@@ -52,23 +56,25 @@ def idle_hooks(trained: list[Any]) -> Iterator[None]:
 
 
 def move_unless_idle(parameter: Any) -> None:
+    """Move the gradient to main_grad, except during a capture."""
     if not getattr(parameter, "hook_is_idle", False):
         move_to_main_grad(parameter)
 
 
 def move_to_main_grad(parameter: Any) -> None:
-    """Megatron's hook. After fused accumulation .grad is only a dummy."""
+    """Add .grad to main_grad as Megatron does, unless fused accumulation left a dummy there."""
     if parameter.grad is not None and not parameter.grad_added_to_main_grad:
         parameter.main_grad.add_(parameter.grad)
     parameter.grad = None
 
 
 def delayed_modules(layer: Any) -> list[Any]:
+    """Return the layer's modules that delay their weight gradients."""
     return [m for m in layer.modules() if hasattr(m, "need_backward_dw") and m.need_backward_dw()]
 
 
 def delayed_hook(layers: list[Any], parameter: Any) -> Any:
-    """What registers a hook for this parameter, if a module delays its gradient."""
+    """Return the method that registers this parameter's hook, if its gradient is delayed."""
     if getattr(parameter, "skip_backward_post_hook", False):
         owners = [m for x in layers for m in delayed_modules(x) if parameter in set(m.parameters())]
         return owners and getattr(owners[-1], "register_wgrad_accumulation_and_reduce_hooks", None)
@@ -76,6 +82,11 @@ def delayed_hook(layers: list[Any], parameter: Any) -> Any:
 
 
 def clear_gradients(case: Setup, trained: list[Any]) -> None:
+    """Clear the gradients before a step.
+
+    With `zeroed` and `preallocated`, `update` clears them instead, so that whatever capture left in
+    `.grad` shows in the first step.
+    """
     # `zeroed` and `preallocated` clear after the update instead, so that whatever capture left in
     # `.grad` shows in their first step.
     if case.grads in ("set_to_none", "main_grad"):
@@ -86,6 +97,7 @@ def clear_gradients(case: Setup, trained: list[Any]) -> None:
 
 
 def gradient_of(case: Setup, parameter: Any) -> Any:
+    """Return the tensor in which the parameter's gradient has accumulated."""
     if case.grads == "main_grad" or case.own_model:
         return getattr(parameter, "main_grad", parameter.grad)
     return parameter.grad
@@ -93,10 +105,10 @@ def gradient_of(case: Setup, parameter: Any) -> Any:
 
 @torch.no_grad()
 def update(case: Setup, trained: list[Any]) -> None:
-    """An SGD step with gradients clipped to 1, which no depth of stack blows up."""
+    """Take an SGD step. Gradients are clipped to 1, so that deep stacks do not diverge."""
     if moved := [parameter for parameter in trained if gradient_of(case, parameter) is not None]:
         gradients = [gradient_of(case, parameter) for parameter in moved]
-        if case.own_model:  # whose tensors may be complex or sparse
+        if case.own_model:  # The user's tensors may be complex or sparse.
             for parameter, gradient in zip(moved, gradients, strict=True):
                 parameter.add_(clipped_like(parameter, gradient), alpha=-LEARNING_RATE)
         else:
@@ -107,6 +119,7 @@ def update(case: Setup, trained: list[Any]) -> None:
 
 
 def clipped_like(parameter: Any, gradient: Any) -> Any:
+    """Clip a gradient, which may be complex or sparse, to a magnitude of 1."""
     whole = dense(gradient)
     clipped = whole.sgn() * whole.abs().clamp(max=1)
     return clipped if parameter.layout == torch.strided else clipped.sparse_mask(parameter)

@@ -1,4 +1,4 @@
-"""The layers of one run, and their parameters."""
+"""Building the layers of one run, and naming their parameters."""
 
 import random
 from functools import partial
@@ -15,11 +15,12 @@ from .setup import Setup, layer_spec
 
 Modules = list[tuple[str, torch.nn.Module]]
 Parameters = dict[str, Any]
-"""By full name. A weight that layers share stands once, and TE's empty ones not at all."""
+"""Parameters by full name. A shared weight appears once, and TE's empty ones are left out."""
 
 
 def build_stack(case: Setup) -> tuple[list[Any], Parameters]:
-    # Seeded only here, so that random state which capture fails to restore shows up.
+    """Seed the generators, and return new layers and their parameters by name."""
+    # Nothing seeds again later, so the runs differ if capture fails to restore the random state.
     torch.default_generator.manual_seed(case.seed)
     if case.device == "cuda":
         torch.cuda.manual_seed(case.seed)
@@ -46,8 +47,8 @@ def build_stack(case: Setup) -> tuple[list[Any], Parameters]:
         last = [p for name, p in parameters.items() if name.startswith(case.layer_names[-1] + ".")]
         checks.check_freezable(last)
         last[0].requires_grad_(False)
-    if case.dressed:
-        cores = [Dressed(case, core) for core in cores]
+    if case.wraps_layers:
+        cores = [WrappedLayer(case, core) for core in cores]
     if case.rng_tracker:
         dropout = (
             te_layers.tracked_dropout(case)
@@ -60,6 +61,7 @@ def build_stack(case: Setup) -> tuple[list[Any], Parameters]:
 
 
 def build_layer(case: Setup, index: int) -> Any:
+    """Build one layer."""
     if case.own_model:
         with ZerosForEmpty():
             return case.factory(layer_spec(case, index))
@@ -67,7 +69,10 @@ def build_layer(case: Setup, index: int) -> Any:
 
 
 class ZerosForEmpty(torch.overrides.TorchFunctionMode):
-    """Or a workspace that nothing has written yet would differ between any two runs."""
+    """Makes `torch.empty` and its variants return zeros.
+
+    Otherwise a workspace that nothing has written yet would differ between any two runs.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -77,23 +82,25 @@ class ZerosForEmpty(torch.overrides.TorchFunctionMode):
 
 
 def after_capture(case: Setup, layers: list[Any]) -> None:
+    """Call the factory's after_capture on each layer."""
     if case.has_after_capture:
         for index, layer in enumerate(layers):
             case.factory.after_capture(
-                layer_spec(case, index), layer.core if case.dressed else layer
+                layer_spec(case, index), layer.core if case.wraps_layers else layer
             )
 
 
 def between_steps(case: Setup, layers: list[Any], step: int) -> None:
+    """Call the factory's between_steps on each layer."""
     if case.has_between_steps:
         for index, layer in enumerate(layers):
             case.factory.between_steps(
-                layer_spec(case, index), layer.core if case.dressed else layer, step
+                layer_spec(case, index), layer.core if case.wraps_layers else layer, step
             )
 
 
-class Dressed(torch.nn.Module):
-    """A layer with what the case asks for around it, such as dropout or a checkpoint."""
+class WrappedLayer(torch.nn.Module):
+    """A layer with the extras that the case asks for around it, such as dropout or a checkpoint."""
 
     tracked_dropout: Any
 
@@ -109,9 +116,11 @@ class Dressed(torch.nn.Module):
             )
 
     def forward(self, *args: Tensor, **kwargs: Any) -> Any:
+        """Call the inner layer, and apply the extras."""
         case = self.case
         if case.replay_on == "event" and torch.is_grad_enabled():
-            args = (args[0].view_as(args[0]),)  # the first node made, and so the last to run
+            # This view is the first autograd node of the layer, so its backward runs last.
+            args = (args[0].view_as(args[0]),)
             args[0].register_hook(lambda _: self.event.record())
         if not case.recompute:
             output = self.core(*args, **kwargs)
@@ -128,7 +137,8 @@ class Dressed(torch.nn.Module):
         if case.capture_hooks != "none":
 
             def scaled(direction: str, tensor: Tensor) -> Any:
-                if case.capture_hooks == "layers":  # a warm-up's numbers are thrown away
+                # Count the wrong factors, because the outputs of a warm-up pass are discarded.
+                if case.capture_hooks == "layers":
                     self.factors["passes without hook"] += self.factors[direction] != 1
                 return tensor * self.factors[direction]
 
@@ -143,9 +153,9 @@ class Dressed(torch.nn.Module):
 
 
 def named_modules(case: Setup, layers: list[Any]) -> Modules:
-    """Return every module, named after what the factory returned."""
+    """Return every module with its name. A wrapper adds nothing to the names."""
     return [
         pair
         for layer, name in zip(layers, case.layer_names, strict=True)
-        for pair in (layer.core if case.dressed else layer).named_modules(prefix=name)
+        for pair in (layer.core if case.wraps_layers else layer).named_modules(prefix=name)
     ]

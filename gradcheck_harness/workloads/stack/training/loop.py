@@ -335,6 +335,7 @@ def replay_options(case: Setup, layer: Any, step: int, graphs: bool, stream: Any
 
 
 def send(case: Setup, tensor: Tensor, requires_grad: bool) -> Tensor:
+    """Copy a tensor into a new leaf, as a pipeline send would."""
     return (
         tensor.detach()
         .clone()
@@ -343,11 +344,13 @@ def send(case: Setup, tensor: Tensor, requires_grad: bool) -> Tensor:
 
 
 def is_loss(results: list[Any], inputs: list[Tensor]) -> bool:
+    """Return whether a layer reduced its larger inputs to a single number."""
     only = results[0] if len(results) == 1 else None
     return isinstance(only, Tensor) and only.numel() == 1 < max(len(inputs), inputs[0].numel())
 
 
 def trainable_keywords(layer: str, named: dict[str, Any]) -> list[tuple[str, Tensor]]:
+    """Return the keyword tensors that need a gradient, each with a name."""
     return [
         (f"{layer}.{key}{position + 1 if position else ''}", tensor)
         for key, value in named.items()
@@ -357,15 +360,17 @@ def trainable_keywords(layer: str, named: dict[str, Any]) -> list[tuple[str, Ten
 
 
 def label(case: Setup, position: int) -> int | str:
+    """Return the suffix that numbers the tensors after the first."""
     return position + 1 if case.several_outputs and position else ""
 
 
 def detached(output: Tensor | None) -> Tensor | None:
+    """Detach an output, which may be None."""
     return None if output is None else output.detach()
 
 
 def in_layout_of(like: Tensor, gradient: Tensor | None) -> Tensor | None:
-    """A graph copies a gradient into its output's layout. Eager must too, to round the same."""
+    """Give a gradient its output's layout, as a graph does, so that both runs round alike."""
     if gradient is None or gradient.stride() == like.stride():
         return None
     return like.copy_(gradient)

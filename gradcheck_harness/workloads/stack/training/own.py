@@ -12,7 +12,10 @@ from typing import Any
 from ....core.errors import Unsupported, UsageError, suggest
 
 Factory = Any
-"""Builds a layer from a spec, and may have `make_inputs` and `make_kwargs`."""
+"""A callable that builds a layer from a `LayerSpec`.
+
+It may have the attributes `make_inputs`, `make_kwargs`, `after_capture` and `between_steps`.
+"""
 
 
 @cache
@@ -40,6 +43,7 @@ def fingerprint(model: str) -> str:
 
 @cache
 def _load(home: str) -> ModuleType:
+    """Import the file or module. Raise `Unsupported` if it needs TE and TE does not load."""
     if home.endswith(".py") and not Path(home).is_file():
         raise UsageError(f"the model file {home} does not exist. Check the path.")
     try:
@@ -63,7 +67,7 @@ def _run_file(path: Path) -> ModuleType:
     name = "gradcheck_model_" + hashlib.sha256(bytes(path)).hexdigest()[:8]
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
-    sys.path.insert(0, str(path.parent))  # as for a script, so that it finds its neighbours
-    # From source: a bytecode cache misses an edit that keeps the file's size and second.
+    sys.path.insert(0, str(path.parent))  # Like a script, it can import the files beside it.
+    # Compile the source. A bytecode cache misses an edit in the same second that keeps the size.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module

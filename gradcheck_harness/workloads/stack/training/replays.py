@@ -1,4 +1,4 @@
-"""The proof that the graphed run was graphed: each call of each layer must replay something."""
+"""Checking that the graphed run uses its graphs: each call of each layer must replay one."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,6 +14,11 @@ from .setup import Setup
 
 
 class Replays(Observer):
+    """Counts the replays in each layer's forward, backward and weight-gradient passes.
+
+    `total` returns how many graphs the process has replayed so far.
+    """
+
     def __init__(self, case: Setup, total: Callable[[], int], remarks: Remarks) -> None:
         self._names, self._total, self._remarks = case.layer_names, total, remarks
         self._in_backward: Counter[int] = Counter()
@@ -31,7 +36,7 @@ class Replays(Observer):
                 result.register_hook(partial(self._turn_to, index))
 
     def after_pass(self, action: str, chunk: int, microbatch: int) -> None:
-        if action == "wgrad":  # each chunk is one layer
+        if action == "wgrad":  # With delayed weight gradients, each chunk is one layer.
             self._book(chunk, "weight gradient", self._new_replays())
         self._turn_to(None)
         for index, count in self._in_backward.items():
@@ -42,6 +47,7 @@ class Replays(Observer):
         self._step += 1
 
     def _turn_to(self, index: int | None, _: object = None) -> None:
+        """Credit the new replays to the layer whose backward just ended, and move to `index`."""
         count = self._new_replays()
         if self._layer is not None:
             self._in_backward[self._layer] += count
@@ -52,6 +58,7 @@ class Replays(Observer):
         return self._counted - before
 
     def _book(self, index: int, direction: str, count: int) -> None:
+        """Report the count, unless it is zero and this call was meant to run without a graph."""
         in_graphs_mode = torch.is_grad_enabled() != (self._case.evaluation == "graphed")
         if count or (in_graphs_mode and self._step > self._case.eager_steps):
             self._remarks.count_replays(f"{self._names[index]} {direction}", count)

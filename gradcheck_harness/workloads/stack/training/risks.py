@@ -1,4 +1,7 @@
-"""What the eager run shows of an own layer, that equal numbers in a short run would not."""
+"""Watching the user's layers in the eager run for behaviour that a graph cannot replay.
+
+A short run can give equal numbers although a layer, for example, counts its calls in Python.
+"""
 
 import inspect
 import pickle
@@ -24,7 +27,7 @@ from .setup import Setup
 
 _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
 _LIBRARIES = ("torch", "transformer_engine", "functools")
-_NAMED = 3
+_MOST_NAMES = 3
 
 
 def python_state(case: Setup, layers: list[Any]) -> dict[str, object]:
@@ -39,7 +42,10 @@ def python_state(case: Setup, layers: list[Any]) -> dict[str, object]:
 
 
 def outer_tensors(case: Setup, layers: list[Any]) -> dict[str, object]:
-    """Return a mark of each tensor that only a global or a closure holds. Any change moves it."""
+    """Return the identity and version of each tensor that only a global or a closure holds.
+
+    The pair changes when the tensor is replaced, and when it is changed in place.
+    """
     modules = named_modules(case, layers)
     held = (value for _, m in modules for value in (*m.parameters(False), *m.buffers(False)))
     compared = {*map(id, held), *(id(value) for _, value in contents(modules))}
@@ -66,14 +72,19 @@ def _outer_variables(case: Setup, modules: Modules) -> dict[str, Any]:
 
 
 def changed_names(before: dict[str, object], after: dict[str, object]) -> list[str]:
-    """Return them as the layer's code has them, such as `self.calls`."""
+    """Return the first few names whose values differ, as the layer writes them: `self.calls`."""
     changed = (name for name in before | after if repr(before.get(name)) != repr(after.get(name)))
     parts = (name.split(".", 2) for name in changed)
     names = dict.fromkeys(f"self.{part[2]}" if part[1:] else part[0] for part in parts)
-    return list(names)[:_NAMED]
+    return list(names)[:_MOST_NAMES]
 
 
 class Risks(Observer):
+    """Reports a gap if a layer changes Python state or outer tensors, or draws on the host's RNG.
+
+    It raises `UsageError` if a layer trains a tensor that the harness cannot find.
+    """
+
     def __init__(self, case: Setup, engine: Engine, recorder: Recorder) -> None:
         self._case, self._engine, self._recorder = case, engine, recorder
         self._drawn: dict[str, None] = {}
@@ -95,7 +106,7 @@ class Risks(Observer):
         if self._recorder.step > 2:
             return
         leaves = _trainable_leaves(results, tree_leaves(operands)) - self._parameters
-        if lasting := leaves & self._leaves:  # one that a single call makes and drops is no weight
+        if lasting := leaves & self._leaves:  # A leaf that only one call uses is not a weight.
             raise UsageError(
                 f"{self._case.layer_names[index]} trains a tensor of shape "
                 f"{list(lasting.pop().shape)} that was neither its parameter nor its attribute "
@@ -104,7 +115,7 @@ class Risks(Observer):
         self._leaves |= leaves
 
     def after_pass(self, action: str, chunk: int, microbatch: int) -> None:
-        # What a first call sets up, warm-up sets up too.
+        # Take the baseline after the first forward pass, since a warm-up also runs one-time set-up.
         if self._settled is None and action == "forward" and chunk + 1 == self._case.chunks:
             self._settled = python_state(self._case, self._layers)
             self._outer_tensors = outer_tensors(self._case, self._layers)
@@ -118,7 +129,7 @@ class Risks(Observer):
         if habits:
             text = (
                 f"The layer {' and '.join(habits)}, which a graph does only at capture. That "
-                "changed no number in this run, and may in a longer one."
+                "changed no number in this run, but it may change some in a longer run."
             )
             self._recorder.remarks.gaps.append(Gap("python state", text))
         now = outer_tensors(self._case, self._layers)

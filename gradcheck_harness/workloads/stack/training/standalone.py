@@ -1,4 +1,7 @@
-"""What a reproducer has in place of the harness. It runs only as part of an excerpt."""
+"""A reproducer's main program, and its substitutes for the harness's recorder and judge.
+
+This code never runs as it is: it runs only as part of an excerpt.
+"""
 
 import runpy
 import sys
@@ -24,19 +27,25 @@ from .setup import Setup
 
 
 class TensorLog(list):  # type: ignore[type-arg]
+    """A recorder that keeps a copy of each tensor, under the key (step, kind, name)."""
+
     step = 1
 
     def add(self, name: str, kind: str, value: Tensor | None, *_: Any, **__: Any) -> None:
+        """Keep a copy of the tensor."""
         self.append(((self.step, kind, name), None if value is None else value.detach().clone()))
 
     def end_step(self) -> None:
+        """Start the next step."""
         self.step += 1
 
 
 class FreedMemory:
+    """Fills the memory that is free after capture with a known byte, to expose writes to it."""
+
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        """With an emptied cache, freed memory may be unmapped and replay may crash."""
+        """Poison free memory after capture. Keep the cache, or replay may hit unmapped memory."""
         vars(torch.cuda)["empty_cache"] = lambda: None
         yield
         self.claimed = claim_free_memory()
@@ -44,22 +53,26 @@ class FreedMemory:
 
 
 def graph_under_test() -> Any:
+    """Load make_graphed_callables from the file beside this script."""
     path = Path(__file__).with_name(SWAPPED_FILE)
     return swap_in(compile(path.read_bytes(), path, "exec"))["make_graphed_callables"]
 
 
 def installed() -> Any:
+    """Return the installed TE's make_graphed_callables."""
     import transformer_engine.pytorch as te
 
     return te.make_graphed_callables
 
 
 def load_file(path: str) -> dict[str, Any]:
+    """Run a Python file, and return its globals."""
     sys.path.insert(0, str(Path(path).parent))
     return runpy.run_path(path)
 
 
 def relative_error(expected: Tensor | None, actual: Tensor | None) -> float:
+    """Return the relative L2 error, or 1 if only one tensor is missing."""
     if expected is None or actual is None or torch.equal(expected, actual):
         return float((expected is None) != (actual is None))
     wide = expected.to(torch.complex128)
@@ -67,6 +80,7 @@ def relative_error(expected: Tensor | None, actual: Tensor | None) -> float:
 
 
 def main(case: Setup, api: GraphApi, observer: Observer) -> None:
+    """Train eagerly and with graphs, print the tensors that differ, and exit 1 if there are any."""
     eager, graphed = TensorLog(), TensorLog()
     examples: Examples = {}
     memory: Any = FreedMemory()
@@ -87,7 +101,7 @@ def main(case: Setup, api: GraphApi, observer: Observer) -> None:
     if case.own_model:
         for recorded in (eager, graphed):
             recorded[:] = [(key, None if t is None else dense(t)) for key, t in recorded]
-    expected, wrong = dict(reversed(eager)), 0  # a second look is held to the first
+    expected, wrong = dict(reversed(eager)), 0  # A tensor's first record is the reference.
     for key, value in graphed + [(key, None) for key in expected.keys() - dict(graphed).keys()]:
         if not (error := relative_error(expected.get(key), value)) <= case.tolerance:
             wrong += 1

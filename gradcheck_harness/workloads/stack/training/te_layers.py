@@ -1,6 +1,7 @@
 """The built-in models, made of Transformer Engine's modules.
 
-TE is imported on use, so that a reproducer can be made of this file where TE does not load.
+TE is imported inside each function, so that a reproducer can be cut from this file on a machine
+where TE does not load.
 """
 
 from typing import Any
@@ -12,6 +13,7 @@ from .setup import Setup
 
 
 def build(case: Setup) -> Any:
+    """Build one of TE's layers."""
     import transformer_engine.pytorch as te
 
     size = case.hidden_size
@@ -46,11 +48,16 @@ def build(case: Setup) -> Any:
 
 
 def keep_variance(weight: Tensor) -> Tensor:
+    """Initialize a weight so that it keeps the signal's scale.
+
+    TE's default of 0.023 shrinks the signal at each small layer, until FP8 rounds it to zero.
+    """
     # TE's default of 0.023 shrinks the signal at each small layer, until FP8 rounds it to zero.
     return torch.nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)
 
 
 def linear_op(case: Setup, inputs: int, outputs: int) -> Any:
+    """Build a linear operation of te.ops."""
     import transformer_engine.pytorch as te
 
     return te.ops.Linear(
@@ -70,10 +77,12 @@ class Experts(torch.nn.Module):
         self.experts, self.splits = experts, splits
 
     def forward(self, hidden: Tensor, **kwargs: Any) -> Any:
+        """Apply the experts to the flattened tokens."""
         return self.experts(hidden.flatten(0, 1), self.splits, **kwargs).view(hidden.shape)
 
 
 def checkpoint(case: Setup, module: torch.nn.Module, *args: Tensor, **kwargs: Any) -> Any:
+    """Call the module under TE's reentrant activation checkpoint."""
     import transformer_engine.pytorch as te
 
     if case.own_model and not any(
@@ -85,6 +94,7 @@ def checkpoint(case: Setup, module: torch.nn.Module, *args: Tensor, **kwargs: An
 
 
 def tracked_dropout(case: Setup) -> Any:
+    """Return a dropout that draws from a state of TE's RNG tracker."""
     import transformer_engine.pytorch as te
 
     tracker = te.distributed.CudaRNGStatesTracker()

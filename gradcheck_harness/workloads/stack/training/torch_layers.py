@@ -1,4 +1,4 @@
-"""The built-in models in plain torch, for the CPU engine. Each has the outline of TE's."""
+"""The built-in models in plain torch, for the CPU engine. Each is structured like TE's version."""
 
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from .setup import Setup, layer_spec
 
 
 def build(case: Setup) -> nn.Module:
+    """Build one layer of the case's model."""
     spec = layer_spec(case, 0)
     if case.model == "transformer":
         return Transformer(spec)
@@ -25,11 +26,13 @@ def build(case: Setup) -> nn.Module:
 
 
 def checkpoint(module: nn.Module, *args: Tensor, **kwargs: Any) -> Any:
+    """Call the module under a reentrant activation checkpoint."""
     # The public `checkpoint` does the same, after seconds spent importing the compiler.
     return CheckpointFunction.apply(lambda *inputs: module(*inputs, **kwargs), True, *args)
 
 
 def tracked_dropout(case: Setup) -> Callable[[Tensor], Tensor]:
+    """Return a dropout with its own generator, like one under TE's RNG tracker."""
     generator = Graph.tracked["model-parallel-rng"] = torch.Generator().manual_seed(case.seed + 1)
     return lambda hidden: hidden * torch.empty_like(hidden).bernoulli_(0.9, generator=generator)
 
@@ -51,6 +54,7 @@ class Linear(BaseModule):
                 vars(parameter)["skip_backward_post_hook"] = True
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Apply the layer. If weight gradients are delayed, backward only saves their operands."""
         if not self._delayed:
             return functional.linear(hidden, self.weight, self.bias)
         output: Tensor = _DelayedLinear.apply(  # type: ignore[no-untyped-call]
@@ -59,10 +63,12 @@ class Linear(BaseModule):
         return output
 
     def need_backward_dw(self) -> bool:
+        """Return whether the weight gradient waits for a call of `backward_dw`."""
         return self._delayed
 
     @torch.no_grad()
     def backward_dw(self) -> None:
+        """Compute the oldest pending weight gradient, and call the registered hooks."""
         hidden, gradient = (tensor.flatten(0, -2) for tensor in self._pending.popleft())
         if self._fused:
             vars(self.weight)["main_grad"].add_(gradient.T @ hidden)
@@ -73,6 +79,7 @@ class Linear(BaseModule):
         self._trigger_wgrad_accumulation_and_reduce_hooks()
 
     def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], None]) -> None:
+        """Register a hook to call after each `backward_dw`."""
         self._hooks.append(hook)
 
     def _trigger_wgrad_accumulation_and_reduce_hooks(self) -> None:
@@ -81,6 +88,8 @@ class Linear(BaseModule):
 
 
 class _DelayedLinear(torch.autograd.Function):
+    """A linear function whose backward computes only the input gradient, and queues the rest."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, pending: Any, fused: bool
@@ -100,10 +109,13 @@ class _DelayedLinear(torch.autograd.Function):
         return gradient @ weight, dummy, None, None, None
 
 
-class Norm(nn.LayerNorm, Operation): ...
+class Norm(nn.LayerNorm, Operation):
+    """A layer norm whose base class stands in for that of the operations in `te.ops`."""
 
 
 class MLP(nn.Module):
+    """The counterpart of TE's `LayerNormMLP`."""
+
     def __init__(self, spec: LayerSpec) -> None:
         super().__init__()
         self.norm = Norm(spec.hidden_size, dtype=spec.dtype)
@@ -111,22 +123,28 @@ class MLP(nn.Module):
         self.fc2 = Linear(spec, 4 * spec.hidden_size, spec.hidden_size)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Apply the norm, then two linear layers with a GELU between them."""
         output: Tensor = self.fc2(functional.gelu(self.fc1(self.norm(hidden))))
         return output
 
 
 class Experts(nn.Module):
+    """The counterpart of TE's `GroupedLinear`, with a fixed number of tokens for each expert."""
+
     def __init__(self, spec: LayerSpec, splits: list[int]) -> None:
         super().__init__()
         self.splits, size = splits, spec.hidden_size
         self.experts = nn.ModuleList(Linear(spec, size, size) for _ in self.splits)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Split the tokens among the experts, and join their outputs."""
         shares = zip(self.experts, hidden.flatten(0, 1).split(self.splits), strict=True)
         return torch.cat([expert(tokens) for expert, tokens in shares]).view(hidden.shape)
 
 
 class Transformer(nn.Module):
+    """The counterpart of TE's `TransformerLayer`."""
+
     def __init__(self, spec: LayerSpec) -> None:
         super().__init__()
         self.heads, self.dropout = spec.heads, spec.dropout
@@ -141,6 +159,7 @@ class Transformer(nn.Module):
         attention_mask: Tensor | None = None,
         rotary_pos_emb: Tensor | None = None,
     ) -> Tensor:
+        """Apply self-attention, which is causal unless there is a mask, and then the MLP."""
         qkv = self.qkv(self.norm(hidden)).unflatten(-1, (3, self.heads, -1))
         query, key, value = qkv.unbind(2)
         if rotary_pos_emb is not None:
@@ -159,7 +178,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, drop
         return functional.scaled_dot_product_attention(
             query, key, value, visible, is_causal=mask is None
         )
-    # With dropout torch's would multiply in fp32, unlike TE's, and meet backward-under-autocast.
+    # With dropout, torch's attention multiplies in fp32, unlike TE's. That would trigger the known
+    # defect backward-under-autocast.
     scores = query @ key.mT * query.shape[-1] ** -0.5
     mask = torch.ones_like(scores, dtype=torch.bool).triu(1) if mask is None else mask
     return functional.dropout(scores.masked_fill(mask, -torch.inf).softmax(-1), drop) @ value

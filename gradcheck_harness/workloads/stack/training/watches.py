@@ -1,4 +1,7 @@
-"""What is compared besides outputs and gradients. A reproducer holds only the watch it needs."""
+"""Recording what is compared besides outputs and gradients, such as buffers and hook calls.
+
+A reproducer includes only the functions that its failure needs.
+"""
 
 from collections import Counter
 from functools import partial
@@ -19,7 +22,7 @@ Held = list[tuple[str, TensorKind, Tensor | None]]
 
 
 class Tape(Protocol):
-    """What the loop needs of a recorder."""
+    """The part of a recorder that the training loop uses."""
 
     def add(
         self,
@@ -28,13 +31,18 @@ class Tape(Protocol):
         value: Tensor | None,
         role: Role = ...,
         settled: bool = ...,
-    ) -> None: ...
+    ) -> None:
+        """Record a tensor in the current step. A `settled` tensor stays unchanged until it ends."""
 
-    def end_step(self) -> None: ...
+    def end_step(self) -> None:
+        """Finish the current step."""
 
 
 def look_again(recorder: Tape, held: Held) -> None:
-    """At the last moment when TE promises that these are valid: a copy alone would hide that."""
+    """Record tensors again, at the last moment when TE promises that they are valid.
+
+    The copy that was recorded at first cannot show that a tensor was overwritten too early.
+    """
     for name, kind, tensor in held:
         if tensor is not None:
             recorder.add(name, kind, tensor, "later")
@@ -42,6 +50,7 @@ def look_again(recorder: Tape, held: Held) -> None:
 
 
 def record_buffers(recorder: Tape, modules: Modules, initial: bool) -> None:
+    """Record the modules' buffers, before training or after a step."""
     for prefix, module in modules:
         for name, buffer in module._buffers.items():
             if buffer is not None and buffer.numel():
@@ -52,7 +61,7 @@ def record_buffers(recorder: Tape, modules: Modules, initial: bool) -> None:
 def record_attributes(
     case: Setup, recorder: Tape, modules: Modules, parameters: Parameters, initial: bool
 ) -> None:
-    """The tensors that are neither buffers nor trained."""
+    """Record the layers' tensors that are neither buffers nor trained."""
     if case.own_model:
         known = set(parameters.values())
         found = {
@@ -66,6 +75,7 @@ def record_attributes(
 
 
 def record_scaling(case: Setup, recorder: Tape, modules: Modules) -> None:
+    """Record the modules' FP8 scales and amax histories."""
     if case.quantized:
         for prefix, module in modules:
             for name, tensor in dict(scaling_state(module)).items():
@@ -73,18 +83,21 @@ def record_scaling(case: Setup, recorder: Tape, modules: Modules) -> None:
 
 
 def record_factors(case: Setup, recorder: Tape, layers: list[Any]) -> None:
-    """A hook that follows a layer's last capture shows nowhere else."""
+    """Record the factors that the capture hooks change.
+
+    Nothing else would show whether the hook that follows a layer's last capture has run.
+    """
     if case.capture_hooks != "none":
         for name, layer in zip(case.layer_names, layers, strict=True):
             recorder.add(f"{name}.factors", "state", torch.tensor([*layer.factors.values()]))
 
 
 def count_hook_calls(layers: list[Any], parameters: Parameters) -> Counter[str]:
-    """How often each parameter's hook fires with a gradient."""
+    """Return a live count of how often each parameter's hook gets a gradient."""
     counts = Counter[str]()
 
     def count(name: str, gradient: Tensor | None) -> None:
-        # Autograd also calls hooks for a gradient of None, which TE rightly leaves out of a graph.
+        # Autograd also calls hooks with None. TE rightly omits those calls, so they do not count.
         counts[name] += gradient is not None
 
     for name, parameter in parameters.items():
@@ -96,6 +109,7 @@ def count_hook_calls(layers: list[Any], parameters: Parameters) -> Counter[str]:
 
 
 def record_hook_calls(recorder: Tape, parameters: Parameters, hook_calls: Counter[str]) -> None:
+    """Record each layer's counts, and start them again from zero."""
     by_layer: dict[str, list[int]] = {}
     for name in parameters:
         by_layer.setdefault(".".join(name.split(".")[:2]), []).append(hook_calls.pop(name, 0))
