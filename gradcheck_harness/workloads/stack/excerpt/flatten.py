@@ -11,8 +11,10 @@ def flattened(node: ast.ClassDef) -> ast.FunctionDef:
     The other public methods become nested functions, defined just before the last statement.
     """
     methods = {part.name: part for part in node.body if isinstance(part, ast.FunctionDef)}
-    main: ast.FunctionDef
-    main, *nested = (_Flattener(methods).visit(m) for m in methods.values() if m.name[0] != "_")
+    public: list[ast.FunctionDef] = [
+        _Flattener(methods).visit(method) for name, method in methods.items() if name[0] != "_"
+    ]
+    main, *nested = public
     fields = (part.target for part in node.body if isinstance(part, ast.AnnAssign))
     main.args.args = [ast.arg(ast.unparse(field)) for field in fields]
     main.body[-1:-1] = nested
