@@ -91,8 +91,8 @@ def test_a_new_axis_needs_a_declaration_and_a_use(copy):
         "    retain_graph: bool",
         f"{declaration}    retain_graph: bool",
     )
-    use = "        if case.spoil and graphs:\n            trained[0].grad *= 2\n"
-    after = "        observer.after_step()\n"
+    use = "        if case.spoil and self.graphs:\n            self.trained[0].grad *= 2\n"
+    after = "        self.observer.after_step()\n"
     edit(copy / "gradcheck_harness/workloads/stack/training/loop.py", after, use + after)
     there = {"cwd": copy, "env": environment(PYTHONPATH=copy)}
 
