@@ -151,7 +151,7 @@ class NoReplay(Failure):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FreedMemory(Failure):
+class UseAfterFree(Failure):
     """A graph uses a tensor that has been freed. `place` is the line that freed it."""
 
     kind = "freed memory"

@@ -313,8 +313,10 @@ class RunInfo:
             for name in ("engine", "device")
             if getattr(self, name) != getattr(other, name)
         ]
-        shared = {name: other.versions.get(name, own) for name, own in self.versions.items()}
-        for mine, theirs in (self.versions, shared), (self.environment, other.environment):
+        # A journal can be resumed by a later release of the harness.
+        ours = {name: own for name, own in self.versions.items() if name != "gradcheck_harness"}
+        shared = {name: other.versions.get(name, own) for name, own in ours.items()}
+        for mine, theirs in (ours, shared), (self.environment, other.environment):
             found += [
                 f"{key} ({mine.get(key, 'unset')} and {theirs.get(key, 'unset')})"
                 for key in sorted({*mine, *theirs})

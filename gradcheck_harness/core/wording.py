@@ -89,7 +89,7 @@ class Wording:
             "step, so the batch that was captured must also be replayed."
         )
 
-    def freed_memory(self, failure: kinds.FreedMemory, result: CaseResult) -> str:
+    def freed_memory(self, failure: kinds.UseAfterFree, result: CaseResult) -> str:
         """Describe the freed tensor that a graph writes to."""
         known = f"a tensor of {failure.size} bytes that capture freed{at(failure.place)}"
         what = "a tensor from before the capture" if failure.size is None else known

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core.case import Case
 from ..core.errors import Unsupported
-from ..core.failure import Failure, FreedMemory, NoReplay, NoStep, Unstable, WrongNumbers
+from ..core.failure import Failure, NoReplay, NoStep, Unstable, UseAfterFree, WrongNumbers
 from ..core.gaps import Gap
 from ..core.reference import GRAPHED, Run
 from ..core.results import CaseResult, TensorRow
@@ -154,7 +154,7 @@ class Trial:
             return None
         traced = self._ask(Request(), question="frees") or self._graphed
         writes = (
-            FreedMemory(rank=rank, **remarks.stray_write._asdict())
+            UseAfterFree(rank=rank, **remarks.stray_write._asdict())
             for recording in (traced, self._graphed)
             for rank, remarks in enumerate(recording.remarks)
             if remarks.stray_write

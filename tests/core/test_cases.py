@@ -116,7 +116,7 @@ def test_coverage_meets_every_combination_that_the_product_does(strength):
             combination
             for case in runnable
             for combination in combinations(
-                [(n, getattr(case, n)) for n in values if all_axes()[n].has_effect(case)], strength
+                [(n, getattr(case, n)) for n in values if case.is_affected_by(n)], strength
             )
         }
 
@@ -131,7 +131,9 @@ def test_shipped_configs_have_the_promised_size_and_no_misuse():
         planned = shipped(path.stem)
         assert [case_id(p.case) for p in planned if p.case.why_refused()] == []
         sizes[path.stem] = sum(
-            p.case.attention != "flash" and p.case.recipe not in ("mxfp8", "nvfp4") for p in planned
+            p.case.value("attention") != "flash"
+            and p.case.value("recipe") not in ("mxfp8", "nvfp4")
+            for p in planned
         )
     assert sizes["full"] >= 800
     assert [item.case for item in shipped("default")[:27]] == cases()

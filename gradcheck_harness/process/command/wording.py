@@ -13,7 +13,7 @@ NO_PROGRAM = (
 class CommandWording(Wording):
     """Messages that name the run and the rank that failed, where the default names the worker."""
 
-    def freed_memory(self, failure: kinds.FreedMemory, result: CaseResult) -> str:
+    def freed_memory(self, failure: kinds.UseAfterFree, result: CaseResult) -> str:
         freed = f"{failure.tensor}, which was freed{at(failure.place)}"
         what = freed if failure.tensor else "a tensor from before its capture that has been freed"
         return (

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.case import Case
-from ...core.failure import FreedMemory
+from ...core.failure import UseAfterFree
 from ...core.results import CaseResult, RunInfo
 from ...process.confirm import Outcome
 from ...process.pool import Pool
@@ -83,7 +83,7 @@ def _issue(
 ) -> str:
     symptom = "raises" if failure.status == "error" else "differs from eager training"
     expected = "Graphed and eager training agree bit for bit."
-    if isinstance(failure.failure, FreedMemory):
+    if isinstance(failure.failure, UseAfterFree):
         symptom, expected = "writes to freed memory", "The graphs write only to live tensors."
     title = f"# `make_graphed_callables` {symptom} in {markdown(failure.case)}"
     blocks = [title, *symptom_blocks(failure), "## To reproduce"]

@@ -1,6 +1,6 @@
 """How to recognise each defect of docs/findings.md that a stack's axes can trigger."""
 
-from ...core.failure import Exceptional, FreedMemory, WrongNumbers
+from ...core.failure import Exceptional, UseAfterFree, WrongNumbers
 from ...core.known_defect import KnownDefect
 from . import schedules
 from .case import StackCase
@@ -122,7 +122,7 @@ KNOWN_DEFECTS = (
     KnownDefect(
         "checkpoint-frees-cached-weight",
         "no weight cache, or block scaling",
-        FreedMemory,
+        UseAfterFree,
         lambda c, f: c.recompute and c.weight_cache,
         [_NO_CHECKPOINT, {"weight_cache": False}],
     ),

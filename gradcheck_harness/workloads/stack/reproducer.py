@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy
 
-from ...core.failure import FreedMemory, WrongNumbers
+from ...core.failure import UseAfterFree, WrongNumbers
 from ...core.results import CaseResult
 from ...devices.machine import DETERMINISM
 from .excerpt.cut import Excerpt
@@ -57,7 +57,7 @@ def _unneeded(case: Setup, result: CaseResult) -> set[str]:
     unregistered = case.own_model and kind == "param_grad" and symptom == "lost"
     needed = {
         "observer operands checks ZerosForEmpty": False,
-        "memory": isinstance(failure, FreedMemory),
+        "memory": isinstance(failure, UseAfterFree),
         "look_again held held_outputs": symptom == "overwritten" and kind != "param_grad",
         "hook_calls count_hook_calls record_hook_calls": symptom == "hooks",
         "record_buffers record_attributes record_scaling": state,

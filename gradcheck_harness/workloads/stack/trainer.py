@@ -15,6 +15,7 @@ from ...core.limits import STEPS_IN_MEMORY, TIMED_STEPS
 from ...core.reference import Run
 from ...core.results import CaseResult
 from ...devices.engine import Engine, MemoryWatch
+from ...devices.recipes import require_recipe
 from ...judge.compare import Difference
 from ...judge.trainer import Trainer
 from ...record.exceptions import as_data, root_cause
@@ -188,7 +189,7 @@ class StackTrainer(Trainer[StackCase]):
         if case.dtype == "fp64" and not case.own_model:
             raise Unsupported("TE's kernels have no fp64")
         if case.quantized:
-            fp8.require_recipe(case.recipe)
+            require_recipe(case.recipe)
         fp8.reset_fp8()
         self._attention.reset(case.attention)
 

@@ -13,11 +13,11 @@ from ....core.gaps import Gap
 from ....devices.cuda import swap_in
 from ....devices.emulation.loader import te_function
 from ....devices.machine import installed_version
+from ....devices.recipes import require_recipe
 from ....record.live.imports import after_import
 from ....record.live.link import Link
 from ....sources.files import GraphSource
 from ....sources.releases import NEWEST_TESTED, predates
-from ...stack.training.fp8 import require_recipe
 from ..flag_values import recipe_of
 from ..jobs.graphs import impl_of
 from ..jobs.job import Flags

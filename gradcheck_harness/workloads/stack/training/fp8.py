@@ -9,34 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ....core.errors import Unsupported
+from ....devices.recipes import RECIPE_CLASSES
 from .setup import Setup
-
-_CLASSES = {
-    "delayed": "DelayedScaling",
-    "current": "Float8CurrentScaling",
-    "block": "Float8BlockScaling",
-    "mxfp8": "MXFP8BlockScaling",
-    "nvfp4": "NVFP4BlockScaling",
-}
-_AVAILABILITY_CHECKS = {
-    "block": "is_fp8_block_scaling_available",
-    "mxfp8": "is_mxfp8_available",
-    "nvfp4": "is_nvfp4_available",
-}
-
-
-def require_recipe(recipe: str) -> None:
-    """Raise `Unsupported` if the installed TE or the GPU lacks the recipe."""
-    import transformer_engine.pytorch as te
-    from transformer_engine.common import recipe as recipes
-
-    if not hasattr(recipes, _CLASSES[recipe]):
-        raise Unsupported(f"the installed TE has no {_CLASSES[recipe]}")
-    check = _AVAILABILITY_CHECKS.get(recipe, "is_fp8_available")
-    available, reason = getattr(te.graph.FP8GlobalStateManager, check)()
-    if not available:
-        raise Unsupported(f"this GPU lacks the {recipe} recipe: {reason}")
 
 
 def make_recipe(case: Setup) -> Any:
@@ -47,7 +21,7 @@ def make_recipe(case: Setup) -> Any:
         return None
     if case.recipe == "delayed":
         return recipes.DelayedScaling(amax_history_len=64, amax_compute_algo="max")
-    return getattr(recipes, _CLASSES[case.recipe])()
+    return getattr(recipes, RECIPE_CLASSES[case.recipe])()
 
 
 def autocast(recipe: Any) -> Any:

@@ -40,7 +40,7 @@ class TensorLog(list):  # type: ignore[type-arg]
         self.step += 1
 
 
-class FreedMemory:
+class ClaimedMemory:
     """Fills the memory that is free after capture with a known byte, to expose writes to it."""
 
     @contextmanager
@@ -83,7 +83,7 @@ def main(case: Setup, api: GraphApi, observer: Observer) -> None:
     """Train eagerly and with graphs, print the tensors that differ, and exit 1 if there are any."""
     eager, graphed = TensorLog(), TensorLog()
     examples: Examples = {}
-    memory: Any = FreedMemory()
+    memory: Any = ClaimedMemory()
     TrainingRun(
         case, api, eager, False, examples, case.steps, case.weight_cache, memory, observer
     ).train()

@@ -31,7 +31,7 @@ def build(case: Setup) -> Any:
     if case.model == "linear":
         return te.Linear(size, size, **options)
     if case.model == "grouped":
-        return Experts(te.GroupedLinear(2, size, size, **options), case.expert_splits)
+        return GroupedExperts(te.GroupedLinear(2, size, size, **options), case.expert_splits)
     if case.model == "mlp":
         return te.LayerNormMLP(size, 4 * size, output_layer_init_method=keep_variance, **options)
     return te.TransformerLayer(
@@ -69,7 +69,7 @@ def linear_op(case: Setup, inputs: int, outputs: int) -> Any:
     )
 
 
-class Experts(torch.nn.Module):
+class GroupedExperts(torch.nn.Module):
     """`GroupedLinear` with fixed splits, since a graph cannot follow a router's choices."""
 
     def __init__(self, experts: torch.nn.Module, splits: list[int]) -> None:
