@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..core.patches import patch, require
 from ..sources.files import GraphSource
 from .engine import Engine, MemoryWatch
 from .freed_memory import CudaMemoryWatch
@@ -20,13 +21,15 @@ class CudaEngine(Engine):
         self.device = torch.device("cuda")
         # Backward then runs on the calling thread: the same kernels, without a hand-over each time.
         torch.autograd.set_multithreading_enabled(False)
-        self._replays, replay = 0, torch.cuda.CUDAGraph.replay
+        self._replays = 0
+        patch("replay count", self._counting)
 
+    def _counting(self, replay: Callable[..., None]) -> Callable[..., None]:
         def counted(graph: torch.cuda.CUDAGraph) -> None:
             self._replays += 1
             replay(graph)
 
-        torch.cuda.CUDAGraph.replay = counted  # type: ignore[assignment,method-assign]
+        return counted
 
     def replays(self) -> int:
         return self._replays
@@ -49,6 +52,7 @@ class CudaEngine(Engine):
             return torch.cuda.make_graphed_callables
         names = vars(te.graph)
         if source.is_swapped:
+            require("TE's capture flag")
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)
                 names = swap_in(source.code())

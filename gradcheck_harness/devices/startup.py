@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
-from unittest import mock
 
 from ..core.errors import UsageError
+from ..core.patches import always, patch, require
 from . import machine
 from .machine import TE
 
@@ -36,6 +36,7 @@ def load_engine(
     except Exception as error:
         raise UsageError(f"torch does not load: {error}. Run `pip install torch`.") from None
 
+    require("recorder")
     torch.set_num_threads(1)
     with nullcontext() if device == "cpu" else _counting_without_the_driver():
         for module in set(preload) - {TE}:
@@ -48,6 +49,7 @@ def _counting_without_the_driver() -> AbstractContextManager[object]:
     after that would fail. So a child asks, and torch is given its answer."""
     import torch
 
+    require("device count")
     if not torch.cuda._is_compiled() or torch.cuda._device_count_nvml() >= 0:
         return nullcontext()
     if not (child := os.fork()):
@@ -57,7 +59,7 @@ def _counting_without_the_driver() -> AbstractContextManager[object]:
         finally:
             os._exit(count)
     count = max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-    return mock.patch.object(torch.cuda, "_device_count_nvml", return_value=count)
+    return patch("device count", always(lambda: count))
 
 
 def _choose(
@@ -78,10 +80,10 @@ def _choose(
 
     present = f"a GPU is present ({gpus[0].name})"
     if not torch.cuda.is_available():
+        with_te = ", and Transformer Engine with it" if needs_te else ""
         raise UsageError(
             f"{present}, but torch {torch.__version__} cannot use it. Install a CUDA build of "
-            f"torch that suits the driver{', and Transformer Engine with it' * needs_te}. "
-            f"{_CPU_INSTEAD}"
+            f"torch that suits the driver{with_te}. {_CPU_INSTEAD}"
         )
     try:
         if needs_te:
@@ -93,6 +95,7 @@ def _choose(
             f"{present}, but Transformer Engine does not load ({detail}). "
             f"{fix or 'Reinstall it, or use an NGC PyTorch container.'} {_CPU_INSTEAD}"
         ) from None
+    require("replay count")
     from .cuda import CudaEngine
 
     return CudaEngine, gpus

@@ -1,10 +1,10 @@
 """Emulated graphs behind `torch.cuda`'s own names, for a process that runs a user's script."""
 
-import sys
 from collections.abc import Callable
 
 import torch
 
+from ...core.patches import always, patch
 from .allocations import Allocation
 from .errors import FreedMemory
 from .graph import Graph
@@ -12,8 +12,6 @@ from .loader import torch_function
 from .pool import Pool
 from .recording import Recorder, Witness
 from .stand_ins import CUDA_GRAPHS
-
-_CAPTURABLE = "_get_capturable_supported_devices"
 
 
 class _AcceleratorGraph(Graph):
@@ -36,16 +34,12 @@ class _AcceleratorGraph(Graph):
 def emulate_graphs(on_freed_memory: Callable[[Allocation], None]) -> None:
     """It lasts as long as the process. `torch.cuda.is_available()` stays false."""
     replacements = CUDA_GRAPHS | {"make_graphed_callables": torch_function()}
-    for name, replacement in replacements.items():
-        for home in (torch.cuda, torch.cuda.graphs):
-            if hasattr(home, name):
-                setattr(home, name, replacement)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch.optim.") and hasattr(module, _CAPTURABLE):
-            setattr(module, _CAPTURABLE, lambda supports_xla=True: ["cpu"])
+    patch("emulated graphs", {name: always(value) for name, value in replacements.items()})
+    patch("capturable optimizers", always(lambda supports_xla=True: ["cpu"]))
     if hasattr(torch.accelerator, "Graph"):
-        vars(torch.accelerator).update(
-            Graph=_AcceleratorGraph, synchronize=CUDA_GRAPHS["synchronize"]
+        patch(
+            "emulated accelerator graphs",
+            {"Graph": always(_AcceleratorGraph), "synchronize": always(CUDA_GRAPHS["synchronize"])},
         )
     bear_witness(Witness(), on_freed_memory)
 

@@ -3,10 +3,10 @@
 import atexit
 import gc
 import os
-import sys
-from typing import Any
 
 import torch
+
+from ...core.patches import always, patch
 
 
 def as_new_python(environment: dict[str, str]) -> None:
@@ -16,6 +16,4 @@ def as_new_python(environment: dict[str, str]) -> None:
     atexit._clear()
     gc.enable()
     torch.autograd.set_multithreading_enabled(True)
-    inductor: Any = sys.modules.get("torch._inductor.config")
-    if hasattr(inductor, "deterministic"):  # it has read its variable already
-        inductor.deterministic = True
+    patch("deterministic Inductor", always(True))

@@ -2,8 +2,11 @@
 
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from ...core.patches import patch
 from ...core.redaction import remember, secrets_in
 
 
@@ -19,9 +22,9 @@ def announce_secrets(folder: Path) -> None:
             remember(new)
             tell(folder, Secrets(new))
 
-    def putenv(name: str | bytes, value: str | bytes) -> None:
+    def putenv(real_putenv: Callable[..., None], name: str | bytes, value: str | bytes) -> None:
         real_putenv(name, value)
         announce(secrets_in((), {os.fsdecode(name): os.fsdecode(value)}))
 
     announce(secrets_in(sys.orig_argv, os.environ))
-    real_putenv, vars(os)["putenv"] = os.putenv, putenv  # `os.environ` calls it.
+    patch("new secrets", lambda real: partial(putenv, real))  # `os.environ` calls `putenv`.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
+from ...core.patches import require
 from .imports import after_import
 
 _Parameters = ParamSpec("_Parameters")
@@ -17,6 +18,7 @@ def watch_for_compiler() -> None:
     """Make the two decorators below take effect as soon as the compiler is imported."""
 
     def arrive(dynamo: Any) -> None:
+        require("compiler exclusions")
         _dynamo.append(dynamo)
         while _waiting:
             _waiting.pop()(dynamo)

@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import wraps
-from types import ModuleType
+from functools import partial, wraps
 from typing import Any, Literal
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ...core.patches import always, patch
 from ..digest import prepare_for_capture
 from .compiler import uncompiled
-from .imports import after_import
+from .imports import patch_on_import
 from .link import Link
 from .places import Place, frames, here, user_frames
 from .uses import Use, Uses
@@ -88,19 +88,22 @@ class Graphs:
         self.sample_inputs = WeakIdKeyDictionary()
         """Those of `make_graphed_callables`, which turns them into the graphs' static inputs."""
         self.current: Capture | None = None
-        self.in_callables = self.is_unseen = False
-        self.any_captured = False
+        self.in_callables = self.is_unseen = self.any_captured = False
         self.reset()
         self._forwards_to_come: float = 0
-        # The second is torch's class for any accelerator, which older releases lack.
-        kinds = torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None)
-        for kind in filter(None, kinds):
-            if kind is kinds[0] or not issubclass(kind, kinds[0]):
-                for name in ("capture_begin", "capture_end", "replay"):
-                    setattr(kind, name, _around(getattr(kind, name), getattr(self, f"_{name}")))
+        watchers = {
+            "capture_begin": partial(_around, self._capture_begin),
+            "capture_end": partial(_around, self._capture_end),
+            "replay": partial(_around, self._replay),
+        }
+        patch("CUDA graphs", watchers)
+        # A subclass of CUDAGraph, such as the emulated class, is already watched through its base.
+        if not issubclass(getattr(torch.accelerator, "Graph", object), torch.cuda.CUDAGraph):
+            patch("accelerator graphs", watchers)
         if not link.order.run.graphs:
-            after_import("torch._inductor.cudagraph_trees", _skip_compiled_graphs)
-            after_import("torch._dynamo.variables.optimizer", _assume_static_gradients)
+            patch_on_import("compiled code without graphs", always(_run_without_graph))
+            # Dynamo uses the answer only to decide whether to log a hint.
+            patch_on_import("static gradients", always(lambda _: True))
 
     def reset(self) -> None:
         """Forget the replays, as a forked child has made none."""
@@ -145,7 +148,9 @@ class Graphs:
             self.any_captured |= capture.maker == "compiler"
             return begin()
         self._refuse_unfit(capture)
-        prepare_for_capture(_device(self._link))
+        prepare_for_capture(
+            torch.device("cpu" if self._link.order.emulated else torch.cuda.current_device())
+        )
         self.any_captured = True
         begin()
         self.current = capture
@@ -188,7 +193,7 @@ class Graphs:
             onlooker.closing(graph.gradcheck_capture)
         end()
         if capture and capture.maker == "callables" and capture.use.leaves:
-            capture.use.must_replay = False
+            capture.use.must_replay = False  # It holds a backward pass.
         for onlooker in self.onlookers if capture else ():
             onlooker.captured(graph.gradcheck_capture)
 
@@ -219,11 +224,7 @@ class Graphs:
         return None
 
 
-def _device(link: Link) -> torch.device:
-    return torch.device("cpu" if link.order.emulated else torch.cuda.current_device())
-
-
-def _around(method: Callable[..., None], watch: Callable[..., None]) -> Callable[..., None]:
+def _around(watch: Callable[..., None], method: Callable[..., None]) -> Callable[..., None]:
     @wraps(method)
     def watched(graph: Any, *args: Any, **kwargs: Any) -> None:
         watch(graph, lambda: method(graph, *args, **kwargs))
@@ -231,22 +232,10 @@ def _around(method: Callable[..., None], watch: Callable[..., None]) -> Callable
     return uncompiled(watched)
 
 
-def _skip_compiled_graphs(trees: ModuleType) -> None:
-    """Take the path that Inductor itself takes for a function that it cannot graph.
+def _run_without_graph(manager: Any, inputs: Any, function: Any) -> Any:
+    """Run a compiled function in the way that Inductor runs one that it cannot graph.
 
-    A setting would do, but settings are part of its cache's key. This way the two runs share one
-    compilation, and so their kernels.
+    Inductor has a setting for this, but settings are part of its cache key. With a patch, the two
+    runs share one compilation, and therefore the same kernels.
     """
-
-    def run(manager: Any, inputs: Any, function: Any) -> Any:
-        return manager.ids_to_funcs[function].model(inputs)
-
-    trees.CUDAGraphTreeManager._run = run
-
-
-def _assume_static_gradients(optimizer_tracing: ModuleType) -> None:
-    """To compile an optimizer, Dynamo asks the graph that ran last whether it holds each gradient.
-
-    Without graphs there is none to ask. The answer decides only whether a hint is logged.
-    """
-    vars(optimizer_tracing)["_is_static_for_cudagraphs"] = lambda _: True
+    return manager.ids_to_funcs[function].model(inputs)

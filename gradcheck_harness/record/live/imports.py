@@ -1,10 +1,12 @@
 """Acting on a module as soon as the script has imported it. Imports no torch."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from ...core.patches import PATCHES, Make, patch
 
 
 def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
@@ -13,6 +15,12 @@ def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
         action(sys.modules[name])
     else:
         sys.meta_path.insert(0, _Watcher(name, action))
+
+
+def patch_on_import(name: str, make: Make | Mapping[str, Make]) -> None:
+    """Apply a registered patch as soon as the module of its first target has been imported."""
+    first, *_ = *PATCHES[name].targets, *PATCHES[name].optional
+    after_import(first.partition(":")[0], lambda _: patch(name, make))
 
 
 class _Watcher:

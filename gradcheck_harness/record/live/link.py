@@ -15,6 +15,7 @@ import torch
 
 from ...core.failure import Exceptional, Failure, Unusable
 from ...core.gaps import Gap
+from ...core.patches import refuse_with
 from ...core.results import AT_END
 from ...devices.engine import StrayWrite
 from ..exceptions import as_data
@@ -46,6 +47,7 @@ class Link:
         self._folder, self.order = folder, order
         self._channel: Connection | None = None
         self.reset()
+        refuse_with(self.refuse)
         hangs.answer_when_asked(folder)
         if order.emulated:
             from ...devices.emulation.everywhere import emulate_graphs

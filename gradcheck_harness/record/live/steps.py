@@ -25,11 +25,8 @@ class Steps:
 
     def note_update(self) -> None:
         """Credit the graphs that were replayed since the last update to the open step."""
-        remarks, step, replays = (
-            self._link.remarks,
-            self._link.recorder.step,
-            self._graphs.new_replays,
-        )
+        remarks, step = self._link.remarks, self._link.recorder.step
+        replays = self._graphs.new_replays
         self._note_capture()
         if replays and step not in remarks.replaying_steps[-1:]:
             remarks.replaying_steps.append(step)

@@ -4,9 +4,12 @@ import importlib
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
+from ...core.patches import refuse_with, require
 from ...process.command.environment import on_shared_gpu
 from ...process.command.files import protect_this_process
 from ...process.command.secrets import announce_secrets
@@ -25,6 +28,7 @@ def start() -> None:
         return
     settings = json.loads(os.environ[SETTINGS])
     folder = Path(settings["folder"])
+    refuse_with(partial(_refuse, folder))
     if settings["caches"] is not None:
         protect_this_process(folder, settings["caches"])
     announce_secrets(folder)
@@ -36,9 +40,23 @@ def start() -> None:
     seeds.seed_this_process(settings["seed"])
 
     def install(_: ModuleType) -> None:
+        require("recorder")
+        require("script recorder")
         importlib.import_module(f"{__package__}.recording.agent").install(folder, shares_gpu)
 
     after_import("torch", install)
+
+
+def _refuse(folder: Path, text: str) -> NoReturn:
+    """End the run with a usage failure, at a time when the process has no recorder yet."""
+    try:
+        from ...core.failure import Unusable
+        from ...record.live import channel, messages
+
+        channel.send(channel.connect(folder), messages.Failed(Unusable(message=text), ""))
+    except Exception:  # The run is over, or these imports need a module that is still loading.
+        print(f"gradcheck: {text}", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 def _share_gpus(gpus: int) -> bool:

@@ -2,18 +2,17 @@
 
 import ctypes
 import inspect
-import sys
 from collections.abc import Callable
 from functools import partial, partialmethod
-from types import ModuleType
 from typing import Any
 
 from ....core.errors import Unsupported
 from ....core.gaps import Gap
+from ....core.patches import always, patch, require
 from ....devices.cuda import swap_in
 from ....devices.emulation.loader import te_function
 from ....devices.machine import installed_version
-from ....record.live.imports import after_import
+from ....record.live.imports import after_import, patch_on_import
 from ....record.live.link import Link
 from ....sources.files import GraphSource
 from ....sources.releases import NEWEST_TESTED, predates
@@ -23,7 +22,6 @@ from ..jobs.graphs import impl_of
 from ..jobs.job import Flags
 from .builds import adapt_builds
 
-_NAME = "make_graphed_callables"
 _CU_CTX_SCHED_BLOCKING_SYNC = 4
 _NO_APEX = "APEX is not installed, so the output layer adds up its gradient without fusion."
 
@@ -35,13 +33,12 @@ def adapt(flags: Flags, source: GraphSource | None, link: Link) -> None:
         _sleep_while_waiting()
     adapt_builds(flags)
     after_import("megatron.core.tensor_parallel.layers", partial(_do_without_apex, flags, link))
-    after_import("triton.runtime.autotuner", _tune_alike)
-    after_import("torch._inductor.config", _compile_in_this_process)
+    patch_on_import("no autotuning", _first_config_only)
+    patch_on_import("one compiler thread", always(1))
     if source and source.is_swapped:
         if "--delay-wgrad-compute" in flags and "backward_dw" not in source.names():
             raise Unsupported(f"the graph.py of {source.name} has no delayed weight gradients")
-        swap = partial(_swap, partial(_make_graphs, source, link))
-        after_import("transformer_engine.pytorch.graph", swap)
+        patch_on_import("TE's graphed callables", always(partial(_make_graphs, source, link)))
 
 
 def _sleep_while_waiting() -> None:
@@ -55,7 +52,7 @@ def _do_without_apex(flags: Flags, link: Link, layers: Any) -> None:
     """Only Megatron's own linear layers need it for fused accumulation. TE's keep theirs."""
     if getattr(layers, "_grad_accum_fusion_available", True):
         return
-    layers._grad_accum_fusion_available = True
+    patch("APEX check", always(True))
 
     def build_unfused(layer: Any, build: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         build(layer, *args, **kwargs)
@@ -65,24 +62,12 @@ def _do_without_apex(flags: Flags, link: Link, layers: Any) -> None:
             link.remarks.notes.append(_NO_APEX)
         layer.gradient_accumulation_fusion = False
 
-    for linear in (layers.ColumnParallelLinear, layers.RowParallelLinear):
-        linear.__init__ = partialmethod(build_unfused, linear.__init__)
+    patch("unfused linear layers", partial(partialmethod, build_unfused))
 
 
-def _tune_alike(autotuner: Any) -> None:
-    """On a shared GPU the timings are slow to take, and two runs would choose differently."""
-    prune = autotuner.Autotuner.prune_configs
-    autotuner.Autotuner.prune_configs = lambda *args, **kwargs: prune(*args, **kwargs)[:1]
-
-
-def _compile_in_this_process(inductor: Any) -> None:
-    """Or each rank starts a compiler for each core."""
-    inductor.compile_threads = 1
-
-
-def _swap(function: object, graph: ModuleType) -> None:
-    for home in (graph, sys.modules["transformer_engine.pytorch"]):
-        setattr(home, _NAME, function)
+def _first_config_only(prune: Callable[..., Any]) -> Callable[..., Any]:
+    """Leave Triton's autotuner a single configuration, so that it has nothing to choose."""
+    return lambda *args, **kwargs: prune(*args, **kwargs)[:1]
 
 
 def _make_graphs(source: GraphSource, link: Link, *args: Any, **given: Any) -> Any:
@@ -91,10 +76,15 @@ def _make_graphs(source: GraphSource, link: Link, *args: Any, **given: Any) -> A
     Megatron picks its arguments by the installed TE's version. Any other file gets them all, since
     one that has renamed an argument would break the real job too.
     """
-    make = te_function(source) if link.order.emulated else swap_in(source.code())[_NAME]
+    if link.order.emulated:
+        make = te_function(source)
+    else:
+        require("TE's capture flag")
+        make = swap_in(source.code())["make_graphed_callables"]
     offered = inspect.signature(make).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in offered.values())
-    if takes_any or not (source.is_release and predates(source.name, _installed_release())):
+    installed = installed_version("transformer-engine") or NEWEST_TESTED
+    if takes_any or not (source.is_release and predates(source.name, installed)):
         return make(*args, **given)
     if (
         len(set(given.get("_num_layers_per_chunk", ()))) > 1
@@ -110,7 +100,3 @@ def _make_graphs(source: GraphSource, link: Link, *args: Any, **given: Any) -> A
         text = f"The graph.py of {source.name} has no `{name}`, so it ran without that argument."
         link.remarks.gaps.append(Gap("argument", text))
     return make(*args, **{name: value for name, value in given.items() if name in offered})
-
-
-def _installed_release() -> str:
-    return installed_version("transformer-engine") or NEWEST_TESTED

@@ -8,7 +8,8 @@ from pathlib import Path
 from threading import Thread
 from types import ModuleType
 
-from ....record.live.imports import after_import
+from ....core.patches import always, patch
+from ....record.live.imports import after_import, patch_on_import
 from ..jobs.graphs import recomputed
 from ..jobs.job import Flags
 
@@ -17,12 +18,12 @@ _DISCARD_THEIR_OUTPUT = {"layernorm", "mla_up_proj", "moe_act"}
 
 def adapt_builds(flags: Flags) -> None:
     after_import("megatron.core.datasets.utils", _guard_dataset_helper)
-    after_import("torch.utils.cpp_extension", lambda module: vars(module).update(FileBaton=_Turn))
+    patch_on_import("extension lock", always(_FolderLock))
     if recomputed(flags) & _DISCARD_THEIR_OUTPUT:
         after_import("megatron.core.activation_policy.recompute.checkpointing", _build_early)
 
 
-class _Turn:
+class _FolderLock:
     """A lock that ends with its process.
 
     torch's own is a file. If a killed rank left that, the user's next training would wait for ever.
@@ -41,16 +42,15 @@ class _Turn:
 
 
 def _guard_dataset_helper(utils: ModuleType) -> None:
-    vars(utils)["compile_helpers"] = partial(
-        _make, Path(str(utils.__file__)).with_name("Makefile"), utils.compile_helpers
-    )
+    makefile = Path(str(utils.__file__)).with_name("Makefile")
+    patch("dataset helper", lambda compile_helpers: partial(_make, makefile, compile_helpers))
 
 
 def _make(makefile: Path, compile_helpers: Callable[[], None]) -> None:
     if makefile.exists():  # the wheel has none, and the helper is built
-        (turn := _Turn(makefile)).try_acquire()
+        (lock := _FolderLock(makefile)).try_acquire()
         compile_helpers()
-        turn.release()
+        lock.release()
 
 
 def _build_early(checkpointing: ModuleType) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ....core.failure import TensorKind
 from ....record.live.graphs import Graphs
+from ....record.live.imports import patch_on_import
 from ....record.live.link import Link
 from ....record.live.steps import Steps
 from ....record.recorder import Key, Role
@@ -28,11 +29,13 @@ class TrainingHooks:
         self._steps = Steps(link, self._graphs)
         self._role: Role = "scaled" if scales_loss else "value"
         self._random, self._shifts_within_steps = RandomStates(link), shifts_within_steps
-
-    def watch(self, training: Any) -> None:
-        for name, recorded in ("train_step", self._train), ("evaluate", self._evaluate):
-            real = getattr(training, name)
-            setattr(training, name, wraps(real)(partial(recorded, real)))
+        patch_on_import(
+            "Megatron's steps",
+            {
+                "train_step": lambda real: wraps(real)(partial(self._train, real)),
+                "evaluate": lambda real: wraps(real)(partial(self._evaluate, real)),
+            },
+        )
 
     def _train(self, train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(train_step).bind(*args, **kwargs)

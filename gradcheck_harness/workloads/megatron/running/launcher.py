@@ -36,7 +36,7 @@ def become_launcher(
     flags = job.flags if order.run.graphs else without_graphs(job.flags)
     entry = str(Path(case.entry).absolute()) if case.entry else ""
     import_path = [str(Path(p).absolute()) for p in sys.path]
-    task = rank.Task(
+    task = rank.RankTask(
         order, flags, entry, source, import_path, shifts_within_steps(job.flags), caches
     )
     (folder / rank.TASK).write_bytes(pickle.dumps(task))

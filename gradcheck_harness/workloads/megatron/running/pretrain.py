@@ -68,8 +68,9 @@ def _forward_step(
 
 
 def _embedding_ranks(pipeline: list[int]) -> list[int]:
-    tied = not global_vars.get_args().untie_embeddings_and_output_weights
-    holders = {pipeline[0], *pipeline[-1:] * tied, *mtp.get_mtp_ranks(pipeline, _model_config())}
+    holders = {pipeline[0], *mtp.get_mtp_ranks(pipeline, _model_config())}
+    if not global_vars.get_args().untie_embeddings_and_output_weights:
+        holders.add(pipeline[-1])
     return sorted(holders)
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from ....core.errors import Unsupported
+from ....core.patches import always, patch
 from ....process.command.files import protect_this_process
 from ....process.command.runs import Caches
 from ....process.command.secrets import announce_secrets
 from ....record.exceptions import root_cause
-from ....record.live.imports import after_import
 from ....record.live.link import Link
 from ....record.live.messages import Order
 from ....sources.files import GraphSource
@@ -26,7 +26,7 @@ TASK = "task.pickle"
 _OWN_ENTRY = str(Path(__file__).with_name("pretrain.py"))
 
 
-class Task(NamedTuple):
+class RankTask(NamedTuple):
     order: Order
     flags: Flags
     entry: str
@@ -37,7 +37,7 @@ class Task(NamedTuple):
 
 
 def main(folder: str) -> NoReturn:
-    task: Task = pickle.loads(Path(folder, TASK).read_bytes())
+    task: RankTask = pickle.loads(Path(folder, TASK).read_bytes())
     if task.caches is not None:
         protect_this_process(Path(folder), task.caches)
     announce_secrets(Path(folder))
@@ -55,16 +55,17 @@ def main(folder: str) -> NoReturn:
     os._exit(0)
 
 
-def _train(task: Task, link: Link, folder: Path) -> None:
+def _train(task: RankTask, link: Link, folder: Path) -> None:
     """It returns only if the entry ends before its last step."""
     (scratch := folder / "work").mkdir(exist_ok=True)
     os.chdir(scratch)  # whatever it writes to a relative path goes with the run
-    sys.path[:] = [str(Path(task.entry).parent)] * bool(task.entry) + task.import_path
+    sys.path[:] = (
+        [str(Path(task.entry).parent), *task.import_path] if task.entry else task.import_path
+    )
     sys.argv = [task.entry or _OWN_ENTRY, *task.flags.words()]
-    argparse.ArgumentParser.error = _refuse  # type: ignore[method-assign,assignment]
+    patch("short argument errors", always(_raise_argument_error))
     adaptations.adapt(task.flags, task.source, link)
-    steps = TrainingHooks(link, "--fp16" in task.flags, task.shifts_within_steps)
-    after_import("megatron.training.training", steps.watch)
+    TrainingHooks(link, "--fp16" in task.flags, task.shifts_within_steps)
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
     except SystemExit as end:
@@ -72,6 +73,6 @@ def _train(task: Task, link: Link, folder: Path) -> None:
             raise
 
 
-def _refuse(_: argparse.ArgumentParser, message: str) -> NoReturn:
+def _raise_argument_error(_: argparse.ArgumentParser, message: str) -> NoReturn:
     """In place of a usage text of 400 lines."""
     raise argparse.ArgumentError(None, message)

@@ -49,23 +49,24 @@ def weights(named: Named) -> Named:
 
     The model's copies may be gathered only during the next forward, whose numbers then show them.
     """
-    main = {name: getattr(parameter, "main_param", parameter) for name, parameter in named.items()}
-    owned = {name: local(tensor) for name, tensor in main.items() if tensor is not None}
-    return owned or {name: local(parameter) for name, parameter in named.items()}
+    return {name: local(tensor) for name, tensor in (_main_copies(named) or named).items()}
 
 
 def optimizer_state(optimizer: Any, named: Named) -> Named:
     """Return the state of the torch optimizers inside Megatron's, by the parameters they train."""
     wrappers = getattr(optimizer, "chained_optimizers", [optimizer])
-    copies = {
-        name: getattr(parameter, "main_param", parameter) for name, parameter in named.items()
-    }
-    owned = {name: copy for name, copy in copies.items() if copy is not None}
+    owned = _main_copies(named)
     found: Named = {}
     for number, wrapper in enumerate(wrappers, 1):
         for name, tensor in state_of([getattr(wrapper, "optimizer", None)], owned).items():
             found[f"{name} of optimizer {number}" if name in found else name] = local(tensor)
     return found
+
+
+def _main_copies(named: Named) -> Named:
+    """Return the tensor that the optimizer updates for each parameter, if this rank has a part."""
+    copies = {name: getattr(weight, "main_param", weight) for name, weight in named.items()}
+    return {name: copy for name, copy in copies.items() if copy is not None}
 
 
 def _named(

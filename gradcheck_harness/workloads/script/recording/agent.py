@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from ....core.gaps import Gap
+from ....core.patches import patch
 from ....record.live import messages
 from ....record.live.compiler import skipped, watch_for_compiler
 from ....record.live.graphs import Graphs
@@ -32,7 +33,7 @@ from .reads import Reads
 from .samples import Sampler
 from .schedules import Schedules
 from .shares import Shares
-from .state import State
+from .state import TrainingState
 
 _SHARED_GPU = "Ranks shared a GPU, and LOCAL_RANK was changed to suit."
 _inherited: list[object] = []
@@ -64,7 +65,7 @@ class _Agent:
         self._link = link
         self._graphs = graphs = Graphs(link)
         models = Models()
-        sampler, state = Sampler(link, graphs, models), State(link, graphs, models)
+        sampler, state = Sampler(link, graphs, models), TrainingState(link, graphs, models)
         self._reads = Reads(link, graphs)
         self._steps = steps = StepBoundaries(link, graphs, sampler, state, self._reads)
         self._optimizers = optimizers = Optimizers(link, graphs, models, sampler, steps)
@@ -147,17 +148,14 @@ def _start_afresh(parts: Sequence[Any]) -> None:
 
 
 def _at_every_exit(finish: Callable[[], None]) -> None:
-    exit_at_once = os._exit
-
-    def finish_and_exit(status: int) -> NoReturn:
-        """As a process of `multiprocessing` ends."""
+    def finish_and_exit(exit_at_once: Callable[[int], NoReturn], status: int) -> None:
         try:
             finish()
         finally:
             exit_at_once(status)
 
     atexit.register(finish)
-    os._exit = finish_and_exit
+    patch("immediate exit", lambda real: lambda status: finish_and_exit(real, status))
 
 
 def _note_who_asks_for_a_gpu(link: Link) -> None:
@@ -171,4 +169,4 @@ def _note_who_asks_for_a_gpu(link: Link) -> None:
                 link.remarks.asks_for_gpu.append(str(place))
         return is_available()
 
-    torch.cuda.is_available = wraps(is_available)(skipped(ask))
+    patch("GPU queries", lambda real: wraps(real)(skipped(ask)))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....core.patches import patch
 from ....record.live.compiler import skipped, uncompiled
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
@@ -49,7 +50,6 @@ class Backward:
 
 def watch_backwards(link: Link, graphs: Graphs, on_start: Callable[[Backward], None]) -> None:
     """Call `on_start` before each backward pass that no other one and no compiler has started."""
-    run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     @uncompiled
     def start(outputs: Any, args: Any) -> Backward | None:
@@ -67,11 +67,14 @@ def watch_backwards(link: Link, graphs: Graphs, on_start: Callable[[Backward], N
         when_done, backward.when_done = backward.when_done, lambda: None  # It refers to the pass.
         when_done()
 
-    def watched(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        backward = start(outputs, args)
-        result = run_backward(outputs, *args, **kwargs)
-        if backward:
-            end(backward, result)
-        return result
+    def watching(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            backward = start(outputs, args)
+            result = run_backward(outputs, *args, **kwargs)
+            if backward:
+                end(backward, result)
+            return result
 
-    vars(torch.autograd)["_engine_run_backward"] = wraps(run_backward)(skipped(watched))
+        return wraps(run_backward)(skipped(watched))
+
+    patch("backward passes", watching)

@@ -18,7 +18,7 @@ from ....record.snapshot import Snapshot
 from . import repeatable
 from .reads import Reads
 from .samples import Sample, Sampler
-from .state import State
+from .state import TrainingState
 
 _SET_BY_UPDATES = ("parameter", "copy")
 """Weights still stand as the last step left them. The forward that has run since sets the rest."""
@@ -29,7 +29,7 @@ class StepBoundaries:
     """It decides which updates belong to one step, and adds the state to each."""
 
     def __init__(
-        self, link: Link, graphs: Graphs, sampler: Sampler, state: State, reads: Reads
+        self, link: Link, graphs: Graphs, sampler: Sampler, state: TrainingState, reads: Reads
     ) -> None:
         self._link, self._graphs, self._sampler = link, graphs, sampler
         self._state, self._reads, self._steps = state, reads, Steps(link, graphs)

@@ -107,7 +107,8 @@ class UpdatesByHand:
         }
         if reached:
             return self._namer.named(list(reached.values()), lambda: set(reached), self)
-        if self._link.inventory.updated_by_hand and not any(map(_is_parameter, leaves.values())):
+        has_parameter = any(isinstance(leaf, Parameter) for leaf in leaves.values())
+        if self._link.inventory.updated_by_hand and not has_parameter:
             return {}  # It is a gradient with respect to an input.
         names = {id(weight): name for name, weight in self._weights.items()}
         names = names if leaves.keys() <= names.keys() else expressions_by_id() | names
@@ -153,10 +154,6 @@ class UpdatesByHand:
         start = [snapshot.renamed(as_start) for snapshot in last.weights if self._steps.wants_start]
         updated = [snapshot.renamed(by_whether_reached) for snapshot in weights]
         self._steps.record(last.named, [*start, *last.gradients, *updated])
-
-
-def _is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, Parameter)
 
 
 def _checksums(snapshots: list[Snapshot]) -> dict[str, int]:

@@ -6,25 +6,21 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial, wraps
 from math import inf
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from ....core.patches import patch
 from ....record.live.graphs import Graphs, Samples
-from ....record.live.imports import after_import
+from ....record.live.imports import patch_on_import
 
-_NAME = "make_graphed_callables"
-_TE_GRAPH = "transformer_engine.pytorch.graph"
 Arguments = dict[str, Any]
 Scope = Callable[[], AbstractContextManager[Any] | None]
 
 
 def watch_callables(graphs: Graphs, replace: bool) -> None:
-    def patch(stand_in: Callable[[Arguments], Any], *homes: Any) -> None:
-        real = getattr(homes[0], _NAME)
-
+    def watching(stand_in: Callable[[Arguments], Any], real: Callable[..., Any]) -> Any:
         @wraps(real)
         def make(*args: Any, **kwargs: Any) -> Any:
             given = inspect.signature(real).bind(*args, **kwargs).arguments
@@ -42,15 +38,10 @@ def watch_callables(graphs: Graphs, replace: bool) -> None:
                 for onlooker in graphs.onlookers:
                     onlooker.made_callables()
 
-        for home in homes:
-            if hasattr(home, _NAME):
-                setattr(home, _NAME, make)
+        return make
 
-    def patch_te(graph: ModuleType) -> None:
-        patch(_as_te_would, graph, sys.modules["transformer_engine.pytorch"])
-
-    patch(_as_torch_would, torch.cuda, torch.cuda.graphs)
-    after_import(_TE_GRAPH, patch_te)
+    patch("torch's graphed callables", partial(watching, _as_torch_would))
+    patch_on_import("TE's graphed callables", partial(watching, _as_te_would))
 
 
 def _listed(given: Arguments) -> tuple[Any, ...]:
@@ -120,7 +111,7 @@ def _autocast_of_capture() -> list[Scope]:
 
 
 def _fp8_of_capture(given: Arguments, index: int) -> list[Scope]:
-    te = sys.modules[_TE_GRAPH]
+    te = sys.modules["transformer_engine.pytorch.graph"]
     enabled = given.get("enabled") or given.get("fp8_enabled")
     if not (enabled[index] if isinstance(enabled, tuple) else enabled):
         return []

@@ -165,7 +165,9 @@ class Mistakes(Onlooker):
 
     def _look(self, frame: FrameType | None = None) -> dict[Label, Held]:
         """Return what the variables hold, and put any change down to the line that ran last."""
-        now = tensors_in_scope(frame or self._main_frame())
+        # On a GPU, a backward pass replays graphs from a thread without the script's frames.
+        frame = frame or sys._current_frames().get(threading.main_thread().ident or 0)
+        now = tensors_in_scope(frame)
         graphs = self._graphs.values()
         values: dict[Label, object] = {label: held.address for label, held in now.items()}
         values |= _hyperparameters([o for fixed in graphs for o in fixed.optimizers])
@@ -179,15 +181,9 @@ class Mistakes(Onlooker):
         read -= set[int]().union(*(fixed.accesses.made for fixed in graphs))
         for label, held in now.items():
             if held.address in read and label not in self._used and held.tensor:
-                self._used[label], self._versions[label] = (
-                    held,
-                    getattr(held.tensor(), "_version", -1),
-                )
+                self._used[label] = held
+                self._versions[label] = getattr(held.tensor(), "_version", -1)
         return now
-
-    def _main_frame(self) -> FrameType | None:
-        """A backward on a GPU replays from a thread that has none of the script's frames."""
-        return sys._current_frames().get(threading.main_thread().ident or 0)
 
     def _trace_if_due(self) -> None:
         soon = range(self._steps.upcoming, self._steps.upcoming + _TRACED_STEPS + 1)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ....core.patches import patch
 from ....record.live.compiler import skipped
 
 _WRAPPER_PARTS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -23,8 +24,7 @@ class Models:
         self._alive: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._numbers = count()
         self._held: list[Module] = []
-        for name in ("__init__", "__setstate__"):
-            setattr(Module, name, self._noting(getattr(Module, name)))
+        patch("module construction", self._noting)
 
     def _noting(self, method: Callable[..., None]) -> Callable[..., None]:
         def note(module: Module, *args: Any, **kwargs: Any) -> None:
@@ -70,9 +70,8 @@ def named_parts(model: Module) -> Iterator[tuple[str, Module]]:
     """Yield a model's modules with their prefixes, without the wrappers of DDP and the compiler."""
     wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
     while isinstance(model, wrappers) or "_orig_mod" in model._modules:
-        if (
-            inner := model._modules["module" if isinstance(model, wrappers) else "_orig_mod"]
-        ) is None:
+        inner = model._modules["module" if isinstance(model, wrappers) else "_orig_mod"]
+        if inner is None:
             break
         model = inner
     for path, module in Module.named_modules(model):

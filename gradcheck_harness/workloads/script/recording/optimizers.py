@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
+from ....core.patches import patch
 from ....record.live.compiler import skipped, uncompiled
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
@@ -36,28 +36,27 @@ class Optimizers:
         self._alive: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.any_built = False
         self.reset()
-        with_hooks, add_group = Optimizer.profile_hook_step, Optimizer.add_param_group
-        scaler_step = torch.amp.GradScaler.step
+        patch(
+            "optimizer steps",
+            {"profile_hook_step": self._recording_steps, "add_param_group": self._noting_groups},
+        )
+        patch("scaled steps", partial(_method, self._scaled_call))
 
-        def recorded(step: Callable[..., Any]) -> Callable[..., Any]:
-            return wraps(step)(_method(self._call, with_hooks(step)))
+    def _recording_steps(self, with_hooks: Callable[..., Any]) -> object:
+        """Extend the decorator that torch applies to the `step` of each optimizer class."""
+        return staticmethod(lambda step: wraps(step)(_method(self._call, with_hooks(step))))
 
+    def _noting_groups(self, add_group: Callable[..., None]) -> Callable[..., None]:
         def add_param_group(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
             if not optimizer.param_groups:
                 self.any_built = True
                 self._alive.add(optimizer)
                 self._built_since_last_call.add(optimizer)
             add_group(optimizer, param_group)
-            for onlooker in graphs.onlookers:
+            for onlooker in self._graphs.onlookers:
                 onlooker.new_parameters(optimizer.param_groups[-1]["params"])
 
-        replacements = {
-            (Optimizer, "profile_hook_step"): staticmethod(recorded),
-            (Optimizer, "add_param_group"): add_param_group,
-            (torch.amp.GradScaler, "step"): _method(self._scaled_call, scaler_step),
-        }
-        for (owner, name), replacement in replacements.items():
-            setattr(owner, name, replacement)
+        return add_param_group
 
     def reset(self) -> None:
         self.namer = Namer(self._link, self._models, lambda inventory: inventory.optimized)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ....core.gaps import Gap
+from ....core.patches import patch
 from ....core.results import AT_END, LOGGED
 from ....judge.compare import wide
 from ....record.digest import PendingDigests
@@ -26,10 +27,6 @@ from ....record.recorder import Key
 from ....record.snapshot import Snapshot
 from .models import is_tracing
 
-_METHODS = (
-    *("item", "tolist", "numpy", "cpu"),
-    *("__bool__", "__float__", "__int__", "__array__", "__format__", "__repr__"),
-)
 _MOST_ELEMENTS = 64
 _LARGE = " (large tensors)"
 """It follows the line in the name under which the checksums of larger tensors are kept."""
@@ -44,8 +41,7 @@ class Reads:
         self.is_before_update: Callable[[], bool] = lambda: True
         """Tells whether a value that is read now belongs to a step that has yet to update."""
         self.reset()
-        for name in _METHODS:
-            setattr(Tensor, name, self._watching(getattr(Tensor, name)))
+        patch("tensor reads", self._watching)
 
     def reset(self) -> None:
         self._values: dict[str, array[float]] = {}

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....core.patches import always, patch
 from ....record.live.graphs import Capture, Graphs, Onlooker, Samples
 from ....record.live.link import Link
 from ....record.live.places import Place, is_users, user_frames
@@ -35,8 +36,7 @@ def make_repeatable(seed: int, strict_kernels: bool) -> None:
     # would import the compiler, which has a variable of its own for this.
     torch._C._set_deterministic_algorithms(True, warn_only=not strict_kernels)
     torch._C._set_deterministic_fill_uninitialized_memory(False)  # warm-up often reads `empty`
-    # Many scripts turn this on, and cuDNN then picks its kernels by timing them.
-    type(torch.backends.cudnn).benchmark = property(lambda _: False, lambda *_: None)  # type: ignore[attr-defined]
+    patch("no cuDNN benchmark", always(property(lambda _: False, lambda *_: None)))
 
 
 def shift_memory_statistics() -> None:
@@ -45,10 +45,7 @@ def shift_memory_statistics() -> None:
     Graphs do change that use. A logged value that depends on it is then seen not to repeat, and
     is not taken for a fault.
     """
-    for name in ("allocated", "reserved"):
-        for function in (f"memory_{name}", f"max_memory_{name}"):
-            shifted = partial(_shifted, getattr(torch.cuda, function))
-            vars(torch.cuda)[function] = vars(torch.cuda.memory)[function] = shifted
+    patch("memory statistics", lambda statistic: partial(_shifted, statistic))
 
 
 def _shifted(statistic: Callable[..., int], *args: Any, **kwargs: Any) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ....core.gaps import Gap
+from ....core.patches import require
 from ....devices.engine import POISON
 from ....record.live.graphs import Capture, Graphs, Onlooker
 from ....record.live.link import Link
@@ -25,6 +26,8 @@ class Sampler(Onlooker):
     def __init__(self, link: Link, graphs: Graphs, models: Models) -> None:
         self._link, self._graphs, self._models = link, graphs, models
         self._before_capture: set[int] = set()
+        if not link.order.emulated:
+            require("storage owners")
 
     def capturing(self, capture: Capture) -> None:
         if capture.maker == "hand":

@@ -7,9 +7,10 @@ from functools import wraps
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer, lr_scheduler
+from torch.optim import Optimizer
 
 from ....core.gaps import Gap
+from ....core.patches import patch
 from ....record.live.graphs import Capture, Onlooker
 from ....record.live.link import Link
 from ....record.live.places import here
@@ -34,8 +35,7 @@ class Schedules(Onlooker):
         self._by_optimizer: weakref.WeakKeyDictionary[Optimizer, _Rate] = (
             weakref.WeakKeyDictionary()
         )
-        for kind in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
-            setattr(kind, "__init__", self._noting(kind.__init__))  # noqa: B010 - for mypy
+        patch("schedulers", self._noting)
 
     def _noting(self, build: Callable[..., None]) -> Callable[..., None]:
         @wraps(build)

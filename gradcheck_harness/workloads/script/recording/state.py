@@ -13,7 +13,7 @@ from .models import Models
 from .registered import RegisteredTensors
 
 
-class State:
+class TrainingState:
     """The buffers and the other parameters of all live models, and the loose tensors."""
 
     def __init__(self, link: Link, graphs: Graphs, models: Models) -> None:
