@@ -14,6 +14,8 @@ from .engine import Engine
 
 
 class CpuEngine(Engine):
+    """Runs cases without a GPU, by emulating capture and replay."""
+
     def __init__(self) -> None:
         self.device = torch.device("cpu")
 

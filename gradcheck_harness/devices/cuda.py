@@ -1,4 +1,7 @@
-"""The CUDA engine: real graphs. TE is imported on use, so reproducers can quote this anywhere."""
+"""The CUDA engine, which runs real graphs.
+
+TE is imported inside functions, so that reproducers can copy them from here.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -17,9 +20,11 @@ _CAPTURE_FLAG = ("set_capture_start", "set_capture_end", "is_graph_capturing")
 
 
 class CudaEngine(Engine):
+    """Runs cases on a GPU, with the installed torch and TE."""
+
     def __init__(self) -> None:
         self.device = torch.device("cuda")
-        # Backward then runs on the calling thread: the same kernels, without a hand-over each time.
+        # Backward then runs on the calling thread, with the same kernels but no thread switches.
         torch.autograd.set_multithreading_enabled(False)
         self._replays = 0
         patch("replay count", self._counting)

@@ -20,15 +20,16 @@ _CPU_INSTEAD = "To check only the logic, on emulated graphs, pass --device cpu."
 def load_engine(
     device: str, preload: Sequence[str] = (TE,)
 ) -> tuple[Callable[[], "Engine"], list[machine.Gpu]]:
-    """Return the engine's class and its GPUs, none for the CPU engine. Never falls back.
+    """Return the engine's class and its GPUs, which are none for the CPU engine.
 
-    `preload` names further modules to import. TE is imported only for a GPU.
+    A GPU that is present but unusable is an error, and no reason to use the CPU. `preload` names
+    further modules to import. TE is imported only for a GPU.
     """
     for variable, value in machine.DETERMINISM.items():
         os.environ.setdefault(variable, value)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
-        os.environ[variable] = "1"  # workers are the parallelism, and sums then keep one order
+        os.environ[variable] = "1"  # Workers run in parallel, and sums must keep one order.
     gpus = [] if device == "cpu" else machine.visible_gpus()
     try:
         import torch
@@ -45,8 +46,11 @@ def load_engine(
 
 
 def _counting_without_the_driver() -> AbstractContextManager[object]:
-    """Where NVML cannot count devices, as under MIG, torch would ask the driver, and every fork
-    after that would fail. So a child asks, and torch is given its answer."""
+    """Return a scope in which torch can count GPUs without initializing the CUDA driver.
+
+    Where NVML cannot count devices, as under MIG, torch would ask the driver, and every later fork
+    would fail. So a child process asks, and torch is given the child's answer.
+    """
     import torch
 
     require("device count")

@@ -109,5 +109,5 @@ def test_a_name_is_checked_when_its_module_is_imported(tmp_path):
             """,
         )
     )
-    assert case.failure == "usage"
+    assert case.failure_kind == "usage"
     assert case.reason.startswith("Triton 9.9 is not supported: it has no `triton.runtime.")

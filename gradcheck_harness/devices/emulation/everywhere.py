@@ -32,7 +32,7 @@ class _AcceleratorGraph(Graph):
 
 
 def emulate_graphs(on_freed_memory: Callable[[Allocation], None]) -> None:
-    """It lasts as long as the process. `torch.cuda.is_available()` stays false."""
+    """Emulate graphs for the rest of the process. `torch.cuda.is_available()` stays false."""
     replacements = CUDA_GRAPHS | {"make_graphed_callables": torch_function()}
     patch("emulated graphs", {name: always(value) for name, value in replacements.items()})
     patch("capturable optimizers", always(lambda supports_xla=True: ["cpu"]))
@@ -45,10 +45,10 @@ def emulate_graphs(on_freed_memory: Callable[[Allocation], None]) -> None:
 
 
 def bear_witness(witness: Witness, on_freed_memory: Callable[[Allocation], None]) -> None:
-    """Tell the witness what graphs use. A graph that uses freed memory is reported, and goes on."""
+    """Tell the witness which memory graphs use, and call `on_freed_memory` if any was freed."""
 
     def use_old_bytes(graph: Graph, allocation: Allocation, shape: torch.Size) -> None:
-        """As a GPU mostly does. The wrong numbers then tell more than a refusal would."""
+        """Use the old bytes, as a GPU usually does. Wrong numbers tell more than an error."""
         if allocation.moved:
             raise FreedMemory(shape)
         on_freed_memory(allocation)

@@ -1,4 +1,4 @@
-"""A script's Python process and the protection of files. Imports no torch."""
+"""Keeping a checked Python process from changing the user's files. Imports no torch."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from ..protection import SUPERVISED_PATH, has_overlay, is_within
 
 
 def protect_this_process(folder: Path, caches: Mapping[str, str]) -> None:
-    """Make Python's file functions follow the run's redirects, unless an overlay hides them all."""
+    """Redirect the writes of Python's file functions, unless an overlay already catches them."""
     if not folder.is_dir():
         print(
             f"gradcheck: this process cannot see {folder}, as on another machine or in another "
@@ -35,6 +35,7 @@ def protect_this_process(folder: Path, caches: Mapping[str, str]) -> None:
 
 
 def _is_supervised() -> bool:
+    """Return whether a supervisor handles this process's system calls, by probing a path."""
     while True:
         try:
             Path(SUPERVISED_PATH).rmdir()
@@ -46,7 +47,7 @@ def _is_supervised() -> bool:
 
 
 def _share_kernels(caches: Mapping[str, str]) -> None:
-    """Use the shared caches in place of the script's own, whose kernels would go with each run."""
+    """Use the shared kernel caches instead of the script's own, which each run would discard."""
     for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         with suppress(KeyError):
             chosen = os.path.realpath(os.environ[variable])

@@ -1,4 +1,4 @@
-"""Making a fork of the worker look like a new Python."""
+"""Making a fork of the worker look like a newly started Python process."""
 
 import atexit
 import gc
@@ -10,7 +10,7 @@ from ...core.patches import always, patch
 
 
 def as_new_python(environment: dict[str, str]) -> None:
-    """Undo what the worker has set, which spares a fork the seconds that its imports take."""
+    """Undo the worker's settings. Unlike a new process, a fork need not import torch again."""
     os.environ.clear()
     os.environ.update(environment)
     atexit._clear()

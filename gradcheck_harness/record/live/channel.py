@@ -1,4 +1,4 @@
-"""The socket between the worker and the script's processes. Imports no torch."""
+"""The socket between the worker and the checked program's processes. Imports no torch."""
 
 import os
 import pickle
@@ -10,20 +10,22 @@ from typing import Any, NamedTuple
 
 
 class Secrets(NamedTuple):
-    """A process has secrets, which the worker must know before the process can print them."""
+    """A process's secrets, which the worker must know before the process can print them."""
 
     values: set[str]
 
 
 class NoProgram(NamedTuple):
-    """A Python is to read its program from standard input, and that is empty."""
+    """A report that Python was told to read its program from standard input, which is empty."""
 
 
 def send(channel: Connection, message: object) -> None:
-    channel.send_bytes(pickle.dumps(message))  # `send` would put tensors in shared memory
+    """Pickle a message and send it."""
+    channel.send_bytes(pickle.dumps(message))  # `send` would move tensors to shared memory.
 
 
 def receive(channel: Connection) -> Any:
+    """Wait for the next message, and return it."""
     return pickle.loads(channel.recv_bytes())
 
 

@@ -15,7 +15,7 @@ _waiting: list[Callable[[Any], object]] = []
 
 
 def watch_for_compiler() -> None:
-    """Make the two decorators below take effect as soon as the compiler is imported."""
+    """Make `skipped` and `uncompiled` take effect as soon as the compiler is imported."""
 
     def arrive(dynamo: Any) -> None:
         require("compiler exclusions")
@@ -27,13 +27,13 @@ def watch_for_compiler() -> None:
 
 
 def skipped(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Never compile this function by itself. The script's code that it calls is still compiled."""
+    """Keep the compiler from compiling this function. Code that it calls is still compiled."""
     _with_compiler(lambda dynamo: dynamo.eval_frame.skip_code(function.__code__))
     return function
 
 
 def uncompiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Compile neither this function nor anything that it calls."""
+    """Keep the compiler from compiling this function and everything that it calls."""
     current = [function]
     _with_compiler(lambda dynamo: current.append(dynamo.disable(function)))
 

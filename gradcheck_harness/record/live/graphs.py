@@ -1,4 +1,4 @@
-"""Every capture and replay of the process: whose it is, and what must be recorded with it."""
+"""Watching every capture and replay in the process, and recording what belongs to each."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -33,60 +33,71 @@ _MAKERS: dict[str, Maker] = {
 
 @dataclass(eq=False)
 class Capture:
-    """One graph of the script's."""
+    """One graph that the program has captured."""
 
     maker: Maker
     place: Place
     use: Use
     preparations: list[Callable[[], None]] = field(default_factory=list)
-    """What the recorder does just before each replay."""
+    """Functions that the recorder calls just before each replay."""
     actions: list[Callable[[], None]] = field(default_factory=list)
-    """What Python would have recorded, had it run at a replay."""
+    """Functions that record, after each replay, what Python would have recorded without a graph."""
 
     @property
     def label(self) -> str:
+        """The name under which reports count this graph's replays."""
         return "torch.compile" if self.maker == "compiler" else f"graphs of {self.place}"
 
 
 class Onlooker:
-    """Told of graphs, but for the compiler's, and of optimizer calls. This one does nothing."""
+    """A listener for graphs and optimizer calls. Subclasses override the events that they need.
 
-    def making_callables(self, samples: Samples) -> None: ...
+    It is not told of the graphs of `torch.compile` or of autotuners.
+    """
 
-    def made_callables(self) -> None: ...
+    def making_callables(self, samples: Samples) -> None:
+        """Called before `make_graphed_callables` runs."""
+
+    def made_callables(self) -> None:
+        """Called after `make_graphed_callables` has returned or raised."""
 
     def capturing(self, capture: Capture) -> None:
-        """Inside the capture, as is the next."""
+        """Called just after a capture begins. GPU work started here becomes part of the graph."""
 
-    def closing(self, capture: Capture) -> None: ...
+    def closing(self, capture: Capture) -> None:
+        """Called just before a capture ends. GPU work started here becomes part of the graph."""
 
-    def captured(self, capture: Capture) -> None: ...
+    def captured(self, capture: Capture) -> None:
+        """Called just after a capture has ended."""
 
-    def replaying(self, capture: Capture) -> None: ...
+    def replaying(self, capture: Capture) -> None:
+        """Called just before each replay."""
 
-    def replayed(self, capture: Capture) -> None: ...
+    def replayed(self, capture: Capture) -> None:
+        """Called just after each replay."""
 
     def optimizing(self, optimizer: torch.optim.Optimizer, capture: Capture | None) -> None:
-        """In Python, and so in a captured step only once."""
+        """Called when Python calls an optimizer's `step`. In a capture, that is only once."""
 
     def optimized(self, named: dict[str, torch.Tensor]) -> None:
-        """After each real update, by a graph too."""
+        """Called after each update of these weights, whether Python or a graph has made it."""
 
-    def new_parameters(self, parameters: list[torch.Tensor]) -> None: ...
+    def new_parameters(self, parameters: list[torch.Tensor]) -> None:
+        """Called when these parameters are added to an optimizer."""
 
     def finishing(self) -> None:
-        """Called before the process sends its remarks."""
+        """Called before the process sends its final remarks to the worker."""
 
 
 class Graphs:
-    """It patches torch's classes of graphs, and tells its onlookers what they do."""
+    """Patches torch's graph classes, and tells the onlookers of each capture and replay."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
         self.onlookers: list[Onlooker] = []
         self.uses = Uses()
         self.sample_inputs = WeakIdKeyDictionary()
-        """Those of `make_graphed_callables`, which turns them into the graphs' static inputs."""
+        """The sample arguments of `make_graphed_callables`, which become the graphs' inputs."""
         self.current: Capture | None = None
         self.in_callables = self.is_unseen = self.any_captured = False
         self.reset()
@@ -106,14 +117,15 @@ class Graphs:
             patch_on_import("static gradients", always(lambda _: True))
 
     def reset(self) -> None:
-        """Forget the replays, as a forked child has made none."""
+        """Forget all replays. A forked child calls this, since it has made none."""
         self.any_replayed = False
         self.new_replays: Counter[str] = Counter()
-        """Since the last optimizer call. Those after the last of all prove nothing."""
+        """The replays since the last update, by label. Those after the final update prove nothing.
+        """
 
     @contextmanager
     def making_callables(self, forwards: float) -> Iterator[None]:
-        """Surround `make_graphed_callables`, whose first `forwards` captures are forward graphs."""
+        """Mark a call of `make_graphed_callables`. Its first `forwards` graphs are forward ones."""
         self.in_callables, self._forwards_to_come = True, forwards
         try:
             yield
@@ -122,7 +134,7 @@ class Graphs:
 
     @contextmanager
     def unseen(self) -> Iterator[None]:
-        """Surround the recorder's own work in a capture, whose reads are not the script's."""
+        """Mark the recorder's own work in a capture, whose reads are not the script's."""
         self.is_unseen = True
         try:
             yield
@@ -130,6 +142,7 @@ class Graphs:
             self.is_unseen = False
 
     def now_or_at_replay(self, action: Callable[[], None]) -> None:
+        """Run the action now or, during a capture, after each replay of that graph."""
         if self.current:
             self.current.actions.append(action)
         else:
@@ -170,6 +183,7 @@ class Graphs:
         return use
 
     def _refuse_unfit(self, capture: Capture) -> None:
+        """End the run with a usage failure if this capture makes the check impossible."""
         order = self._link.order
         if not order.run.graphs and order.two_commands:
             self._link.refuse(

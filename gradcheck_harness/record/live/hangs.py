@@ -1,4 +1,4 @@
-"""Which process a hung run waits for, and where that one stands."""
+"""Finding the process that a hung run is waiting for, and the line at which it is stuck."""
 
 import faulthandler
 import os
@@ -15,24 +15,25 @@ import psutil
 from ..exceptions import is_framework
 from .places import Place, is_users
 
-_STACK_SIGNAL = signal.SIGRTMIN + 7  # the two that are meant for users, scripts use
+_STACK_SIGNAL = signal.SIGRTMIN + 7  # Scripts may use SIGUSR1 and SIGUSR2 themselves.
 _SECONDS_TO_ANSWER = 0.2
 # NCCL's calls return at once, so a rank waits for another wherever it next waits for its GPU.
 _WAITS = re.compile(r"/torch/(distributed|cuda|autograd)/|\.(item|cpu|tolist|wait|synchronize)\(")
 
 
 class Suspect(NamedTuple):
-    """The least is the likeliest."""
+    """A process that may have caused a hang. The one that sorts first is the likeliest cause."""
 
     runs: bool
     waits: bool
     depth: int
-    """Of its own code, below torch's."""
+    """The number of library frames that are inside the user's innermost frame."""
     rank: int
     place: Place
 
 
 def answer_when_asked(folder: Path) -> None:
+    """Make this process write its stack to a file in the folder when `culprit` signals it."""
     stacks = os.open(_stack_file(folder, os.getpid()), os.O_WRONLY | os.O_CREAT)
     faulthandler.register(_STACK_SIGNAL, stacks, all_threads=False)
     if not faulthandler.is_enabled():
@@ -40,12 +41,13 @@ def answer_when_asked(folder: Path) -> None:
 
 
 def culprit(folder: Path, processes: Sequence[psutil.Process], ranks: Mapping[int, int]) -> Suspect:
-    """`ranks` gives the rank for a process id."""
+    """Return the process that most likely caused a hang. `ranks` maps process ids to ranks."""
     files = {p: file for p in processes if (file := _stack_file(folder, p.pid)).exists()}
     stopped = set()
     for process in files:
         with suppress(psutil.Error):
-            stopped |= {process} if process.status() == psutil.STATUS_STOPPED else set()
+            if process.status() == psutil.STATUS_STOPPED:
+                stopped.add(process)
             process.send_signal(_STACK_SIGNAL)
     time.sleep(_SECONDS_TO_ANSWER)
     suspects = [Suspect(False, False, 0, ranks[p.pid], Place()) for p in stopped if p.pid in ranks]
@@ -53,7 +55,7 @@ def culprit(folder: Path, processes: Sequence[psutil.Process], ranks: Mapping[in
         found = re.findall(r'File "(.+\.py)", line (\d+)', file.read_text())
         stack = [Place(name, int(line)) for name, line in found]
         own = [place for place in stack if is_users(place.file)]
-        if not own and process.pid in ranks:  # its program is an installed package
+        if not own and process.pid in ranks:  # The program is an installed package.
             own = [place for place in stack if not is_framework(place.file)]
         if own:
             waits = bool(_WAITS.search(f"{stack[0].file} {stack[0].source}"))

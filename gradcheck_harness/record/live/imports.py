@@ -1,4 +1,4 @@
-"""Acting on a module as soon as the script has imported it. Imports no torch."""
+"""Acting on a module as soon as the checked program has imported it. Imports no torch."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from ...core.patches import PATCHES, Make, patch
 
 
 def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
-    """Call it with the module as soon as that has run, before its importer goes on."""
+    """Call `action` with the module as soon as it is loaded, before its importer continues."""
     if name in sys.modules:
         action(sys.modules[name])
     else:
@@ -24,6 +24,8 @@ def patch_on_import(name: str, make: Make | Mapping[str, Make]) -> None:
 
 
 class _Watcher:
+    """An import finder that leaves the loading of one module to the others, and acts afterwards."""
+
     def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
         self._name, self._action = name, action
 

@@ -1,4 +1,4 @@
-"""What the first run of a script found to record, so that later runs give it the same names."""
+"""The tensors that a script's first run found, so that later runs give them the same names."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,13 +17,14 @@ class Registered(NamedTuple):
     kind: TensorKind
     role: Role
     signature: tuple[object, ...]
-    """What identifies it if its name does not: its module's class, its attribute, its shape, and
-    the step in which it was first seen."""
+    """Identifies the tensor if its name differs between runs: its module's class, its attribute,
+    its shape, and the step in which it was first seen.
+    """
 
 
 @dataclass
 class Inventory:
-    """That of one process."""
+    """The tensors and the reading lines that one process has found."""
 
     optimized: Names = field(default_factory=list)
     updated_by_hand: Names = field(default_factory=list)
@@ -31,4 +32,4 @@ class Inventory:
     loose: dict[tuple[str, ...], Role] = field(default_factory=dict)
     """The routes from the script's variables to tensors that no module holds."""
     early_lines: dict[str, bool] = field(default_factory=dict)
-    """For each line that reads a value back: whether it does so before its step's update."""
+    """For each line that reads a tensor's value: whether it runs before its step's update."""

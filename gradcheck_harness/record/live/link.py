@@ -1,4 +1,4 @@
-"""One process's recorder, and its line to the worker."""
+"""One process's recorder, and its connection to the worker."""
 
 import os
 import re
@@ -41,7 +41,11 @@ _NEVER_CALL_THE_SCRIPT = tuple(
 
 
 class Link:
-    """A process becomes a rank at its first optimizer step. Launchers and loaders never do."""
+    """Holds this process's recorder, and sends its steps, failures and remarks to the worker.
+
+    A script's process becomes a rank at its first optimizer step. Launchers and data loaders never
+    become ranks.
+    """
 
     def __init__(self, folder: Path, order: Order) -> None:
         self._folder, self.order = folder, order
@@ -55,34 +59,38 @@ class Link:
             emulate_graphs(lambda _: setattr(self.remarks, "stray_write", StrayWrite()))
 
     def reset(self) -> None:
-        """A forked child has recorded nothing."""
+        """Start with nothing recorded and no connection, as a forked child must."""
         self.recorder = Recorder(0, self.order.request, self._deliver)
         self.inventory = Inventory()
         self.finished = False
         vars(self).pop("first_inventory", None)
-        if self._channel:  # or the worker would not notice the parent's death
+        if self._channel:  # An inherited connection would hide the parent's exit from the worker.
             self._channel.close()
         self._channel = None
 
     @cached_property
     def first_inventory(self) -> Inventory | None:
-        """What the same process found in the first run, or None in that run."""
+        """What this rank found in the first run, or None during that run."""
         found: Inventory | None = self.tell(FirstInventory(self.rank))
         return found
 
     @property
     def rank(self) -> int:
+        """This process's rank, or the rank that it would get if it took a step now."""
         return self.recorder.rank if self.is_rank else _place_in_group()[0]
 
     @property
     def remarks(self) -> Remarks:
+        """What this process has noted besides its tensors."""
         return self.recorder.remarks
 
     @property
     def is_rank(self) -> bool:
+        """Whether this process has introduced itself to the worker as a rank."""
         return self._channel is not None
 
     def become_rank(self) -> None:
+        """Connect to the worker, and continue from any earlier process with the same rank."""
         rank, world_size = _place_in_group()
         self._channel = channel.connect(self._folder)
         self.send(Hello(os.getpid(), rank, world_size))
@@ -95,6 +103,7 @@ class Link:
             self.recorder.remarks = welcome.remarks
 
     def send(self, message: object) -> None:
+        """Send a message on this rank's connection."""
         assert self._channel is not None
         channel.send(self._channel, message)
 
@@ -103,6 +112,7 @@ class Link:
         return channel.tell(self._folder, message)
 
     def finish(self, at_limit: bool) -> None:
+        """Send the final remarks. At the step limit, wait for the worker's permission to exit."""
         self.finished = True
         if self.order.run.graphs and not self.remarks.replays:
             text = f"Rank {self.recorder.rank} replayed no graph."
@@ -114,6 +124,7 @@ class Link:
                 self._channel.recv_bytes()
 
     def report(self, error: BaseException) -> None:
+        """Send an exception to the worker as this run's failure."""
         raised = as_data(error, self.order.run, rank=self.rank)
         failure = raised.failure
         if isinstance(failure, Exceptional):
@@ -128,16 +139,20 @@ class Link:
         self._fail(failure, raised.trace)
 
     def refuse(self, text: str) -> NoReturn:
-        """End the run. The script could catch an exception, and go on without graphs."""
+        """End the run with a usage failure. It exits, since the script could catch an exception."""
         self._fail(Unusable(rank=self.rank, message=text), "")
         os._exit(1)
 
     def lack(self, text: str) -> NoReturn:
+        """Tell the worker that the case must be skipped for this reason, and exit."""
         self.send(Lacks(text))
         os._exit(1)
 
     def keeps(self, key: Key, any_step: bool = False) -> bool:
-        """Return whether the whole tensor is wanted, for the open step or the one after it."""
+        """Return whether the worker wants this tensor's values, for the open step or the next.
+
+        With `any_step`, return whether it wants them for any step at all.
+        """
         request, step = self.order.request, self.recorder.step
         is_soon = step in request.whole or step + 1 in request.whole
         if not (request.whole if any_step else is_soon):
@@ -157,7 +172,10 @@ class Link:
 
 
 def _is_ours(error: BaseException) -> bool:
-    """A GPU's errors are runtime errors, and surface wherever the next wait is."""
+    """Return whether the recorder's own code is to blame for an exception.
+
+    A `RuntimeError` never counts, since a GPU reports its errors at whichever call next waits.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     recording = any(frame.filename.endswith(_NEVER_CALL_THE_SCRIPT) for frame in frames)
     return recording and isinstance(error, Exception) and not isinstance(error, RuntimeError)

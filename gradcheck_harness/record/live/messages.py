@@ -1,4 +1,4 @@
-"""What the worker and the script's processes tell each other, besides `Step`s."""
+"""The messages between the worker and the checked program's processes, other than steps."""
 
 from typing import Literal, NamedTuple
 
@@ -14,7 +14,7 @@ ByHand = Literal["without an optimizer", "until an optimizer steps", "never"]
 
 
 class Order(NamedTuple):
-    """What every process of one run is to do."""
+    """The instructions that every process of one run follows."""
 
     run: Run
     request: Request
@@ -24,18 +24,18 @@ class Order(NamedTuple):
     strict_kernels: bool = True
     """Whether an operation that has no deterministic kernel raises."""
     undone_steps: int = 0
-    """The first steps, which are a warm-up that the script takes back."""
+    """The number of first steps that are a warm-up, whose updates the script undoes."""
     by_hand: ByHand = "never"
 
 
 class FirstInventory(NamedTuple):
-    """A process asks for the first run's inventory before it takes a step."""
+    """A request for the first run's inventory, from a process that has not yet taken a step."""
 
     rank: int
 
 
 class Hello(NamedTuple):
-    """A process takes its first optimizer step."""
+    """A process's introduction of itself as a rank."""
 
     pid: int
     rank: int
@@ -43,31 +43,39 @@ class Hello(NamedTuple):
 
 
 class Welcome(NamedTuple):
-    """An earlier process of the command may have trained as this rank."""
+    """The answer to `Hello`. It hands over from any earlier process that trained as this rank."""
 
     next_step: int
     remarks: Remarks
     inventory: Inventory | None
-    """That of the first run, or None in that run."""
+    """The first run's inventory, or None during that run."""
 
 
 class Stepping(NamedTuple):
+    """A sign of life, with the number of steps that the rank has reached."""
+
     step: int
 
 
 class Finished(NamedTuple):
+    """A rank's last message."""
+
     remarks: Remarks
     inventory: Inventory
     at_limit: bool
-    """If so, it waits for leave to exit, since the other ranks may still need it."""
+    """Whether the rank stopped at the step limit. If so, it waits for permission to exit, since the
+    other ranks may still need it.
+    """
 
 
 class Failed(NamedTuple):
+    """A process's failure, with its traceback."""
+
     failure: Failure
     trace: str
 
 
 class Lacks(NamedTuple):
-    """The machine or the graph.py lacks something, so the case is skipped."""
+    """A report that the machine or the graph.py lacks something, so the case is skipped."""
 
     text: str

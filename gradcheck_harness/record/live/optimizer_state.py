@@ -31,7 +31,10 @@ def state_of(optimizers: Iterable[Any], named: Named) -> Named:
 
 
 def _is_state(key: str, value: object) -> bool:
-    """A group also holds the settings of a scheduler. TE and APEX count their steps there."""
+    """Return whether an entry of a parameter group is state, and not a scheduler's setting.
+
+    The optimizers of TE and APEX keep their step count in the group.
+    """
     return key == "step" or (isinstance(value, Tensor) and not key.endswith("_lr"))
 
 
@@ -47,7 +50,7 @@ def _tensors(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
 
 
 def _number(value: float) -> Tensor:
-    """Return a number of Python's as a tensor. No graph can change it, so it is marked as such."""
+    """Return a Python number as a tensor, with a mark that shows that no graph can change it."""
     with _disable_current_modes():
         tensor = torch.tensor(float(value), dtype=torch.float64, device="cpu")
     vars(tensor)["is_python_number"] = True

@@ -1,4 +1,4 @@
-"""Lines of the user's own files."""
+"""Finding the frames and the lines that belong to the user's own files."""
 
 import inspect
 import linecache
@@ -11,15 +11,18 @@ from typing import Any, NamedTuple
 
 from ..exceptions import is_framework
 
-_OWN_REFERENCES = 3  # the frame's, a variable, and the argument of `getrefcount`
+_OWN_REFERENCES = 3  # The frame, our variable and the argument of `getrefcount` hold one each.
 
 
 class Place(NamedTuple):
+    """A line of a file. The default stands for an unknown place."""
+
     file: str = ""
     line: int = 0
 
     @classmethod
     def of(cls, frame: FrameType) -> "Place":
+        """Return the line that a frame is running."""
         return cls(frame.f_code.co_filename, frame.f_lineno)
 
     def __str__(self) -> str:
@@ -27,11 +30,13 @@ class Place(NamedTuple):
 
     @property
     def source(self) -> str:
+        """The text of the line, without its indentation."""
         return linecache.getline(self.file, self.line).strip()
 
 
 @cache
 def is_users(filename: str) -> bool:
+    """Return whether a file is the user's own, and not part of Python or an installed package."""
     return not is_framework(filename) and not any(map(_holds_packages, Path(filename).parents))
 
 
@@ -44,7 +49,7 @@ def _holds_packages(folder: Path) -> bool:
 
 
 def frames(start: FrameType | None = None) -> Iterator[FrameType]:
-    """From the innermost outwards."""
+    """Yield the frames of the stack, from the innermost outwards."""
     frame = start or sys._getframe(1)
     while frame:
         yield frame
@@ -54,7 +59,11 @@ def frames(start: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def user_frames(start: FrameType | None = None) -> list[FrameType]:
-    """Where the script is itself an installed package, any frames but torch's and ours."""
+    """Return the frames in the user's files, from the innermost outwards.
+
+    If there are none, the script is itself an installed package. Then all frames count, except
+    those of Python, torch, TE and the harness.
+    """
     outside = [frame for frame in frames(start) if not is_framework(frame.f_code.co_filename)]
     return [frame for frame in outside if is_users(frame.f_code.co_filename)] or outside
 
@@ -63,14 +72,15 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     """Return a frame's local variables, without making the frame keep their present values."""
     snapshot = frame.f_locals
     variables = dict(snapshot)
-    # Before Python 3.13, a function's frame stores this dictionary. It is emptied again, unless
-    # the script has it too, from `locals()`.
+    # Before Python 3.13, a function's frame keeps this dictionary, and so its values. We empty
+    # it, unless the script also holds it through `locals()`, or a tracer would write it back.
     is_of_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
     is_ours = type(snapshot) is dict and sys.getrefcount(snapshot) <= _OWN_REFERENCES
-    if is_of_function and is_ours and not frame.f_trace:  # A tracer would write it back, emptied.
+    if is_of_function and is_ours and not frame.f_trace:
         snapshot.clear()
     return variables
 
 
 def here() -> Place:
+    """Return the innermost line of the user's code that is running now."""
     return next(map(Place.of, user_frames()), Place())

@@ -2,12 +2,12 @@
 
 import os
 
-# Those of torchrun, Open MPI, other MPIs, Lightning and Slurm.
+# The rank variables of torchrun, Open MPI, other MPIs, Lightning and Slurm.
 _RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "LOCAL_RANK", "SLURM_PROCID")
 
 
 def number_in(variable: str) -> int:
-    """Return the whole number that a variable holds, or else 0."""
+    """Return the whole number that an environment variable holds, or else 0."""
     text = os.environ.get(variable, "")
     return int(text) if text.isdecimal() else 0
 

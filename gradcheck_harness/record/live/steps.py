@@ -9,13 +9,13 @@ from .messages import Stepping
 
 
 class Steps:
-    """A workload finds where its program's steps begin and end, and tells this class."""
+    """Records one rank's steps. Each workload tells it where its program's steps begin and end."""
 
     def __init__(self, link: Link, graphs: Graphs) -> None:
         self._link, self._graphs = link, graphs
 
     def announce(self, number: int) -> None:
-        """Tell the worker that the program is alive, and how many steps it has come to."""
+        """Tell the worker that the program is alive, and how many steps it has reached."""
         self._link.send(Stepping(number))
 
     def add(self, snapshots: Iterable[Snapshot]) -> None:

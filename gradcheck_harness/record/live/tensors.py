@@ -1,4 +1,4 @@
-"""The script's tensors, of whatever subclass, as plain tensors that can be digested."""
+"""Converting a program's tensors, of any subclass, to plain tensors that can be digested."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 def local(given: Any) -> Tensor:
     """Return this rank's values as a plain tensor."""
-    tensor: Any = unwrapped(getattr(given, "_local_tensor", given)).detach()  # of a DTensor
+    tensor: Any = unwrapped(getattr(given, "_local_tensor", given)).detach()  # Unwraps a DTensor.
     kind = type(tensor)
     if hasattr(kind, "split_into_quantized_tensors"):
         return _ungrouped(tensor)
@@ -46,7 +46,7 @@ def local(given: Any) -> Tensor:
 
 
 def _ungrouped(grouped: Any) -> Tensor:
-    """TE's `GroupedTensor` forbids reshaping. Return its members' values one after another."""
+    """Return the concatenated members of TE's `GroupedTensor`, which cannot be reshaped."""
     if grouped.quantizer is None:
         return local(grouped.rowwise_data)
     members = grouped.quantized_tensors or grouped.split_into_quantized_tensors()

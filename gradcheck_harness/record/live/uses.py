@@ -15,18 +15,18 @@ class Use:
     """What is known of one graph. It outlives the graph, and holds none of its memory."""
 
     site: str
-    """Where it was captured. Graphs that share a site are proved together."""
+    """The place of the capture. One run proves all graphs of a site together."""
     must_replay: bool
     """False for a backward graph, which a callable that is only evaluated never needs."""
     replays: int = 0
     trains: bool = False
-    """Whether it holds an update, or takes part in a backward pass to a trained weight."""
+    """Whether the graph holds an update, or takes part in a backward pass to a trained weight."""
     leaves: set[int] = field(default_factory=set)
-    """The ids of the tensors to which its latest backward pass gave gradients."""
+    """The ids of the tensors that got gradients in the graph's latest backward pass."""
 
 
 class Uses:
-    """Those of all graphs of one process."""
+    """The uses of all graphs of one process."""
 
     def __init__(self) -> None:
         self.all: list[Use] = []
@@ -34,22 +34,24 @@ class Uses:
         self._awaiting_update: set[Use] = set()
 
     def note_replay(self, use: Use) -> None:
+        """Count a replay, and note whether it is part of a backward pass."""
         use.replays += 1
         if self._in_backward is not None and not use.trains:
             self._in_backward.add(use)
 
     def begin_backward(self, being_captured: Use | None) -> None:
+        """Start collecting the graphs that take part in a backward pass."""
         self._in_backward = {being_captured} if being_captured else set()
 
     def end_backward(self, leaves: Callable[[], list[Tensor]]) -> None:
-        """`leaves` walks the pass's autograd graph, and so is called only if there is a need."""
+        """Note which tensors the pass reached. `leaves` is slow, so it is called only if needed."""
         uses, self._in_backward = self._in_backward or set(), None
         for use in uses:
             use.leaves = set(map(id, leaves()))
         self._awaiting_update |= uses
 
     def note_trained(self, weights: Iterable[Tensor]) -> None:
-        """These weights have been updated from their gradients."""
+        """Mark as training each replayed graph whose backward pass reached an updated weight."""
         ids = set(map(id, weights)) if self._awaiting_update else set()
         for use in [use for use in self._awaiting_update if use.replays and use.leaves & ids]:
             use.trains, use.leaves = True, set()
@@ -68,7 +70,7 @@ class Uses:
         return [Gap("idle graph", text) for text in texts]
 
     def unproved(self) -> list[str]:
-        """Return each site with replayed graphs, of which none was seen to train."""
+        """Return each site whose graphs were replayed, but were not seen to affect training."""
         replayed = [use for use in self.all if use.replays]
         proved = {use.site for use in replayed if use.trains}
         return list(dict.fromkeys(use.site for use in replayed if use.site not in proved))

@@ -14,6 +14,7 @@ _seed = _seeded_process = 0
 
 
 def process_seed() -> int:
+    """Return this process's seed."""
     return _seed
 
 
@@ -32,7 +33,10 @@ def _set_seed(seed: int) -> None:
 
 
 def _seeding_forked(bootstrap: Callable[..., Any]) -> Callable[..., Any]:
-    """A fork inherits the states of torch and numpy, but Python seeds `random` from the system."""
+    """Wrap the start of a `multiprocessing` child, so that a fork seeds `random` from its name.
+
+    A fork inherits the states of torch and numpy, but Python reseeds `random` from the system.
+    """
 
     def seed_and_run(child: Any, *args: Any, **kwargs: Any) -> Any:
         if os.getpid() != _seeded_process:
@@ -43,9 +47,10 @@ def _seeding_forked(bootstrap: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _seeding_spawned(prepare: Callable[..., None]) -> Callable[..., None]:
-    """No variable tells the children of `mp.spawn` apart, but their names do.
+    """Wrap `multiprocessing.spawn.prepare`, so that each child gets a seed from its name.
 
-    `prepare` runs in the child, before the script's main module is imported and can seed itself.
+    No environment variable tells the children of `mp.spawn` apart. `prepare` runs in the child
+    before the script's main module is imported, so the script can still set its own seed.
     """
 
     def seed_and_prepare(data: dict[str, Any]) -> None:

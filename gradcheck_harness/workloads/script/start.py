@@ -45,6 +45,7 @@ def become(
 
 
 def _call(function: bytes, graphs: bool, environment: dict[str, str]) -> NoReturn:
+    """Call the user's pickled function as if it were a script, and exit."""
     as_new_python(environment)
     sys.argv = ["verify_training"]
     startup.start()

@@ -60,6 +60,7 @@ def _refuse(folder: Path, text: str) -> NoReturn:
 
 
 def _share_gpus(gpus: int) -> bool:
+    """If there are more ranks than GPUs, give this rank a shared GPU and return True."""
     if not 0 < gpus < number_in("LOCAL_WORLD_SIZE"):
         return False
     os.environ.update(on_shared_gpu(launched_rank(), number_in("LOCAL_RANK") % gpus))

@@ -1,1 +1,1 @@
-"""What runs inside a Megatron job's processes: its launcher, its ranks and their recorder."""
+"""The code inside a Megatron job's processes: the launcher, the ranks and their recorder."""

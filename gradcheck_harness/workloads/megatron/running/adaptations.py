@@ -1,4 +1,4 @@
-"""All that is changed in Megatron's surroundings. Both runs get the same, but for the graph.py."""
+"""The changes that let a Megatron job run here. The eager and the graphed run get the same."""
 
 import ctypes
 import inspect
@@ -27,6 +27,7 @@ _NO_APEX = "APEX is not installed, so the output layer adds up its gradient with
 
 
 def adapt(flags: Flags, source: GraphSource | None, link: Link) -> None:
+    """Prepare this rank for the job, and swap in the graph.py under test if there is one."""
     if not link.order.emulated:
         if recipe := recipe_of(flags):
             require_recipe(recipe)
@@ -42,14 +43,20 @@ def adapt(flags: Flags, source: GraphSource | None, link: Link) -> None:
 
 
 def _sleep_while_waiting() -> None:
-    """Ranks on one GPU mostly wait for their turn, and by default each would spin on a core."""
+    """Make this rank sleep while it waits for the GPU.
+
+    Ranks that share a GPU mostly wait for their turn, and by default each would keep a core busy.
+    """
     driver = ctypes.CDLL("libcuda.so.1")
     driver.cuInit(0)
     driver.cuDevicePrimaryCtxSetFlags_v2(0, _CU_CTX_SCHED_BLOCKING_SYNC)
 
 
 def _do_without_apex(flags: Flags, link: Link, layers: Any) -> None:
-    """Only Megatron's own linear layers need it for fused accumulation. TE's keep theirs."""
+    """Turn off fused gradient accumulation in Megatron's own linear layers, if APEX is missing.
+
+    TE's layers do not need APEX, and keep their fusion.
+    """
     if getattr(layers, "_grad_accum_fusion_available", True):
         return
     patch("APEX check", always(True))
@@ -71,10 +78,11 @@ def _first_config_only(prune: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _make_graphs(source: GraphSource, link: Link, *args: Any, **given: Any) -> Any:
-    """Call the source's function without the arguments that it lacks, if it is an older release.
+    """Call the `make_graphed_callables` of the graph.py under test.
 
-    Megatron picks its arguments by the installed TE's version. Any other file gets them all, since
-    one that has renamed an argument would break the real job too.
+    Megatron picks its arguments by the installed TE's version, so an older release is called
+    without the arguments that it lacks. Any other file gets all of them, since a renamed argument
+    would break the real job too.
     """
     if link.order.emulated:
         make = te_function(source)

@@ -1,4 +1,4 @@
-"""The C++ that Megatron compiles on first use, when runs overlap and can be killed."""
+"""Making Megatron's C++ builds on first use safe when runs overlap or are killed."""
 
 import fcntl
 import os
@@ -17,6 +17,7 @@ _DISCARD_THEIR_OUTPUT = {"layernorm", "mla_up_proj", "moe_act"}
 
 
 def adapt_builds(flags: Flags) -> None:
+    """Put locks around the builds, and start a slow build early if the job will need it."""
     after_import("megatron.core.datasets.utils", _guard_dataset_helper)
     patch_on_import("extension lock", always(_FolderLock))
     if recomputed(flags) & _DISCARD_THEIR_OUTPUT:
@@ -24,9 +25,10 @@ def adapt_builds(flags: Flags) -> None:
 
 
 class _FolderLock:
-    """A lock that ends with its process.
+    """A lock on a file's folder, which is released when its process ends.
 
-    torch's own is a file. If a killed rank left that, the user's next training would wait for ever.
+    torch's own lock is a file. If a killed rank left that file behind, the user's next training
+    would wait for ever.
     """
 
     def __init__(self, file: str | Path) -> None:
@@ -47,12 +49,15 @@ def _guard_dataset_helper(utils: ModuleType) -> None:
 
 
 def _make(makefile: Path, compile_helpers: Callable[[], None]) -> None:
-    if makefile.exists():  # the wheel has none, and the helper is built
+    if makefile.exists():  # The wheel has no Makefile, since its helper is already built.
         (lock := _FolderLock(makefile)).try_acquire()
         compile_helpers()
         lock.release()
 
 
 def _build_early(checkpointing: ModuleType) -> None:
-    """It takes 25 s on a new machine, which can pass while the rank starts."""
+    """Start building the recomputation extension in the background, while the rank starts up.
+
+    The build takes 25 s on a new machine.
+    """
     Thread(target=getattr(checkpointing, "_get_share_storage", None), daemon=True).start()

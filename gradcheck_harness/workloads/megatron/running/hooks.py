@@ -24,6 +24,8 @@ _FORWARD = "forward_step_func"
 
 
 class TrainingHooks:
+    """Records each step's gradients, weights, state and losses, once Megatron is imported."""
+
     def __init__(self, link: Link, scales_loss: bool, shifts_within_steps: bool) -> None:
         self._link, self._graphs = link, Graphs(link)
         self._steps = Steps(link, self._graphs)
@@ -47,11 +49,11 @@ class TrainingHooks:
         self._random.begin_step()
         if step == 1:
             self._take(tensors.weights(tensors.parameters(chunks)), "weight", "start")
-        self._graphs.new_replays.clear()  # an evaluation's prove nothing about gradients
+        self._graphs.new_replays.clear()  # Replays in an evaluation prove nothing about gradients.
         with mock.patch.object(optimizer, "step", partial(self._update, chunks, optimizer.step)):
             result = train_step(*call.args, **call.kwargs)
         if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # as Megatron's own logging is about to
+            torch.cuda.synchronize()  # Megatron's own logging is about to do the same.
         self._take(tensors.weights(tensors.parameters(chunks)), "weight")
         state = tensors.optimizer_state(optimizer, tensors.parameters(chunks))
         self._take(state, "state", "optimizer")
@@ -68,7 +70,7 @@ class TrainingHooks:
         return forward(*args, **kwargs)
 
     def _update(self, chunks: Any, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The gradients are final here, and not yet clipped."""
+        """Record the gradients, which are final here and not yet clipped, and run the optimizer."""
         named = tensors.parameters(chunks)
         self._take(tensors.gradients(named), "param_grad", self._role)
         self._link.remarks.depths = {name: tensors.depth(name) for name in named}
@@ -76,7 +78,7 @@ class TrainingHooks:
         return update(*args, **kwargs)
 
     def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Its losses count towards the step that follows."""
+        """Run an evaluation, and record its losses as part of the next step."""
         result = evaluate(*args, **kwargs)
         self._take_losses(result[0] or {}, "validation ")
         return result

@@ -31,7 +31,10 @@ def become_launcher(
     folder: Path,
     caches: Caches,
 ) -> NoReturn:
-    """End with the status of the first rank to fail. The guardian then ends the others."""
+    """Fork the job's ranks, and exit with the status of the first one that fails, or else 0.
+
+    The guardian process then ends any ranks that remain.
+    """
     job, ranks = case.job, case.processes
     flags = job.flags if order.run.graphs else without_graphs(job.flags)
     entry = str(Path(case.entry).absolute()) if case.entry else ""
@@ -41,17 +44,18 @@ def become_launcher(
     )
     (folder / rank.TASK).write_bytes(pickle.dumps(task))
 
-    # This process holds the port from the start, or a job beside this one could take it.
+    # This process holds the port from the start, so that no other job can take it.
     server = socket.create_server(("127.0.0.1", 0))
     port = server.getsockname()[1]
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_OF_OTHER_LAUNCHERS)}
-    for name in launch.imported_with:  # a search tries the job without each
+    for name in launch.imported_with:  # A search may run the job without one of these variables.
         del inherited[name]
         inherited |= {name: launch.environment[name]} if name in launch.environment else {}
     shared = UNLESS_SET | inherited | job.environment
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
     shared["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-    # torch and TE have read some variables already, and importing them again takes 20 s.
+    # torch and TE read some variables on import. Importing them again takes 20 s, so a rank is a
+    # new Python only if such a variable differs.
     imports_again = any(
         os.environ.get(name) != shared.get(name) and may_be_read_at_import(name)
         for name in (*job.environment, *launch.imported_with)
@@ -70,7 +74,7 @@ def become_launcher(
 
 
 def _place(number: int, gpus: tuple[str, ...]) -> dict[str, str]:
-    """Each rank sees one GPU. They take turns, from the worker's own onwards."""
+    """Return the variables that give a rank one GPU, in rotation from the worker's own GPU."""
     own = os.environ.get("CUDA_VISIBLE_DEVICES")
     first = gpus.index(own) if own in gpus else 0
     gpu = gpus[(first + number) % len(gpus)] if gpus else ""

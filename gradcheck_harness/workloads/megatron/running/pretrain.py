@@ -27,7 +27,7 @@ def _model_config() -> Any:
 
 
 def _reads_data(vp_stage: int | None, **_: object) -> bool:
-    """Every tensor-parallel rank reads the batch, so none has to be sent it."""
+    """Return whether this rank reads batches. Each tensor-parallel rank reads its own copy."""
     config = _model_config()
     return bool(
         is_first_or_last_pipeline_stage(vp_stage)
@@ -75,7 +75,9 @@ def _embedding_ranks(pipeline: list[int]) -> list[int]:
 
 
 def main() -> None:
-    # Megatron imports it if it can, for tokenizers that no job has. That takes half of a run.
+    """Train a GPT model with the flags on the command line."""
+    # Block the import of transformers. Megatron wants it only for tokenizers that no checked job
+    # uses, and importing it takes half of a run's time.
     sys.modules.setdefault("transformers", None)  # type: ignore[arg-type]
     args = arguments.parse_and_validate_args()
     config = argument_utils.pretrain_cfg_container_from_args(

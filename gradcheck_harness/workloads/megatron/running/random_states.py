@@ -10,17 +10,23 @@ from ....record.live.link import Link
 
 
 class RandomStates:
+    """Notes a checksum of the random states for each step, and reseeds them if the run asks."""
+
     def __init__(self, link: Link) -> None:
         self._link, self._count = link, 0
         self._seeds: dict[str, int] = {}
 
     def begin_step(self) -> None:
-        """At its start, since a capture that shifts the stream comes after the step's draws."""
+        """Note the states at the start of a step, before a capture in it can shift the stream."""
         self._link.remarks.random_states.append(0)
         self.note()
 
     def note(self) -> None:
-        """New seeds follow from Megatron's own, so that ranks which must draw alike still do."""
+        """Add the states to this step's checksum, after reseeding them if the run asks for that.
+
+        New seeds are derived from Megatron's own, so ranks that must draw the same numbers still
+        do.
+        """
         remarks, self._count = self._link.remarks, self._count + 1
         own, tracked = {"host": torch.default_generator}, _tracked()
         if torch.cuda.is_initialized():
@@ -39,7 +45,7 @@ class RandomStates:
 
 
 def _tracked() -> dict[str, Generator | Tensor]:
-    """A graph-safe tracker keeps generators, and the plain one their states."""
+    """Return the states in Megatron's tracker: generators if it is graph-safe, else tensors."""
     random = sys.modules.get("megatron.core.tensor_parallel.random")
     return dict(random.get_cuda_rng_tracker().get_states()) if random else {}
 

@@ -27,6 +27,8 @@ _OWN_ENTRY = str(Path(__file__).with_name("pretrain.py"))
 
 
 class RankTask(NamedTuple):
+    """What the launcher tells each rank, through a file in the run's folder."""
+
     order: Order
     flags: Flags
     entry: str
@@ -37,6 +39,7 @@ class RankTask(NamedTuple):
 
 
 def main(folder: str) -> NoReturn:
+    """Run one rank of the job whose task is in this folder, report how it ended, and exit."""
     task: RankTask = pickle.loads(Path(folder, TASK).read_bytes())
     if task.caches is not None:
         protect_this_process(Path(folder), task.caches)
@@ -56,9 +59,9 @@ def main(folder: str) -> NoReturn:
 
 
 def _train(task: RankTask, link: Link, folder: Path) -> None:
-    """It returns only if the entry ends before its last step."""
+    """Run the job's entry script. This returns only if the script ends before the last step."""
     (scratch := folder / "work").mkdir(exist_ok=True)
-    os.chdir(scratch)  # whatever it writes to a relative path goes with the run
+    os.chdir(scratch)  # Files written to relative paths are then deleted with the run.
     sys.path[:] = (
         [str(Path(task.entry).parent), *task.import_path] if task.entry else task.import_path
     )
@@ -74,5 +77,5 @@ def _train(task: RankTask, link: Link, folder: Path) -> None:
 
 
 def _raise_argument_error(_: argparse.ArgumentParser, message: str) -> NoReturn:
-    """In place of a usage text of 400 lines."""
+    """Raise for a bad flag, instead of printing Megatron's usage text of 400 lines."""
     raise argparse.ArgumentError(None, message)

@@ -17,14 +17,14 @@ _PREDICTION_LAYER = re.compile(r"(?:^|\.)mtp\.layers\.(\d+)")  # they follow the
 
 
 def parameters(chunks: Sequence[Module]) -> Named:
-    """Return those that train, in the order in which a backward reaches their layers."""
+    """Return the trained parameters, in the order in which a backward pass reaches their layers."""
     found = _named(chunks, lambda module: module.named_parameters(recurse=False))
     trained = [(name, tensor) for name, tensor in reversed(found.items()) if tensor.requires_grad]
     return dict(sorted(trained, key=lambda pair: -depth(pair[0])))
 
 
 def buffers(chunks: Sequence[Module]) -> Named:
-    """Return those that a checkpoint holds, such as a router's bias. The rest are scratch."""
+    """Return the buffers that a checkpoint holds, such as a router's bias. The rest are scratch."""
 
     def lasting(module: Module) -> Iterator[tuple[str, Tensor]]:
         own = module.named_buffers(recurse=False)
@@ -34,20 +34,25 @@ def buffers(chunks: Sequence[Module]) -> Named:
 
 
 def depth(name: str) -> int:
-    """Outside the layers it is 0: a tied output layer is wrong whenever the embedding is."""
+    """Return the position of a parameter's layer, counted from 1, or 0 outside the layers.
+
+    The output layer gets 0 too, because a tied one is wrong whenever the embedding is.
+    """
     if found := _PREDICTION_LAYER.search(name):
         return MAX_LAYERS + int(found[1]) + 1
     return int(found[1]) + 1 if (found := _LAYER.search(name)) else 0
 
 
 def gradients(named: Named) -> dict[str, Tensor | None]:
+    """Return each parameter's gradient, from whichever attribute Megatron keeps it in."""
     return {name: gradient_in(_GRADIENTS, parameter) for name, parameter in named.items()}
 
 
 def weights(named: Named) -> Named:
-    """Return the optimizer's own copies, or this rank's shards of them, where it keeps any.
+    """Return the optimizer's copies of the weights, or this rank's shards of them, if it has any.
 
-    The model's copies may be gathered only during the next forward, whose numbers then show them.
+    The model's copies may be gathered only during the next forward pass. An error in them shows in
+    that pass's results.
     """
     return {name: local(tensor) for name, tensor in (_main_copies(named) or named).items()}
 
@@ -83,7 +88,7 @@ def _named(
 
 
 def _modules(chunk: Module) -> Iterator[tuple[str, Module]]:
-    """Each chunk counts its layers from 0, and a checkpoint counts through all chunks."""
+    """Yield a chunk's modules, with the layers numbered across all chunks as in a checkpoint."""
     while isinstance(inner := chunk._modules.get("module"), Module):
         chunk = inner
     renamed: dict[str, str] = {}

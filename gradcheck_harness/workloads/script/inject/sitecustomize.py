@@ -1,4 +1,7 @@
-"""Python runs this in each process of a checked command, since its folder leads PYTHONPATH."""
+"""Starts the recorder in each Python process of a checked command.
+
+Python runs this file at start-up, because its folder comes first in PYTHONPATH.
+"""
 
 import importlib.util
 import os
@@ -6,7 +9,8 @@ import sys
 
 
 def _start_recorder(package: str) -> None:
-    # By its path: on sys.path, the packages beside it could shadow the script's own.
+    # Load the package by its path. With its folder on sys.path, the packages beside it could
+    # shadow the script's own.
     spec = importlib.util.spec_from_file_location("gradcheck_harness", f"{package}/__init__.py")
     if spec and spec.loader and sys.version_info >= (3, 10):
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -15,6 +19,7 @@ def _start_recorder(package: str) -> None:
 
 
 def _run_the_users_own() -> None:
+    """Run the `sitecustomize` module that this one has shadowed, if there is one."""
     ours = sys.modules.pop("sitecustomize")
     if importlib.util.find_spec("sitecustomize"):
         importlib.import_module("sitecustomize")

@@ -1,4 +1,4 @@
-"""The memory that one capture reads and makes."""
+"""The memory that one capture reads, and the memory that it allocates."""
 
 from typing import Any
 
@@ -11,19 +11,23 @@ from .variables import address_of
 
 
 class Accesses(TorchDispatchMode):
+    """A dispatch mode that notes the addresses of each operation's operands and results."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.read: set[int] = set()
-        """What was there before the capture."""
+        """The addresses of the operands that existed before the capture."""
         self.made: set[int] = set()
         self.cached_casts: list[int] = []
-        """The weights, by address, of which it read a cast that autocast had made earlier."""
+        """The addresses of the weights whose cached autocast copies the capture read."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        return True  # or a compiled function inside the graph would run uncompiled
+        """Return True, so that a compiled function inside the graph still runs compiled."""
+        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run one operation, and note its memory."""
         with torch._C.DisableTorchFunction():
             operands = {address_of(operand): operand for operand in tree_leaves((args, kwargs))}
             for address in operands.keys() - self.made - {0}:
@@ -36,6 +40,7 @@ class Accesses(TorchDispatchMode):
 
 
 def _cast_weight(tensor: Tensor) -> list[int]:
+    """Return the address of the weight of which this tensor is a cast copy, if it is one."""
     if tensor._is_view() or tensor.grad_fn is None or tensor.grad_fn.name() != "ToCopyBackward0":
         return []
     weight = getattr(tensor.grad_fn.next_functions[0][0], "variable", None)

@@ -1,4 +1,4 @@
-"""Setting up a process of the script once it has imported torch, and seeing it out."""
+"""Installing the recorder in a process that has imported torch, and finishing it at exit."""
 
 import atexit
 import gc
@@ -37,7 +37,7 @@ from .state import TrainingState
 
 _SHARED_GPU = "Ranks shared a GPU, and LOCAL_RANK was changed to suit."
 _inherited: list[object] = []
-"""In a forked child: what its parent's recorder held. Freeing that would call into CUDA."""
+"""In a forked child, keeps the parent's recorder state alive. Freeing it would call into CUDA."""
 
 
 def install(folder: Path, shares_gpu: bool) -> None:
@@ -50,7 +50,8 @@ def install(folder: Path, shares_gpu: bool) -> None:
     if order.run.is_repeat:
         repeatable.shift_memory_statistics()
     if order.request.whole:
-        pickle.dumps(Packed({}))  # its imports, during a profile of the script, break the profiler
+        # The first pickling imports modules, which would break a profiler that the script runs.
+        pickle.dumps(Packed({}))
     watch_for_compiler()
     link = Link(folder, order)
     if shares_gpu:
@@ -59,7 +60,7 @@ def install(folder: Path, shares_gpu: bool) -> None:
 
 
 class _Agent:
-    """It builds the parts of the recorder, joins them, and ends them with the process."""
+    """Builds the parts of the recorder, connects them, and finishes them when the process ends."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -112,7 +113,7 @@ class _Agent:
         link = self._link
         if link.finished:
             return None
-        # Set for an exception that ended the script, whichever hook printed it.
+        # Python sets `last_value` if an exception ended the script, whichever hook printed it.
         if error := getattr(sys, "last_value", None):
             return link.report(error)
         try:
@@ -124,7 +125,7 @@ class _Agent:
         return self._report_idleness()
 
     def _report_idleness(self) -> None:
-        """A process that took no step may still have something to say."""
+        """Tell the worker if this process took no step, although it seems to have trained."""
         remarks = self._link.remarks
         remarks.optimizer_unused = (
             self._calls_before_backward is not None and self._optimizers.any_built
@@ -140,7 +141,7 @@ class _Agent:
 
 
 def _start_afresh(parts: Sequence[Any]) -> None:
-    """A forked child has recorded nothing, and must free no tensor or event of its parent's."""
+    """Reset the recorder in a forked child, without freeing the parent's tensors or events."""
     _inherited.extend(dict(vars(part)) for part in parts)
     gc.freeze()
     for part in parts:
@@ -148,6 +149,8 @@ def _start_afresh(parts: Sequence[Any]) -> None:
 
 
 def _at_every_exit(finish: Callable[[], None]) -> None:
+    """Call `finish` at a normal exit, and also at `os._exit`, which `multiprocessing` uses."""
+
     def finish_and_exit(exit_at_once: Callable[[int], NoReturn], status: int) -> None:
         try:
             finish()
@@ -159,7 +162,10 @@ def _at_every_exit(finish: Callable[[], None]) -> None:
 
 
 def _note_who_asks_for_a_gpu(link: Link) -> None:
-    """A script that turns its graphs off without a GPU cannot be checked on emulated ones."""
+    """Note the user's lines that call `torch.cuda.is_available`.
+
+    A script that turns its graphs off without a GPU cannot be checked on emulated graphs.
+    """
     is_available = torch.cuda.is_available
 
     def ask() -> bool:

@@ -22,10 +22,13 @@ class Backward:
         self._outputs, self.create_graph = outputs, create_graph
         self._inputs = [unwrapped(given) for given in inputs if isinstance(given, Tensor)]
         self.returned: dict[int, Tensor | None] | None = None
-        """The gradients by the id of their input, if they are returned and not accumulated."""
+        """The gradients by the id of their input, if the call returns them instead of accumulating
+        them.
+        """
         self.when_done: Callable[[], None] = lambda: None
 
     def set_result(self, result: Sequence[Tensor | None] | None) -> None:
+        """Keep the gradients that `torch.autograd.grad` has returned."""
         if result:
             self.returned = dict(zip(map(id, self._inputs), result, strict=False))
 
@@ -49,7 +52,7 @@ class Backward:
 
 
 def watch_backwards(link: Link, graphs: Graphs, on_start: Callable[[Backward], None]) -> None:
-    """Call `on_start` before each backward pass that no other one and no compiler has started."""
+    """Call `on_start` before each backward pass, except nested ones and the compiler's own."""
 
     @uncompiled
     def start(outputs: Any, args: Any) -> Backward | None:
@@ -64,7 +67,8 @@ def watch_backwards(link: Link, graphs: Graphs, on_start: Callable[[Backward], N
     def end(backward: Backward, result: Any) -> None:
         graphs.uses.end_backward(lambda: backward.leaves)
         backward.set_result(result)
-        when_done, backward.when_done = backward.when_done, lambda: None  # It refers to the pass.
+        # The callback refers to the pass, and that cycle would keep the script's tensors alive.
+        when_done, backward.when_done = backward.when_done, lambda: None
         when_done()
 
     def watching(run_backward: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
-"""Gathering a process's updates into steps, each with the state and the values that belong to it.
+"""Grouping a process's updates into steps, each with the state and the values that belong to it.
 
-A step ends when a parameter is about to be updated again, so optimizers that take turns share one.
-The state is sampled at that moment, since both runs reach it, whatever their graphs hold.
+A step ends when a parameter is about to be updated again, so optimizers that take turns share one
+step. The state is sampled at that moment, since both runs reach it, whatever their graphs hold.
 """
 
 from collections.abc import Iterable
@@ -21,12 +21,14 @@ from .samples import Sample, Sampler
 from .state import TrainingState
 
 _SET_BY_UPDATES = ("parameter", "copy")
-"""Weights still stand as the last step left them. The forward that has run since sets the rest."""
+"""The roles of the tensors that belong to the step that is ending, since only updates change them.
+"""
 _SET_BY_FORWARDS = ("buffer", "loose", "replaced")
+"""The roles of the tensors that belong to the new step, whose forward pass has already run."""
 
 
 class StepBoundaries:
-    """It decides which updates belong to one step, and adds the state to each."""
+    """Decides which updates belong to one step, and adds the state to each step."""
 
     def __init__(
         self, link: Link, graphs: Graphs, sampler: Sampler, state: TrainingState, reads: Reads
@@ -36,6 +38,7 @@ class StepBoundaries:
         self.reset()
 
     def reset(self) -> None:
+        """Start with no open step, as a forked child must."""
         self.updated: set[str] = set()
         """The parameters that the open step has updated."""
         self._to_skip = self._link.order.undone_steps
@@ -44,21 +47,22 @@ class StepBoundaries:
 
     @property
     def upcoming(self) -> int:
-        """The step that a forward and backward now most likely belong to."""
+        """The step that a forward or backward pass most likely belongs to, if it runs now."""
         return self._link.recorder.step + bool(self.updated) - self._to_skip
 
     @property
     def wants_start(self) -> bool:
-        """Whether the weights are needed as they are before an update.
+        """Whether the weights must also be recorded before the update.
 
-        They show whether two runs start alike, a warm-up that is taken back, and an update's size.
+        Those values show whether two runs start alike, whether a warm-up was undone, and how large
+        an update is.
         """
         order = self._link.order
         last = WARM_UP_STEPS if order.two_commands else 1
         return order.request.has_tolerance or self._link.recorder.step <= last
 
     def sample_state(self, at_once: bool = False) -> Sample:
-        """Sample the state for `open`. Outside a graph that can wait until a step needs it."""
+        """Sample the state for `open`. Outside a capture, it is read on use, unless `at_once`."""
         last_step = self._link.order.request.last_step
         if self._graphs.current:
             return self._sampler.lasting(partial(self._state.read, last_step < MAX_STEPS))
@@ -97,7 +101,7 @@ class StepBoundaries:
             onlooker.optimized(named)
 
     def finish(self) -> None:
-        """The script has ended by itself."""
+        """End the last step and the recording, after the script has ended by itself."""
         if self.updated and not self._to_skip:
             state = self._sampler.passing(self._state.read(with_trained=True, at_end=True))()
             self._end_step([*_at_end(state), *self._reads.take_rest()])
@@ -122,7 +126,7 @@ class StepBoundaries:
         self._early_reads = [self._reads.take(early=True)]
 
     def _end_step(self, rest: list[Snapshot]) -> None:
-        """The state follows the gradients and weights, so that a failure names those first."""
+        """End the open step. Its state is added last, so that failures name gradients first."""
         self._steps.add([*self._buffers, *self._early_reads, *rest])
         self._steps.end()
 

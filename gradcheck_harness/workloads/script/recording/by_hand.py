@@ -1,8 +1,8 @@
-"""The steps of a script that updates its weights without `torch.optim`.
+"""Finding the steps of a script that updates its weights without `torch.optim`.
 
-Nothing announces such an update. So the weights are digested before each backward pass, and a step
-has ended when they have changed. Passes between which they stay the same are microbatches or
-warm-up, and the last of them gives the step's gradients.
+No call announces such an update. So the weights are digested before each backward pass, and a step
+has ended when they have changed. Passes between which the weights stay the same are microbatches or
+warm-up, and the last such pass gives the step's gradients.
 """
 
 from dataclasses import dataclass
@@ -27,10 +27,10 @@ from .samples import Sample, Sampler
 
 @dataclass
 class _Pass:
-    """The latest backward pass."""
+    """What was recorded at one backward pass."""
 
     named: Named
-    """The weights of the models that it reaches."""
+    """The weights of the models that the pass reaches."""
     weights: list[Snapshot]
     checksums: dict[str, int]
     state: list[Snapshot]
@@ -38,6 +38,8 @@ class _Pass:
 
 
 class UpdatesByHand:
+    """Records a step whenever the weights have changed between two backward passes."""
+
     def __init__(
         self,
         link: Link,
@@ -52,6 +54,7 @@ class UpdatesByHand:
         self.reset()
 
     def reset(self) -> None:
+        """Forget all weights and passes, as a forked child must."""
         self._namer = Namer(self._link, self._models, lambda inventory: inventory.updated_by_hand)
         self._weights: Named = {}
         self._last: _Pass | None = None
@@ -59,6 +62,7 @@ class UpdatesByHand:
 
     @property
     def is_active(self) -> bool:
+        """Whether to look for updates by hand, which ends once an optimizer is in use."""
         mode, optimizers = self._link.order.by_hand, self._optimizers
         if mode == "never" or optimizers.calls or torch.utils.data.get_worker_info():
             return False
@@ -71,6 +75,7 @@ class UpdatesByHand:
         return self._weights
 
     def backward_starts(self, backward: Backward) -> None:
+        """Sample the weights and the state now, and the gradients when the pass is done."""
         if not self.is_active or self._graphs.in_callables or backward.create_graph:
             return
         if not (named := self._reached_by(backward)):
@@ -81,7 +86,7 @@ class UpdatesByHand:
         backward.when_done = partial(self._take_gradients, named, backward)
 
     def finish(self) -> None:
-        """End the last step. In a later run it counts even if the weights have not changed."""
+        """End the last step. After the first run, it counts even if no weight has changed."""
         if self.is_active and self._last:
             weights = self._sampler.passing(self._keyed())()
             is_expected = self._has_stepped or self._link.first_inventory
@@ -92,9 +97,10 @@ class UpdatesByHand:
         return {Key(name, "weight", self._link.rank): t for name, t in self._weights.items()}
 
     def _reached_by(self, backward: Backward) -> Named:
-        """Return the weights of the models that it reaches, or without a model its own leaves.
+        """Return the weights of the models that a pass reaches, or its leaves if it reaches none.
 
-        Whole models are taken, since a graphed one reaches even the parameters that it leaves out.
+        Whole models are taken, because the backward pass of a graphed model reaches even the
+        parameters that an eager pass leaves out.
         """
         leaves = {id(leaf): leaf for leaf in backward.leaves}
         of_models = (named_parameters(model) for model in self._models.outermost())
@@ -145,7 +151,7 @@ class UpdatesByHand:
             return key._replace(role="start")
 
         def by_whether_reached(key: Key) -> Key:
-            """The other models are known only to a run whose warm-up has reached them."""
+            """Mark the weights that this pass did not reach. Only one run may know of those."""
             return key if key.name in last.named else key._replace(role="parameter")
 
         if not self._has_stepped:

@@ -1,4 +1,4 @@
-"""`make_graphed_callables`, torch's and TE's: watched in the graphed run, else replaced."""
+"""Watching torch's and TE's `make_graphed_callables`, and replacing them in the eager run."""
 
 import inspect
 import sys
@@ -20,6 +20,8 @@ Scope = Callable[[], AbstractContextManager[Any] | None]
 
 
 def watch_callables(graphs: Graphs, replace: bool) -> None:
+    """Tell the onlookers of each call. With `replace`, return callables without graphs instead."""
+
     def watching(stand_in: Callable[[Arguments], Any], real: Callable[..., Any]) -> Any:
         @wraps(real)
         def make(*args: Any, **kwargs: Any) -> Any:
@@ -45,6 +47,7 @@ def watch_callables(graphs: Graphs, replace: bool) -> None:
 
 
 def _listed(given: Arguments) -> tuple[Any, ...]:
+    """Return the callables of a call as a tuple, even if only one was given."""
     first = next(iter(given.values()))
     return first if isinstance(first, tuple) else (first,)
 
@@ -52,7 +55,7 @@ def _listed(given: Arguments) -> tuple[Any, ...]:
 def _samples(given: Arguments) -> Samples:
     callables, samples = list(given.values())[:2]
     samples = samples if isinstance(callables, tuple) else [samples]
-    if len(samples) != len(_listed(given)):  # TE's, for several microbatches
+    if len(samples) != len(_listed(given)):  # TE takes samples for several microbatches.
         samples = [()] * len(_listed(given))
     pairs = zip(_listed(given), samples, strict=True)
     return [(module, args) for module, args in pairs if isinstance(module, torch.nn.Module)]
@@ -63,10 +66,12 @@ def _like_the_given(given: Arguments, made: list[Any]) -> Any:
 
 
 def _as_torch_would(given: Arguments) -> Any:
+    """Return what torch's function would return, but without graphs."""
     return _like_the_given(given, [_within(c, _autocast_of_capture()) for c in _listed(given)])
 
 
 def _as_te_would(given: Arguments) -> Any:
+    """Return what TE's function would return, but without graphs."""
     modules = _listed(given)
     for index, module in enumerate(modules):
         _within(module, [*_autocast_of_capture(), *_fp8_of_capture(given, index)])
@@ -86,6 +91,7 @@ def _as_te_would(given: Arguments) -> Any:
 
 
 def _add_te_methods(target: Any, module: torch.nn.Module) -> Any:
+    """Give the target the `backward_dw` and `reset` methods of TE's graphed callables."""
     delaying = [m for m in module.modules() if hasattr(m, "need_backward_dw")]
     methods = [(part.need_backward_dw, part.backward_dw) for part in delaying]
 
@@ -99,7 +105,7 @@ def _add_te_methods(target: Any, module: torch.nn.Module) -> Any:
 
 
 def _autocast_of_capture() -> list[Scope]:
-    """A graph keeps the precision of its capture, so a script need not ask for it again."""
+    """Return scopes that restore the present autocast, as a graph captured now would keep it."""
 
     def scope(device: str, dtype: torch.dtype) -> AbstractContextManager[Any] | None:
         if torch.is_autocast_enabled(device):
@@ -111,6 +117,7 @@ def _autocast_of_capture() -> list[Scope]:
 
 
 def _fp8_of_capture(given: Arguments, index: int) -> list[Scope]:
+    """Return a scope that turns FP8 on, if this callable's graph would be captured with FP8."""
     te = sys.modules["transformer_engine.pytorch.graph"]
     enabled = given.get("enabled") or given.get("fp8_enabled")
     if not (enabled[index] if isinstance(enabled, tuple) else enabled):
@@ -126,7 +133,7 @@ def _fp8_of_capture(given: Arguments, index: int) -> list[Scope]:
 
 
 def _within(target: Any, scopes: list[Scope]) -> Any:
-    """Return the function or module, which now runs in these scopes wherever a graph would."""
+    """Make a function or a module run in these scopes whenever its graph would run, and return it."""
     if not scopes:
         return target
     is_module = isinstance(target, torch.nn.Module)

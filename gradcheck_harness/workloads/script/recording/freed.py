@@ -1,4 +1,4 @@
-"""On emulated graphs: naming the freed tensor that a graph uses, and the lines concerned."""
+"""Naming the freed tensor that an emulated graph uses, and the lines that used and freed it."""
 
 import weakref
 from dataclasses import dataclass, field
@@ -18,6 +18,8 @@ from .variables import address_of, tensors_in_scope
 
 @dataclass
 class _Borrowed:
+    """A tensor that a graph uses but does not own."""
+
     name: str
     used_at: Place
     freed_at: Place = field(default_factory=Place)
@@ -27,6 +29,8 @@ class _Borrowed:
 
 
 class FreedTensors(Onlooker, Witness):
+    """Remembers the names of the tensors that graphs use, in case one of them is freed."""
+
     def __init__(self, link: Link, graphs: Graphs, models: Models) -> None:
         self._link, self._graphs, self._models = link, graphs, models
         self._names: dict[int, str] = {}
@@ -60,6 +64,7 @@ class FreedTensors(Onlooker, Witness):
             weakref.finalize(tensor, found.note_death).atexit = False
 
     def used_after_free(self, allocation: Allocation) -> None:
+        """Report the first use of freed memory, with the tensor's name and lines if known."""
         if not self._link.remarks.stray_write and (found := self._borrowed.get(allocation)):
             places = {"place": str(found.freed_at), "used_at": str(found.used_at)}
             self._link.remarks.stray_write = StrayWrite(None, tensor=found.name, **places)

@@ -1,8 +1,10 @@
-"""Tensors that training updates and that no module holds, such as the EMA of a plain class.
+"""Tensors that training updates and that no module holds, such as an EMA kept by a plain class.
 
-The first run searches the script's variables for them. Every run then follows the same routes. The
-judge compares only those that change in the eager run, which leaves out a graph's static buffers.
-One that the script replaces may be either, so a difference in it is a gap and no failure.
+The first run searches the script's variables for them, and notes the route to each, such as
+`ema.shadow[0]`. Every run then follows the same routes. The judge compares only the tensors that
+change in the eager run, which leaves out a graph's static buffers. A tensor that the script
+replaces may be either training state or a static buffer, so a difference in it is reported as a
+gap, and not as a failure.
 """
 
 import weakref
@@ -26,7 +28,7 @@ _TENSORS_PER_WEIGHT = 4  # A longer list is a history or a data set, and no copy
 
 
 class _Candidate(NamedTuple):
-    """A tensor that counts once it is seen to be changed in place."""
+    """A tensor that is recorded once it is seen to change in place."""
 
     tensor: "weakref.ref[Tensor]"
     version: int
@@ -34,16 +36,19 @@ class _Candidate(NamedTuple):
 
 
 class LooseTensors:
+    """Finds the loose tensors in the first run, and reads them in every run."""
+
     def __init__(self, link: Link) -> None:
         self._link, self._looks = link, 0
         self._candidates: dict[Route, _Candidate] = {}
         self._frames: list[FrameType] = []
-        """Those that the routes start in. Holding one keeps its variables after it has returned."""
+        """The frames in which the routes start. Holding one keeps its variables after it returns.
+        """
 
     def read(
         self, weights: Collection[Tensor], recorded: Callable[[], list[Tensor]], at_end: bool
     ) -> dict[tuple[str, Role], Tensor]:
-        """Return them by name and role. `recorded` tensors, such as the `weights`, are left out."""
+        """Return the loose tensors by name and role, without those that `recorded` returns."""
         first = self._link.first_inventory
         routes = (first or self._link.inventory).loose
         is_searching = not first and not at_end and self._is_search_due()
@@ -64,12 +69,16 @@ class LooseTensors:
         return {("".join(route), routes[route]): tensor for route, tensor in found.items()}
 
     def _is_search_due(self) -> bool:
-        """Search in each of the first few steps, and then at doubling distances."""
+        """Return True for each of the first few steps, and then at doubling intervals."""
         self._looks += 1
         return self._looks <= _FIRST_SEARCHES or self._looks.bit_count() == 1
 
     def _admit_changed(self, routes: dict[Route, Role]) -> None:
-        """A change through `.data` leaves no trace, so a tensor like a weight need only last."""
+        """Add the routes of the candidates that have changed in place.
+
+        A change through `.data` cannot be seen, so a tensor that looks like a weight is added as
+        soon as it has survived until this call.
+        """
         for route, (reference, version, is_like_a_weight) in list(self._candidates.items()):
             tensor = reference()
             if tensor is not None and (is_like_a_weight or _version(tensor) != version):

@@ -1,7 +1,7 @@
-"""Watching a graphed run that has failed before for the signs of the usual mistakes.
+"""Looking for the usual mistakes, in a repeat of a graphed run that has failed.
 
-Each is something that a graph fixed at capture and the script has changed since. Around the step
-that went wrong, the script's lines are traced to find the one that changed it.
+In each of them, a graph fixed something at capture, and the script has changed it since. Around the
+step that went wrong, the script is traced line by line to find the line that made the change.
 """
 
 import sys
@@ -33,7 +33,7 @@ _TRACING_SECONDS = 10.0
 
 @dataclass
 class _Fixed:
-    """What one graph fixed."""
+    """What one graph fixed at its capture."""
 
     accesses: Accesses
     autocast: bool
@@ -43,6 +43,8 @@ class _Fixed:
 
 
 class Mistakes(Onlooker):
+    """Compares what each graph fixed at capture with what the script holds at each replay."""
+
     def __init__(self, link: Link, steps: StepBoundaries) -> None:
         self._link, self._steps = link, steps
         self._graphs: dict[Capture, _Fixed] = {}
@@ -51,7 +53,7 @@ class Mistakes(Onlooker):
         self._sample_checks: list[tuple[torch.nn.Module, Any]] = []
         self._buffers: list[tuple[torch.nn.Module, str, torch.Tensor]] = []
         self._used: dict[Label, Held] = {}
-        """What each expression gave while that was memory which a graph reads."""
+        """The tensor that each expression referred to when a graph read its memory."""
         self._versions: dict[Label, int] = {}
         self._replayed: set[Capture] = set()
         self._found: dict[Mistake, Suspicion] = {}
@@ -61,7 +63,7 @@ class Mistakes(Onlooker):
         self._line, self._seconds = Place(), 0.0
 
     def making_callables(self, samples: Samples) -> None:
-        # TE's kernels read them where no mode sees it.
+        # TE's kernels read these weights without passing through a dispatch mode.
         self._graphed_weights = {address_of(p) for m, _ in samples for p in m.parameters()}
         self._sample_checks = [
             (module, partial(self._check_sample, _need_gradients(args), here()))
@@ -80,7 +82,7 @@ class Mistakes(Onlooker):
             if not torch.equal(local(owner.get_buffer(name)), before):
                 self._link.remarks.advanced_buffers.add(name.rpartition(".")[2])
                 self._suspect("advanced buffer", type(owner).__name__, here())
-        while self._sample_checks:  # capture refuses a module that has hooks
+        while self._sample_checks:  # Only now, since a capture refuses a module with hooks.
             module, check = self._sample_checks.pop()
             module.register_forward_pre_hook(check)
 
@@ -143,7 +145,7 @@ class Mistakes(Onlooker):
 
     def _check_binding(self, label: Label, then: Held, now: Held) -> None:
         old = then.tensor() if then.tensor else None
-        # A name that moves on is harmless while the old tensor is still filled under another.
+        # Rebinding a name is harmless if the script still fills the old tensor under another name.
         version = -1 if old is None else old._version
         idle, self._versions[label] = version in (-1, self._versions[label]), version
         if now.address != then.address and now.shape == then.shape:
@@ -164,7 +166,7 @@ class Mistakes(Onlooker):
         self._link.remarks.suspicions = list(self._found.values())
 
     def _look(self, frame: FrameType | None = None) -> dict[Label, Held]:
-        """Return what the variables hold, and put any change down to the line that ran last."""
+        """Return the script's tensors, and blame any change on the line that ran last."""
         # On a GPU, a backward pass replays graphs from a thread without the script's frames.
         frame = frame or sys._current_frames().get(threading.main_thread().ident or 0)
         now = tensors_in_scope(frame)
@@ -218,7 +220,7 @@ def _in_autocast() -> bool:
 
 
 def _hyperparameters(optimizers: list[Optimizer]) -> dict[Label, object]:
-    """A tensor stands for its address, since a graph reads its value anew."""
+    """Return the optimizers' settings. For a tensor, return its address, as a graph rereads it."""
     return {
         Label(id(optimizer), f"param_groups[{index}][{name!r}]"): address_of(value) or repr(value)
         for optimizer in optimizers

@@ -18,7 +18,7 @@ _WRAPPER_PARTS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_modu
 
 
 class Models:
-    """A module is built by `__init__`, and copied or unpickled by `__setstate__`."""
+    """Tracks the live modules, whether they were built, copied or unpickled."""
 
     def __init__(self) -> None:
         self._alive: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
@@ -35,33 +35,33 @@ class Models:
         return wraps(method)(skipped(note))
 
     def alive(self) -> list[Module]:
-        """Return them in the order of their making."""
+        """Return the live modules, in the order in which they were made."""
         return list({id(module): module for module in list(self._alive.values())}.values())
 
     def outermost(self) -> list[Module]:
-        """Return those that are no part of another."""
+        """Return the live modules that are not submodules of another."""
         alive = self.alive()
         inner = {id(child) for module in alive for child in module._modules.values()}
         return [module for module in alive if id(module) not in inner]
 
     def hold(self) -> None:
-        """Keep them until the next call, as one that is local to `main` must be seen at the end."""
+        """Keep the modules alive until the next call, so that a local one can be read at exit."""
         self._held.clear()
         self._held = self.alive()
 
     def collect_garbage(self) -> None:
-        """Let go of those that only a cycle holds, which each run would do at another moment."""
+        """Free the modules that only a reference cycle holds, at the same point in every run."""
         self._held.clear()
         gc.collect()
 
 
 def is_tracing() -> bool:
-    """Return whether the compiler is at work, with modules and backward passes of its own."""
+    """Return whether the compiler is tracing, with modules and backward passes of its own."""
     return torch._guards.TracingContext.try_get() is not None
 
 
 def own_tensors(module: Module) -> Iterator[tuple[str, Tensor]]:
-    """Yield the parameters and buffers of the module itself, and not those of its parts."""
+    """Yield the parameters and buffers of the module itself, without those of its submodules."""
     for registry in (module._parameters, module._buffers):
         yield from ((name, tensor) for name, tensor in registry.items() if tensor is not None)
 

@@ -16,7 +16,7 @@ from .reachable import reachable, script_variables
 
 
 class Namer:
-    """It gives each parameter one name for the whole run."""
+    """Gives each parameter one name for the whole run."""
 
     def __init__(self, link: Link, models: Models, listed_in: Callable[[Inventory], Names]) -> None:
         """`listed_in` picks this namer's part of an inventory."""
@@ -31,7 +31,7 @@ class Namer:
     def named(
         self, parameters: list[Tensor], trained: Callable[[], set[int]], owner: object
     ) -> Named:
-        """Name the parameters of an optimizer. `trained` gives the ids of those of all of them."""
+        """Return an optimizer's parameters by name. `trained` gives the ids of all trained ones."""
         if new := [parameter for parameter in parameters if parameter not in self._names]:
             self._name(new, trained(), owner)
         return {self._names[parameter]: parameter for parameter in parameters}

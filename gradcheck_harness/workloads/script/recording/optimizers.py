@@ -26,7 +26,7 @@ GRADIENTS = ("grad", "decoupled_grad", "main_grad")  # the last two are TE's and
 
 
 class Optimizers:
-    """It patches the base class, so it sees every subclass."""
+    """Records the steps of all optimizers, by patching their base class."""
 
     def __init__(
         self, link: Link, graphs: Graphs, models: Models, sampler: Sampler, steps: StepBoundaries
@@ -59,6 +59,7 @@ class Optimizers:
         return add_param_group
 
     def reset(self) -> None:
+        """Forget all calls and names, as a forked child must."""
         self.namer = Namer(self._link, self._models, lambda inventory: inventory.optimized)
         self.calls = 0
         self._built_since_last_call: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -98,7 +99,7 @@ class Optimizers:
         calls, self._scaled = self.calls, scaler.is_enabled()
         try:
             result = step(scaler, optimizer, *args, **kwargs)
-            if self.calls == calls and self._scaled:  # skipped, which the other run must do too
+            if self.calls == calls and self._scaled:  # The scaler has skipped the update.
                 self._call(lambda _: None, optimizer)
             return result
         finally:
@@ -117,7 +118,7 @@ class Optimizers:
         if link.order.request.question == "shares" and not self.calls:
             link.remarks.unseeded += repeatable.unseeded_lines()
         self.calls += 1
-        self._alive.add(optimizer)  # An unpickled one was never built.
+        self._alive.add(optimizer)  # An unpickled optimizer has not been noted yet.
         for onlooker in graphs.onlookers:
             onlooker.optimizing(optimizer, graphs.current)
         if graphs.current:
@@ -129,7 +130,7 @@ class Optimizers:
             if isinstance(value, int | float | str | tuple | None)
         }
         if optimizer in self._built_since_last_call and steps.updated:
-            steps.updated |= set(named)  # a new training, whose first step is its own
+            steps.updated |= set(named)  # A new optimizer starts a step of its own.
         self._built_since_last_call.clear()
         graphs.now_or_at_replay(partial(steps.open, named, steps.sample_state()))
         call = _Call(optimizer, named, self._sampler, link.rank, self._scaled)
@@ -159,7 +160,7 @@ class _Call:
         self, optimizer: Optimizer, named: Named, sampler: Sampler, rank: int, is_scaled: bool
     ) -> None:
         self.optimizers = [optimizer]
-        """It, and those that it calls."""
+        """The optimizer, and any optimizers that its `step` calls."""
         self.named, self._sampler, self._rank = named, sampler, rank
         self._role: Role = "scaled" if is_scaled else "value"
         self.samples: dict[str, Sample] = {}
@@ -183,6 +184,7 @@ class _Call:
 
     @uncompiled
     def after(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """Return a closure that runs the given one, and then samples the gradients."""
         return partial(self._run_closure, closure)
 
     @skipped
@@ -198,7 +200,7 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _method(function: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a plain function, which a class turns into a method, that passes `real` on first."""
+    """Return a method that calls `function` with `real` as an extra first argument."""
 
     def method(*args: Any, **kwargs: Any) -> Any:
         return function(real, *args, **kwargs)

@@ -1,6 +1,6 @@
-"""The objects that the script's variables lead to, under the expressions that it would write.
+"""The objects that the script's variables lead to, each with the Python expression that reaches it.
 
-No code of the script's own runs here: attributes are read from dictionaries and slots.
+None of the script's own code runs here: attributes are read from dictionaries and slots.
 """
 
 import sys
@@ -27,6 +27,8 @@ _WRAPPERS = ("torch.distributed", "torch.nn.parallel", "transformer_engine")
 
 
 class Variable(NamedTuple):
+    """The value of a variable, and the frame in which it was found."""
+
     frame: FrameType
     value: Any
 
@@ -41,11 +43,15 @@ class Found(NamedTuple):
 
     @property
     def text(self) -> str:
+        """The route as a Python expression."""
         return "".join(self.route)
 
 
 def script_variables(frames: list[FrameType] | None = None) -> dict[str, Variable]:
-    """Return the variables of the script's frames. An inner one that shares a name is qualified."""
+    """Return the variables of the script's frames.
+
+    If an inner frame reuses a name for another object, the inner one is called `function:name`.
+    """
     found: dict[str, Variable] = {}
     for frame in reversed(user_frames()) if frames is None else frames:
         for scope in (frame.f_globals, variables_of(frame)):
@@ -73,7 +79,7 @@ def reachable(variables: Mapping[str, Variable]) -> Iterator[Found]:
 
 
 def members(value: Any) -> dict[str, Any]:
-    """Return the items or attributes that may lead to tensors, by how to write each."""
+    """Return the items or attributes that may lead to tensors, under keys like `.name` or `[0]`."""
     kind = type(value)
     if issubclass(kind, dict):
         pairs = [
@@ -106,7 +112,10 @@ def own_attributes(value: object) -> dict[str, Any]:
 
 
 def _key_text(index: int, key: object) -> str:
-    """Any other key than a text may be an address or a tensor, and is named by its place."""
+    """Return the subscript for a dictionary's item: its key if that is a string, else its position.
+
+    Any other key may be an address or a tensor, which would differ between runs.
+    """
     return f"[{key!r}]" if type(key) is str else f"[{index}]"
 
 

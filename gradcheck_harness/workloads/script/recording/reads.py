@@ -29,21 +29,22 @@ from .models import is_tracing
 
 _MOST_ELEMENTS = 64
 _LARGE = " (large tensors)"
-"""It follows the line in the name under which the checksums of larger tensors are kept."""
+"""The suffix of the name under which a line's large tensors are kept, as checksums."""
 
 
 class Reads:
-    """It gathers what each line reads between two steps."""
+    """Collects the values that each line of the script reads between two steps."""
 
     def __init__(self, link: Link, graphs: Graphs) -> None:
         self._link, self._graphs = link, graphs
         self._inside = threading.local()
         self.is_before_update: Callable[[], bool] = lambda: True
-        """Tells whether a value that is read now belongs to a step that has yet to update."""
+        """Tells whether a value that is read now comes before its step's update."""
         self.reset()
         patch("tensor reads", self._watching)
 
     def reset(self) -> None:
+        """Forget all values, as a forked child must."""
         self._values: dict[str, array[float]] = {}
         self._early: dict[str, bool] = {}
         self._after_replay: set[str] = set()
@@ -51,10 +52,10 @@ class Reads:
         self._copied: Callable[[], object] = lambda: None
 
     def take(self, early: bool, suffix: str = "") -> Snapshot:
-        """Return and forget what the lines of one kind have read.
+        """Return and forget the values that the early lines, or else the late lines, have read.
 
-        An early line reads before its step's update, and the others after. The first run decides
-        which each is, so that both runs file a value under the same step.
+        An early line reads before its step's update, and a late line after it. The first run
+        decides which kind each line is, so that both runs file a value under the same step.
         """
         link, self._trainer = self._link, threading.get_ident()
         kinds = self._early | (link.first_inventory or link.inventory).early_lines
@@ -97,7 +98,7 @@ class Reads:
 
     def _note(self, line: str, tensor: Tensor, result: object) -> None:
         was_copied, self._copied = tensor is self._copied(), lambda: None
-        if isinstance(result, Tensor):  # `.cpu()`, after which `.numpy()` reads the same again.
+        if isinstance(result, Tensor):  # After `.cpu()`, `.numpy()` would count the values twice.
             self._copied = weakref.ref(result)
         if was_copied and not isinstance(result, Tensor):
             return None
@@ -117,7 +118,10 @@ class Reads:
         return self._values.setdefault(line, array("d")).extend(numbers)  # type: ignore[arg-type]
 
     def _note_other_thread(self, line: str, tensor: Tensor) -> None:
-        """No step can be told for it. What such a thread reads on the host is mostly input."""
+        """Report a gap for an output that another thread reads, since its step is unknown.
+
+        A host tensor that such a thread reads is usually input, and is ignored.
+        """
         is_output = tensor.is_cuda or (self._link.order.emulated and not tensor.dim())
         text = f"The values read at {line} were not compared, since another thread reads them."
         gap, gaps = Gap("unpaired values", text), self._link.remarks.gaps
@@ -136,7 +140,7 @@ def _numbers(tensor: Tensor, as_checksum: bool) -> list[float]:
 
 
 def _reading_line() -> str | None:
-    """Return the line that reads, or None if torch reads for itself or a data loader does."""
+    """Return the script's line that is reading, or None if torch or a data loader is reading."""
     line, is_caller = None, True
     for frame in frames(sys._getframe(1)):
         origin = _origin(frame.f_code.co_filename)

@@ -16,7 +16,10 @@ from .names import expressions_by_id, prefix_of, trained_models, unique
 
 
 class RegisteredTensors:
-    """A tensor is known by its module and its attribute, since a buffer may be replaced."""
+    """Names and reads these tensors.
+
+    Each is identified by its module and its attribute, since the script may replace a buffer.
+    """
 
     def __init__(self, link: Link, models: Models) -> None:
         self._link, self._models = link, models
@@ -57,7 +60,7 @@ class RegisteredTensors:
             known.append(entry)
 
     def _prefixes(self, trained: set[int]) -> dict[int, str]:
-        """Return the start of the names in each module, by its id."""
+        """Return the prefix of the names of each module's tensors, by the module's id."""
         expressions = expressions_by_id()
         others = [(model, prefix_of(model, expressions)) for model in self._models.outermost()]
         found: dict[int, str] = {}
@@ -76,7 +79,7 @@ class RegisteredTensors:
         return Registered(text, "state", role, signature)
 
     def _as_in_first_run(self, entries: list[Registered]) -> list[Registered]:
-        """Return the first run's entry for each, by its name or else by its signature.
+        """Return the first run's entry for each entry, matched by name or else by signature.
 
         The names differ if only one run wraps a model, or keeps it in another variable.
         """

@@ -1,4 +1,4 @@
-"""Making two runs of a script draw and round alike, and finding what keeps them from it."""
+"""Giving two runs of a script the same random numbers and kernels, and finding unseeded calls."""
 
 import ast
 import ctypes
@@ -31,19 +31,20 @@ _MOST_LINES = 3
 
 
 def make_repeatable(seed: int, strict_kernels: bool) -> None:
+    """Seed torch, and make it choose deterministic kernels."""
     torch.manual_seed(seed)
-    # Attention picks its deterministic backward only if a warning will not do. The public function
-    # would import the compiler, which has a variable of its own for this.
+    # Attention uses its deterministic backward only without `warn_only`. The public function is
+    # avoided because it imports the compiler, which an environment variable makes deterministic.
     torch._C._set_deterministic_algorithms(True, warn_only=not strict_kernels)
     torch._C._set_deterministic_fill_uninitialized_memory(False)  # warm-up often reads `empty`
     patch("no cuDNN benchmark", always(property(lambda _: False, lambda *_: None)))
 
 
 def shift_memory_statistics() -> None:
-    """Make the second eager run report other memory use than the first.
+    """Make the second eager run report different memory use from the first.
 
-    Graphs do change that use. A logged value that depends on it is then seen not to repeat, and
-    is not taken for a fault.
+    Graphs do change memory use. A logged value that depends on it then differs between the eager
+    runs too, and is not blamed on the graphs.
     """
     patch("memory statistics", lambda statistic: partial(_shifted, statistic))
 
@@ -58,14 +59,15 @@ def _states() -> list[Tensor]:
 
 
 def random_state_digest() -> int:
+    """Return a checksum of torch's random states, on the host and on the GPU."""
     return zlib.crc32(b"".join(ctypes.string_at(s.data_ptr(), s.nbytes) for s in _states()))
 
 
 class Reseeder(Onlooker):
-    """Takes out the shift of the random stream that warm-up and capture cause.
+    """Reseeds torch after each update, to undo the shift of the random stream that capture causes.
 
-    A new seed at each step would also hide a script that rewinds the generator after each replay,
-    and so repeats its draws. It notes the steps in which that happens.
+    Reseeding would also hide a script that rewinds the generator after each replay, and so repeats
+    its random numbers. Therefore the steps in which that happens are noted.
     """
 
     def __init__(self, link: Link, graphs: Graphs) -> None:
@@ -75,11 +77,11 @@ class Reseeder(Onlooker):
         self._before_forward: list[Tensor] = []
         self._before_replay = 0
         self._before_draws: dict[int, str] = {}
-        """The state from which each of this step's replays drew, and its graph's site."""
+        """The graph's site, for each random state from which a replay in this step drew."""
         torch.nn.modules.module.register_module_forward_pre_hook(self._forward)
 
     def _forward(self, *_: object) -> None:
-        """Where a capture by hand follows, the step's first forward began its warm-up."""
+        """Save the random states at a step's first forward pass, where a warm-up would begin."""
         if torch.compiler.is_compiling():
             return
         if not self._before_forward and not self._graphs.current:

@@ -19,10 +19,12 @@ from .models import Models, own_tensors
 
 Tensors = Mapping[Key, Tensor | None]
 Sample = Callable[[], list[Snapshot]]
-"""Gives what was at the point. For a point inside a graph, call it after each replay."""
+"""Returns the snapshots of one point. For a point inside a graph, call it after each replay."""
 
 
 class Sampler(Onlooker):
+    """Takes snapshots. During a capture, it makes the digests part of the graph."""
+
     def __init__(self, link: Link, graphs: Graphs, models: Models) -> None:
         self._link, self._graphs, self._models = link, graphs, models
         self._before_capture: set[int] = set()
@@ -35,17 +37,17 @@ class Sampler(Onlooker):
             self._before_capture = set(map(address, tensors))
 
     def passing(self, tensors: Tensors) -> Sample:
-        """Sample tensors that count only at this point, such as gradients."""
+        """Sample tensors whose values matter only at this point, such as gradients."""
         taken = self._take(tensors, in_graph=self._graphs.current is not None)
         if self._graphs.current:
             return lambda: [taken.after_replay(self._link.keeps)]
         return lambda: [taken]
 
     def lasting(self, read: Callable[[], Tensors]) -> Sample:
-        """Sample tensors that the script keeps, and may give other memory after a capture.
+        """Sample tensors that the script keeps, and may move to other memory after a capture.
 
-        A graph digests the memory that they had at capture. Any that has moved since then, or that
-        is on the host, is read just before the replay, which does not change it.
+        A graph digests the memory that the tensors had at capture. A tensor that has moved since
+        then, or that is on the host, cannot be changed by the replay, and is read just before it.
         """
         if not (capture := self._graphs.current):
             return self.passing(read())
@@ -62,7 +64,7 @@ class Sampler(Onlooker):
             unmoved.clear()
             unmoved.update(key for key, t in now.items() if addresses.get(key) == address(t))
             moved = {key: tensor for key, tensor in now.items() if key not in unmoved}
-            if not capture.use.replays:  # What the capture has rebound holds nothing yet.
+            if not capture.use.replays:  # A tensor that the capture rebound has no values yet.
                 moved = {
                     k: t
                     for k, t in moved.items()
@@ -103,10 +105,10 @@ class Sampler(Onlooker):
             self._link.remarks.gaps.append(gap)
 
     def _keep_mapped(self, capture: Capture, tensors: Mapping[Key, Tensor]) -> None:
-        """Hold the memory that our digests read, which the script may free before a replay.
+        """Keep alive the memory that our digests read, which the script may free before a replay.
 
-        That must not hide the script's own use of freed memory. So once only we hold a model's
-        tensor, it is filled with NaN. The emulation needs none of this.
+        That must not hide the script's own use of freed memory. So a model's tensor is filled with
+        NaN as soon as only the recorder holds it. Emulated graphs need none of this.
         """
         if self._link.order.emulated:
             return

@@ -1,4 +1,4 @@
-"""A learning-rate scheduler whose changes a captured optimizer step will never see."""
+"""Detecting a learning-rate scheduler whose changes a captured optimizer step will never see."""
 
 import weakref
 from collections.abc import Callable
@@ -23,11 +23,15 @@ class _Rate:
 
     scheduler: str = ""
     frozen: dict[tuple[float, ...], Use] = field(default_factory=dict)
-    """The numbers that graphs have captured for it."""
+    """The graph that has captured each set of rates as plain numbers."""
 
 
 class Schedules(Onlooker):
-    """The numbers agree until the schedule first moves, which may be long after the check ends."""
+    """Reports a gap if a scheduler controls a learning rate that a graph has frozen.
+
+    The runs agree until the schedule first changes the rate, which may be long after the check
+    ends.
+    """
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -53,7 +57,7 @@ class Schedules(Onlooker):
 
     def optimizing(self, optimizer: Optimizer, capture: Capture | None) -> None:
         rates: list[Any] = [group.get("lr") for group in optimizer.param_groups if capture]
-        # A graph reads a tensor on its device anew, and takes one on the host by value.
+        # A graph rereads a rate that is a tensor on its device, but freezes one on the host.
         frozen = tuple(float(rate) for rate in rates if self._is_taken_by_value(rate))
         if capture and frozen:
             self._rate_of(optimizer).frozen[frozen] = capture.use
@@ -65,7 +69,7 @@ class Schedules(Onlooker):
 
     def finishing(self) -> None:
         for rate in self._rates:
-            # A script that captures again with another rate has thought of this.
+            # A script that captures again with another rate has dealt with the schedule.
             if rate.scheduler and len(rate.frozen) == 1:
                 [use] = rate.frozen.values()
                 text = (

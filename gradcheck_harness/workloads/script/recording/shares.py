@@ -1,4 +1,7 @@
-"""What each backward adds to a gradient, before ranks average it. Only a failure asks for this."""
+"""What each backward pass adds to a gradient, before the ranks average it.
+
+This is recorded only to explain a failure.
+"""
 
 from collections import defaultdict
 from functools import partial
@@ -14,6 +17,8 @@ from .boundaries import StepBoundaries
 
 
 class Shares(Onlooker):
+    """Records each backward pass's contribution to each gradient, within a memory limit."""
+
     def __init__(self, link: Link, graphs: Graphs, steps: StepBoundaries) -> None:
         self._link, self._graphs, self._steps = link, graphs, steps
         self._hooked = WeakIdKeyDictionary()
@@ -46,7 +51,7 @@ class Shares(Onlooker):
 
     def captured(self, capture: Capture) -> None:
         if capture.maker == "hand":
-            self._shares.clear()  # those of its warm-up
+            self._shares.clear()  # They came from the capture's warm-up.
 
     def optimized(self, named: dict[str, Tensor]) -> None:
         recorder = self._link.recorder

@@ -1,4 +1,4 @@
-"""All that training changes besides the weights that its steps update."""
+"""Everything that training changes, other than the weights that its steps update."""
 
 from collections.abc import Callable
 
@@ -19,16 +19,17 @@ class TrainingState:
     def __init__(self, link: Link, graphs: Graphs, models: Models) -> None:
         self._link, self._graphs, self._models = link, graphs, models
         self.trained: list[Callable[[], Named]] = []
-        """Each gives weights that are recorded with their updates."""
+        """Functions that return the weights which are recorded with their updates."""
         self.optimizer_state: Callable[[], list[Tensor]] = list
         self.reset()
 
     def reset(self) -> None:
+        """Forget all tensors, as a forked child must."""
         self._registered = RegisteredTensors(self._link, self._models)
         self._loose = LooseTensors(self._link)
 
     def read(self, with_trained: bool, at_end: bool = False) -> dict[Key, Tensor]:
-        """Return the tensors as they are now, and if asked the trained weights too."""
+        """Return the state as it is now. `with_trained` adds the trained weights."""
         trained = {name: weight for named in self.trained for name, weight in named().items()}
         # A collection during a capture could free an old graph, which would break the new one.
         may_collect = not self._graphs.current

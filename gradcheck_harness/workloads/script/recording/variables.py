@@ -1,4 +1,4 @@
-"""The tensors that the script's variables lead to, under the expressions that it would write."""
+"""The tensors that the script's variables lead to, each with the expression that reaches it."""
 
 import weakref
 from collections.abc import Iterator
@@ -19,12 +19,14 @@ _MOST_ITEMS = 64  # of one list or dict, which could be a whole dataset
 
 
 class Label(NamedTuple):
+    """An expression, and the file, function or optimizer to which it belongs."""
+
     scope: object
     text: str
 
 
 class Held(NamedTuple):
-    """What an expression gives. It does not keep the tensor alive, which could hide the mistake."""
+    """The tensor that an expression refers to. It is held weakly, or a mistake could be hidden."""
 
     role: Literal["weight", "gradient", "other"]
     address: int
@@ -33,7 +35,7 @@ class Held(NamedTuple):
 
 
 def address_of(value: object) -> int:
-    """Return where a plain tensor's memory begins, and else 0."""
+    """Return the address of a plain tensor's storage, or 0 for any other value."""
     if type(value) not in (Tensor, Parameter):
         return 0
     try:
@@ -43,6 +45,7 @@ def address_of(value: object) -> int:
 
 
 def tensors_in_scope(start: FrameType | None = None) -> dict[Label, Held]:
+    """Return the tensors and gradients that the variables of the user's frames lead to."""
     found: dict[Label, Held] = {}
     seen: set[int] = set()
     visited: set[object] = set()
