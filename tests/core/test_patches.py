@@ -11,6 +11,7 @@ import torch
 from gradcheck_harness import UsageError
 from gradcheck_harness.core import patches
 from gradcheck_harness.core.patches import PATCHES, always, patch
+from gradcheck_harness.core.results import ExitCode
 from gradcheck_harness.devices.emulation.stand_ins import CUDA_GRAPHS
 
 from ..helpers import ROOT
@@ -93,7 +94,7 @@ def test_a_script_on_an_unsupported_torch_is_not_blamed(tmp_path, name):
     assert f"torch {torch.__version__} is not supported: it has no `{name}`" in output
     assert "Traceback" not in output
     assert "raised" not in output
-    assert done.returncode == 2
+    assert done.returncode == ExitCode.INCONCLUSIVE  # The case's status is `error`.
 
 
 def test_a_name_is_checked_when_its_module_is_imported(tmp_path):
@@ -109,5 +110,5 @@ def test_a_name_is_checked_when_its_module_is_imported(tmp_path):
             """,
         )
     )
-    assert case.failure_kind == "usage"
+    assert case.cause == "usage"
     assert case.reason.startswith("Triton 9.9 is not supported: it has no `triton.runtime.")

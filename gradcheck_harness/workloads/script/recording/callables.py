@@ -133,7 +133,7 @@ def _fp8_of_capture(given: Arguments, index: int) -> list[Scope]:
 
 
 def _within(target: Any, scopes: list[Scope]) -> Any:
-    """Make a function or a module run in these scopes whenever its graph would run, and return it."""
+    """Return the function or module, changed to run in these scopes whenever its graph would."""
     if not scopes:
         return target
     is_module = isinstance(target, torch.nn.Module)
