@@ -167,9 +167,7 @@ class Mistakes(Onlooker):
 
     def _look(self, frame: FrameType | None = None) -> dict[Label, Held]:
         """Return the script's tensors, and blame any change on the line that ran last."""
-        # On a GPU, a backward pass replays graphs from a thread without the script's frames.
-        frame = frame or sys._current_frames().get(threading.main_thread().ident or 0)
-        now = tensors_in_scope(frame)
+        now = tensors_in_scope(frame or self._main_frame())
         graphs = self._graphs.values()
         values: dict[Label, object] = {label: held.address for label, held in now.items()}
         values |= _hyperparameters([o for fixed in graphs for o in fixed.optimizers])
@@ -186,6 +184,14 @@ class Mistakes(Onlooker):
                 self._used[label] = held
                 self._versions[label] = getattr(held.tensor(), "_version", -1)
         return now
+
+    def _main_frame(self) -> FrameType | None:
+        """Return the main thread's frame, since a GPU's backward thread has none of the script's.
+
+        Do not keep the result in a variable. That would make a reference cycle of frames, which
+        keeps the script's tensors alive and so hides aliased gradients.
+        """
+        return sys._current_frames().get(threading.main_thread().ident or 0)
 
     def _trace_if_due(self) -> None:
         soon = range(self._steps.upcoming, self._steps.upcoming + _TRACED_STEPS + 1)
