@@ -1,5 +1,6 @@
 """The order of the packages is enforced, and an axis needs only a declaration and a use."""
 
+import ast
 import re
 import shutil
 import sys
@@ -108,3 +109,23 @@ from scripts.axes_page import page
 print(any(case.spoil for case, _ in zip(random_cases(0, {}), range(50))), "`spoil`" in page())
 """
     assert run(sys.executable, "-c", code, **there).out.split() == ["True", "True"]
+
+
+def test_each_public_method_has_a_docstring_or_overrides_one_that_has():
+    files = (ROOT / "gradcheck_harness").rglob("*.py")
+    classes = [
+        node
+        for file in files
+        for node in ast.parse(file.read_bytes()).body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    ]
+    methods = [(c, m) for c in classes for m in c.body if isinstance(m, ast.FunctionDef)]
+    documented = {method.name for _, method in methods if ast.get_docstring(method)}
+    bare = [
+        f"{owner.name}.{method.name}"
+        for owner, method in methods
+        if not (method.name.startswith("_") or ast.get_docstring(method))
+        and not (owner.bases and method.name in (*documented, "forward", "format_options"))
+    ]
+    assert bare == []
+    assert len({node.name for node in classes}) == len(classes), "Two classes share a name."

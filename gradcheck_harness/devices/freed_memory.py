@@ -11,11 +11,11 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
+from ..core.patches import always, patch
 from .engine import POISON, MemoryWatch, StrayWrite
 
 _DEFAULT_POOL = (0, 0)
@@ -45,9 +45,7 @@ class CudaMemoryWatch(MemoryWatch):
             begin(*args, **kwargs)
 
         with ExitStack() as scope:
-            scope.enter_context(
-                mock.patch.object(torch.cuda.CUDAGraph, "capture_begin", begin_after_claiming)
-            )
+            scope.enter_context(patch("claim before capture", always(begin_after_claiming)))
             yield
             gc.collect()  # what only a cycle holds is freed sooner or later
         self._claimed += claim_free_memory()

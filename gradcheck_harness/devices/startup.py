@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
-from unittest import mock
 
 from ..core.errors import UsageError
+from ..core.patches import always, patch, require
 from . import machine
 from .machine import TE
 
@@ -20,15 +20,16 @@ _CPU_INSTEAD = "To check only the logic, on emulated graphs, pass --device cpu."
 def load_engine(
     device: str, preload: Sequence[str] = (TE,)
 ) -> tuple[Callable[[], "Engine"], list[machine.Gpu]]:
-    """Return the engine's class and its GPUs, none for the CPU engine. Never falls back.
+    """Return the engine's class and its GPUs, which are none for the CPU engine.
 
-    `preload` names further modules to import. TE is imported only for a GPU.
+    A GPU that is present but unusable is an error, and no reason to use the CPU. `preload` names
+    further modules to import. TE is imported only for a GPU.
     """
     for variable, value in machine.DETERMINISM.items():
         os.environ.setdefault(variable, value)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
-        os.environ[variable] = "1"  # workers are the parallelism, and sums then keep one order
+        os.environ[variable] = "1"  # Workers run in parallel, and sums must keep one order.
     gpus = [] if device == "cpu" else machine.visible_gpus()
     try:
         import torch
@@ -36,6 +37,7 @@ def load_engine(
     except Exception as error:
         raise UsageError(f"torch does not load: {error}. Run `pip install torch`.") from None
 
+    require("recorder")
     torch.set_num_threads(1)
     with nullcontext() if device == "cpu" else _counting_without_the_driver():
         for module in set(preload) - {TE}:
@@ -44,10 +46,14 @@ def load_engine(
 
 
 def _counting_without_the_driver() -> AbstractContextManager[object]:
-    """Where NVML cannot count devices, as under MIG, torch would ask the driver, and every fork
-    after that would fail. So a child asks, and torch is given its answer."""
+    """Return a scope in which torch can count GPUs without initializing the CUDA driver.
+
+    Where NVML cannot count devices, as under MIG, torch would ask the driver, and every later fork
+    would fail. So a child process asks, and torch is given the child's answer.
+    """
     import torch
 
+    require("device count")
     if not torch.cuda._is_compiled() or torch.cuda._device_count_nvml() >= 0:
         return nullcontext()
     if not (child := os.fork()):
@@ -57,7 +63,7 @@ def _counting_without_the_driver() -> AbstractContextManager[object]:
         finally:
             os._exit(count)
     count = max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-    return mock.patch.object(torch.cuda, "_device_count_nvml", return_value=count)
+    return patch("device count", always(lambda: count))
 
 
 def _choose(
@@ -78,10 +84,10 @@ def _choose(
 
     present = f"a GPU is present ({gpus[0].name})"
     if not torch.cuda.is_available():
+        with_te = ", and Transformer Engine with it" if needs_te else ""
         raise UsageError(
             f"{present}, but torch {torch.__version__} cannot use it. Install a CUDA build of "
-            f"torch that suits the driver{', and Transformer Engine with it' * needs_te}. "
-            f"{_CPU_INSTEAD}"
+            f"torch that suits the driver{with_te}. {_CPU_INSTEAD}"
         )
     try:
         if needs_te:
@@ -93,6 +99,7 @@ def _choose(
             f"{present}, but Transformer Engine does not load ({detail}). "
             f"{fix or 'Reinstall it, or use an NGC PyTorch container.'} {_CPU_INSTEAD}"
         ) from None
+    require("replay count")
     from .cuda import CudaEngine
 
     return CudaEngine, gpus

@@ -7,7 +7,8 @@ with no `device`, or with the word "cpu". Work on those alone is Python's, and n
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any, ClassVar
@@ -20,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ...core.patches import Make, always, patch
 from .errors import HostReadRefused, Refused
 from .trees import leaves
 
@@ -144,25 +146,20 @@ class Sides(TorchFunctionMode):
 def own_code(seed: int) -> Iterator[list[str]]:
     """Run the user's code as on a machine with a GPU. Yield the list of the emulation's doubts."""
     sides = Sides(tracking=True, seed=seed)
-    run_backward, from_numpy = torch.autograd._engine_run_backward, torch.from_numpy  # type: ignore[attr-defined]
 
-    def backward_with_sides(*args: Any, **kwargs: Any) -> Any:
+    def backward_with_sides(run_backward: Any, *args: Any, **kwargs: Any) -> Any:
         with sides:  # torch leaves a function mode off inside the call that it has handled
             return run_backward(*args, **kwargs)
 
-    replacements = [
-        (Sides, "current", sides),
-        (torch.autograd, "_engine_run_backward", backward_with_sides),
-        (torch, "from_numpy", lambda array: sides.mark(from_numpy(array))),
-        (torch.cuda, "is_current_stream_capturing", lambda: Sides.capturing),
-        (torch.cuda, "synchronize", synchronize),
-        (torch.cuda, "manual_seed_all", _seed_device),  # which `torch.manual_seed` calls first
-        (torch.cuda, "manual_seed", _seed_device),
-    ]
-    with ExitStack() as scope:
-        for owner, name, value in replacements:
-            scope.enter_context(mock.patch.object(owner, name, value))
-        scope.enter_context(sides)
+    replacements: dict[str, Make] = {
+        "_engine_run_backward": lambda real: partial(backward_with_sides, real),
+        "from_numpy": lambda real: lambda array: sides.mark(real(array)),
+        "is_current_stream_capturing": always(lambda: Sides.capturing),
+        "synchronize": always(synchronize),
+        "manual_seed_all": always(_seed_device),  # which `torch.manual_seed` calls first
+        "manual_seed": always(_seed_device),
+    }
+    with mock.patch.object(Sides, "current", sides), patch("host and device", replacements), sides:
         yield sides.doubts
 
 

@@ -1,4 +1,4 @@
-"""The C++ that Megatron compiles on first use, when runs overlap and can be killed."""
+"""Making Megatron's C++ builds on first use safe when runs overlap or are killed."""
 
 import fcntl
 import os
@@ -8,7 +8,8 @@ from pathlib import Path
 from threading import Thread
 from types import ModuleType
 
-from ....record.live.imports import after_import
+from ....core.patches import always, patch
+from ....record.live.imports import after_import, patch_on_import
 from ..jobs.graphs import recomputed
 from ..jobs.job import Flags
 
@@ -16,16 +17,18 @@ _DISCARD_THEIR_OUTPUT = {"layernorm", "mla_up_proj", "moe_act"}
 
 
 def adapt_builds(flags: Flags) -> None:
+    """Put locks around the builds, and start a slow build early if the job will need it."""
     after_import("megatron.core.datasets.utils", _guard_dataset_helper)
-    after_import("torch.utils.cpp_extension", lambda module: vars(module).update(FileBaton=_Turn))
+    patch_on_import("extension lock", always(_FolderLock))
     if recomputed(flags) & _DISCARD_THEIR_OUTPUT:
         after_import("megatron.core.activation_policy.recompute.checkpointing", _build_early)
 
 
-class _Turn:
-    """A lock that ends with its process.
+class _FolderLock:
+    """A lock on a file's folder, which is released when its process ends.
 
-    torch's own is a file. If a killed rank left that, the user's next training would wait for ever.
+    torch's own lock is a file. If a killed rank left that file behind, the user's next training
+    would wait for ever.
     """
 
     def __init__(self, file: str | Path) -> None:
@@ -41,18 +44,20 @@ class _Turn:
 
 
 def _guard_dataset_helper(utils: ModuleType) -> None:
-    vars(utils)["compile_helpers"] = partial(
-        _make, Path(str(utils.__file__)).with_name("Makefile"), utils.compile_helpers
-    )
+    makefile = Path(str(utils.__file__)).with_name("Makefile")
+    patch("dataset helper", lambda compile_helpers: partial(_make, makefile, compile_helpers))
 
 
 def _make(makefile: Path, compile_helpers: Callable[[], None]) -> None:
-    if makefile.exists():  # the wheel has none, and the helper is built
-        (turn := _Turn(makefile)).try_acquire()
+    if makefile.exists():  # The wheel has no Makefile, since its helper is already built.
+        (lock := _FolderLock(makefile)).try_acquire()
         compile_helpers()
-        turn.release()
+        lock.release()
 
 
 def _build_early(checkpointing: ModuleType) -> None:
-    """It takes 25 s on a new machine, which can pass while the rank starts."""
+    """Start building the recomputation extension in the background, while the rank starts up.
+
+    The build takes 25 s on a new machine.
+    """
     Thread(target=getattr(checkpointing, "_get_share_storage", None), daemon=True).start()

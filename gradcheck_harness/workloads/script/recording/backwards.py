@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....core.patches import patch
 from ....record.live.compiler import skipped, uncompiled
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
@@ -21,10 +22,13 @@ class Backward:
         self._outputs, self.create_graph = outputs, create_graph
         self._inputs = [unwrapped(given) for given in inputs if isinstance(given, Tensor)]
         self.returned: dict[int, Tensor | None] | None = None
-        """The gradients by the id of their input, if they are returned and not accumulated."""
+        """The gradients by the id of their input, if the call returns them instead of accumulating
+        them.
+        """
         self.when_done: Callable[[], None] = lambda: None
 
     def set_result(self, result: Sequence[Tensor | None] | None) -> None:
+        """Keep the gradients that `torch.autograd.grad` has returned."""
         if result:
             self.returned = dict(zip(map(id, self._inputs), result, strict=False))
 
@@ -48,8 +52,7 @@ class Backward:
 
 
 def watch_backwards(link: Link, graphs: Graphs, on_start: Callable[[Backward], None]) -> None:
-    """Call `on_start` before each backward pass that no other one and no compiler has started."""
-    run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    """Call `on_start` before each backward pass, except nested ones and the compiler's own."""
 
     @uncompiled
     def start(outputs: Any, args: Any) -> Backward | None:
@@ -64,14 +67,18 @@ def watch_backwards(link: Link, graphs: Graphs, on_start: Callable[[Backward], N
     def end(backward: Backward, result: Any) -> None:
         graphs.uses.end_backward(lambda: backward.leaves)
         backward.set_result(result)
-        when_done, backward.when_done = backward.when_done, lambda: None  # It refers to the pass.
+        # The callback refers to the pass, and that cycle would keep the script's tensors alive.
+        when_done, backward.when_done = backward.when_done, lambda: None
         when_done()
 
-    def watched(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        backward = start(outputs, args)
-        result = run_backward(outputs, *args, **kwargs)
-        if backward:
-            end(backward, result)
-        return result
+    def watching(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            backward = start(outputs, args)
+            result = run_backward(outputs, *args, **kwargs)
+            if backward:
+                end(backward, result)
+            return result
 
-    vars(torch.autograd)["_engine_run_backward"] = wraps(run_backward)(skipped(watched))
+        return wraps(run_backward)(skipped(watched))
+
+    patch("backward passes", watching)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
+from ....core.patches import patch
 from ....record.live.compiler import skipped, uncompiled
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
@@ -26,7 +26,7 @@ GRADIENTS = ("grad", "decoupled_grad", "main_grad")  # the last two are TE's and
 
 
 class Optimizers:
-    """It patches the base class, so it sees every subclass."""
+    """Records the steps of all optimizers, by patching their base class."""
 
     def __init__(
         self, link: Link, graphs: Graphs, models: Models, sampler: Sampler, steps: StepBoundaries
@@ -36,30 +36,30 @@ class Optimizers:
         self._alive: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.any_built = False
         self.reset()
-        with_hooks, add_group = Optimizer.profile_hook_step, Optimizer.add_param_group
-        scaler_step = torch.amp.GradScaler.step
+        patch(
+            "optimizer steps",
+            {"profile_hook_step": self._recording_steps, "add_param_group": self._noting_groups},
+        )
+        patch("scaled steps", partial(_method, self._scaled_call))
 
-        def recorded(step: Callable[..., Any]) -> Callable[..., Any]:
-            return wraps(step)(_method(self._call, with_hooks(step)))
+    def _recording_steps(self, with_hooks: Callable[..., Any]) -> object:
+        """Extend the decorator that torch applies to the `step` of each optimizer class."""
+        return staticmethod(lambda step: wraps(step)(_method(self._call, with_hooks(step))))
 
+    def _noting_groups(self, add_group: Callable[..., None]) -> Callable[..., None]:
         def add_param_group(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
             if not optimizer.param_groups:
                 self.any_built = True
                 self._alive.add(optimizer)
                 self._built_since_last_call.add(optimizer)
             add_group(optimizer, param_group)
-            for onlooker in graphs.onlookers:
+            for onlooker in self._graphs.onlookers:
                 onlooker.new_parameters(optimizer.param_groups[-1]["params"])
 
-        replacements = {
-            (Optimizer, "profile_hook_step"): staticmethod(recorded),
-            (Optimizer, "add_param_group"): add_param_group,
-            (torch.amp.GradScaler, "step"): _method(self._scaled_call, scaler_step),
-        }
-        for (owner, name), replacement in replacements.items():
-            setattr(owner, name, replacement)
+        return add_param_group
 
     def reset(self) -> None:
+        """Forget all calls and names, as a forked child must."""
         self.namer = Namer(self._link, self._models, lambda inventory: inventory.optimized)
         self.calls = 0
         self._built_since_last_call: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -99,7 +99,7 @@ class Optimizers:
         calls, self._scaled = self.calls, scaler.is_enabled()
         try:
             result = step(scaler, optimizer, *args, **kwargs)
-            if self.calls == calls and self._scaled:  # skipped, which the other run must do too
+            if self.calls == calls and self._scaled:  # The scaler has skipped the update.
                 self._call(lambda _: None, optimizer)
             return result
         finally:
@@ -118,7 +118,7 @@ class Optimizers:
         if link.order.request.question == "shares" and not self.calls:
             link.remarks.unseeded += repeatable.unseeded_lines()
         self.calls += 1
-        self._alive.add(optimizer)  # An unpickled one was never built.
+        self._alive.add(optimizer)  # An unpickled optimizer has not been noted yet.
         for onlooker in graphs.onlookers:
             onlooker.optimizing(optimizer, graphs.current)
         if graphs.current:
@@ -130,7 +130,7 @@ class Optimizers:
             if isinstance(value, int | float | str | tuple | None)
         }
         if optimizer in self._built_since_last_call and steps.updated:
-            steps.updated |= set(named)  # a new training, whose first step is its own
+            steps.updated |= set(named)  # A new optimizer starts a step of its own.
         self._built_since_last_call.clear()
         graphs.now_or_at_replay(partial(steps.open, named, steps.sample_state()))
         call = _Call(optimizer, named, self._sampler, link.rank, self._scaled)
@@ -160,7 +160,7 @@ class _Call:
         self, optimizer: Optimizer, named: Named, sampler: Sampler, rank: int, is_scaled: bool
     ) -> None:
         self.optimizers = [optimizer]
-        """It, and those that it calls."""
+        """The optimizer, and any optimizers that its `step` calls."""
         self.named, self._sampler, self._rank = named, sampler, rank
         self._role: Role = "scaled" if is_scaled else "value"
         self.samples: dict[str, Sample] = {}
@@ -184,6 +184,7 @@ class _Call:
 
     @uncompiled
     def after(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """Return a closure that runs the given one, and then samples the gradients."""
         return partial(self._run_closure, closure)
 
     @skipped
@@ -199,7 +200,7 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _method(function: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a plain function, which a class turns into a method, that passes `real` on first."""
+    """Return a method that calls `function` with `real` as an extra first argument."""
 
     def method(*args: Any, **kwargs: Any) -> Any:
         return function(real, *args, **kwargs)
