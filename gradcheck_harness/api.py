@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .core.case import Planned
 from .core.config import load_plan, read_axes
 from .core.errors import UsageError
-from .core.expectation import Planned
 from .core.grid import Grid, case_grid, plan
 from .core.limits import DEFAULT_TIMEOUT
 from .core.results import CaseResult, ExitCode
@@ -68,9 +68,15 @@ class Results:
         if self:
             return
         summary = self._summary
-        lines = [summary.verdict, summary.info.engine_note, summary.condition]
-        lines += [*summary.not_checked, *summary.remarks]
-        lines += [failure_message(r, summary.info) for r in summary.troubles[:_SHOWN_FAILURES]]
+        failures = (failure_message(r, summary.info) for r in summary.troubles[:_SHOWN_FAILURES])
+        lines = [
+            summary.verdict,
+            summary.info.engine_note,
+            summary.condition,
+            *summary.not_checked,
+            *summary.remarks,
+            *failures,
+        ]
         raise AssertionError("\n".join(filter(None, lines)))
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import pytest
 
+from .core.case import Planned
 from .core.config import load_plan, read_axes
 from .core.errors import UsageError
-from .core.expectation import Planned
 from .core.failure import Unusable
 from .core.ids import case_id
 from .core.limits import DEFAULT_TIMEOUT
@@ -120,7 +120,7 @@ class CaseUnderTest:
             self._session.stash[_SESSION] = _Session(self._session)
         session, case = self._session.stash[_SESSION], self._planned.case
         strict = self._session.config.getoption("gradcheck_strict")
-        info = replace(describe_run(session.pool, [self._planned]), strict=strict)
+        info = describe_run(session.pool, [self._planned], strict)
         result = session.pool.results([case])[case]
         placed = result.placed(replace(self._planned, position=session.positions[case]))
         return info, redacted(placed)
@@ -169,15 +169,13 @@ class Reporter:
 
     def add(self, payload: str) -> None:
         """Record a result that `annotate` attached to a test's report."""
+        about, data = json.loads(payload)
+        self._waiting.append(CaseResult.from_json(data))
         try:
-            self._add(*json.loads(payload))
+            if about:
+                self._describe(RunInfo.from_json(about))
         except UsageError as error:
             pytest.exit(f"gradcheck: {error}", ExitCode.USAGE)
-
-    def _add(self, about: dict[str, Any] | None, data: dict[str, Any]) -> None:
-        self._waiting.append(CaseResult.from_json(data))
-        if about:
-            self._describe(RunInfo.from_json(about))
         while self._summary and self._waiting:
             result = self._waiting.pop(0)
             if (result.case, result.status) not in self._seen:  # two tests may share a case

@@ -1,18 +1,20 @@
 """Running planned cases: scheduling them, journalling their results and writing the reports."""
 
 import hashlib
+import shlex
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from .core import provenance
-from .core.case import Case
+from .core.case import Case, Planned
 from .core.errors import UsageError
-from .core.expectation import Planned
 from .core.grid import ignored_values
 from .core.ids import case_id
 from .core.redaction import redacted, remember_command
@@ -29,6 +31,8 @@ from .sources.files import installed_file
 from .sources.releases import NEWEST_TESTED
 
 _NAMED_FILES = 12
+COMMAND = ContextVar("command", default="")
+"""The command that the user typed, for callers whose `sys.argv` does not hold it."""
 
 
 class Progress:
@@ -47,7 +51,7 @@ class Progress:
         """Called with each case's result."""
 
 
-def describe_run(pool: Pool, planned: Sequence[Planned], **settings: Any) -> RunInfo:
+def describe_run(pool: Pool, planned: Sequence[Planned], strict: bool, **settings: Any) -> RunInfo:
     """Prepare the pool for the cases, and return the description of the run for its reports."""
     info = pool.prepare([item.case for item in planned])
     remarks = ignored_values(planned)
@@ -56,16 +60,23 @@ def describe_run(pool: Pool, planned: Sequence[Planned], **settings: Any) -> Run
             f"Transformer Engine is not installed, so `installed` is the graph.py of "
             f"{NEWEST_TESTED}, the newest tested release."
         )
-    remember_command(provenance.command())
+    remember_command(_command())
     described = replace(
         info.planning(case_id(item.case) for item in planned),
         settings={"jobs": pool.jobs, **settings},
-        started=provenance.now(),
-        command=provenance.command(),
+        started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        command=_command(),
         unchecked=[line for name in info.graph_sources if (line := _unused(pool, name))],
         remarks=remarks,
+        strict=strict,
     )
     return redacted(described)  # `--resume` compares it with the journal's redacted copy.
+
+
+def _command() -> str:
+    """Return the command line that started this run."""
+    program, *arguments = sys.argv or [""]
+    return COMMAND.get() or shlex.join([Path(program).name or "python", *arguments])
 
 
 def _unused(pool: Pool, source: str) -> str | None:
@@ -95,14 +106,12 @@ def run_plan(
     """Check the cases and write the reports, which are marked incomplete after an interrupt."""
     progress = progress or Progress()
     pool.on_step, pool.on_load = progress.stepped, progress.loading
-    digest = hashlib.sha256()
-    for item in planned:
-        digest.update(case_id(item.case).encode() + b"\n")
+    digest = hashlib.sha256("".join(f"{case_id(item.case)}\n" for item in planned).encode())
     planned = balance.shard(planned, *shard) if shard else planned
     with OutputFolder(out) as folder:
-        info = describe_run(pool, planned, fail_fast=fail_fast, **settings or {})
+        info = describe_run(pool, planned, strict, fail_fast=fail_fast, **settings or {})
         shards = ["{}/{}".format(*shard)] if shard else []
-        info = amend(replace(info, grid=digest.hexdigest()[:16], shards=shards, strict=strict))
+        info = amend(replace(info, grid=digest.hexdigest()[:16], shards=shards))
         resume = resume and _has_results(folder)
         to_do = {
             item.case: item for item in (_missing(folder, info, planned) if resume else planned)

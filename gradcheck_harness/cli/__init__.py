@@ -1,4 +1,4 @@
-"""The `gradcheck` command. Each command imports what it needs as it runs, so `--help` is quick."""
+"""The `gradcheck` command. It starts without importing torch or pandas, so `--help` is quick."""
 
 import signal
 from collections.abc import Sequence

@@ -14,10 +14,12 @@ import typer
 
 from .. import __version__
 from ..core.errors import DISK_FULL, UsageError, no_space
-from ..core.provenance import COMMAND
 from ..core.redaction import redact, remember_command
 from ..core.results import ExitCode
 from ..core.workload import all_workloads
+from ..report.folder import stored_run
+from ..report.text import printable
+from ..run import COMMAND
 from . import diff, doctor, search, sweep
 from .options import SectionedCommand, normalised, takes_a_command
 
@@ -36,7 +38,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "diff": diff.diff,
     "list": sweep.list_cases,
     "report": sweep.report,
-    "shrink": search.shrink,
+    "shrink": search.shrink_case,
     "bisect": search.bisect,
     "doctor": doctor.doctor,
 }
@@ -78,11 +80,9 @@ def run(arguments: Sequence[str] | None) -> NoReturn:
     remember_command(COMMAND.get())
     with redirect_stdout(_SafeStream(sys.stdout)), redirect_stderr(_SafeStream(sys.stderr)):
         code = _exit_code(words)
-        if code == ExitCode.USAGE and folder and earlier and _stamp(folder) == earlier:
-            from ..report.folder import stored_run
-
-            if started := stored_run(folder).get("started"):
-                _complain(f"The reports in {folder} are from an earlier run, started {started}.")
+        is_stale = code == ExitCode.USAGE and earlier and _stamp(folder) == earlier
+        if is_stale and folder and (started := stored_run(folder).get("started")):
+            _complain(f"The reports in {folder} are from an earlier run, started {started}.")
         sys.stdout.flush()
     raise SystemExit(code)
 
@@ -122,8 +122,6 @@ def _stamp(folder: Path | None) -> int | None:
 
 
 def _complain(message: str) -> None:
-    from ..report.text import printable
-
     print(f"gradcheck: {printable(message)}", file=sys.stderr)
 
 

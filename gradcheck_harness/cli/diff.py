@@ -7,13 +7,18 @@ from typing import Annotated, Any
 
 import typer
 
-from ..core.case import Case
+from ..core.case import Case, Planned
 from ..core.config import load_plan, read_flags, shipped_config
 from ..core.errors import UsageError
-from ..core.expectation import Planned
 from ..core.ids import case_id
 from ..core.limits import DEFAULT_TIMEOUT
-from ..core.values import RELEASE
+from ..core.values import named_source
+from ..process.pool import Pool
+from ..report import comment
+from ..report.folder import OutputFolder
+from ..run import describe_run, uninterrupted
+from ..search.diff import difference, examples
+from ..sources.files import GRAPH_PY
 from .options import (
     Device,
     Jobs,
@@ -23,6 +28,7 @@ from .options import (
     axis_values,
     with_axis_flags,
 )
+from .output import ProgressBar, say
 
 
 @with_axis_flags
@@ -57,22 +63,14 @@ def diff(
 
     Example: gradcheck diff --checkout TransformerEngine main my-branch
     """
-    from ..process.pool import Pool
-    from ..report import comment
-    from ..report.folder import OutputFolder
-    from ..run import describe_run, uninterrupted
-    from ..search.diff import difference, examples
-    from .output import ProgressBar, say
-
     base, head = _source(base, checkout), _source(head, checkout)
     cases = _cases(config, axis_values(axes))
-    with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
-        folder.check_room([comment.COMMENT, comment.TABLE, comment.UNREACHED, comment.VERDICT])
+    with Pool(device, jobs, timeout) as pool, OutputFolder(out, comment.FILES) as folder:
         if known_defects:
             engine = pool.prepare([cases[0].with_source(head)]).engine
             cases = list(dict.fromkeys([*cases, *_known_defects(engine)]))
         both = [Planned(case.with_source(name)) for name in (base, head) for case in cases]
-        run = replace(describe_run(pool, both, timeout=timeout), strict=strict, unchecked=[])
+        run = replace(describe_run(pool, both, strict, timeout=timeout), unchecked=[])
         with OutputFolder(out / "base") as before, OutputFolder(out / "head") as after:
             folder.remove_added_files()
             for side, source in (before, base), (after, head):
@@ -115,7 +113,6 @@ def _source(name: str, checkout: Path | None) -> str:
     If the working directory is a TE checkout, a name that is neither a file nor a release is taken
     as a commit.
     """
-    from ..sources.files import GRAPH_PY
 
     def read(text: str) -> str:
         [source, *more] = read_flags({"graph_source": [text]})["graph_source"]
@@ -124,13 +121,9 @@ def _source(name: str, checkout: Path | None) -> str:
         return str(source)
 
     is_commit = Path(GRAPH_PY).exists() and "@" not in name and not Path(name).exists()
-    if checkout or (is_commit and not _is_named(read(name))):
+    if checkout or (is_commit and not named_source(read(name))):
         return read(f"{checkout or '.'}@{name}")
     return read(name)
-
-
-def _is_named(name: str) -> bool:
-    return name in ("installed", "torch") or bool(RELEASE.fullmatch(name))
 
 
 def _cases(config: Path | None, overrides: dict[str, list[Any]]) -> list[Case]:

@@ -10,7 +10,10 @@ import typer
 from ..core.catalog import all_axes
 from ..core.errors import UsageError
 from ..core.results import ExitCode
-from ..core.rules import make_case
+from ..core.workload import make_case
+from ..devices import machine
+from ..process.pool import Pool
+from .output import say
 
 _Line = tuple[bool, str, str]  # Whether it works, its name, and a detail or how to fix it.
 _IMPORT_SECONDS = 300
@@ -22,9 +25,6 @@ _HOW_TO_GET = {
 
 def doctor() -> None:
     """Show what this machine can verify, and how to install what is missing."""
-    from ..devices import machine
-    from .output import say
-
     gpus, parts = machine.visible_gpus(), machine.te_parts()
     torch = machine.installed_version("torch")
     with ThreadPoolExecutor(1) as thread:
@@ -69,8 +69,6 @@ def _te_import_error() -> str:
 
 def _trials() -> Iterator[_Line]:
     """Run a small case on the engine that `verify` would choose, then one per optional feature."""
-    from ..process.pool import Pool
-
     small = {"chunks": 1, "microbatches": 1, "layers": (1,), "steps": 2}
     features = {
         f"{name} {value}": make_case(small | {name: value})

@@ -5,23 +5,27 @@ from pathlib import Path
 from typing import NoReturn
 
 import typer
-from rich import progress
+from rich import box, progress
 from rich.console import Console
 from rich.markup import escape
+from rich.table import Table
+from rich.text import Text
 
 from ..core.case import Case
 from ..core.ids import case_id
-from ..core.results import TROUBLE, CaseResult, RunInfo
+from ..core.results import TROUBLE, CaseResult, ExitCode, RunInfo
 from ..core.workload import workload_of
 from ..process.messages import Stepped
-from ..report import terminal
 from ..report.folder import LOGS
 from ..report.summary import Summary
-from ..report.text import printable
+from ..report.text import failure_message, first_few, printable
 from ..run import Progress
 
 _LONG_CASE_STEPS = 50
 _SECONDS_BETWEEN_LINES = 10
+_TENSORS_PER_FAILURE = 3
+_SHOWN_NOTES = 15
+_COLOURS = {ExitCode.VERIFIED: "green", ExitCode.FAILED: "red", ExitCode.INCONCLUSIVE: "yellow"}
 
 
 class ProgressBar(Progress):
@@ -50,7 +54,7 @@ class ProgressBar(Progress):
         self._bar.stop()
 
     def loading(self, file: str) -> None:
-        terminal.say(self._bar.console, f"Loading {file}")
+        say(f"Loading {file}", console=self._bar.console)
 
     def started(self, info: RunInfo, already_done: int) -> None:
         self._label = f"{info.engine.upper()} engine"
@@ -69,7 +73,7 @@ class ProgressBar(Progress):
         elif time.monotonic() >= self._next_line:  # A log cannot be redrawn, so print a line.
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             line = f"{name}: {stepped.run.name} run, step {stepped.step}"
-            terminal.say(self._bar.console, f"{line} of {case.steps}" if case.steps else line)
+            say(f"{line} of {case.steps}" if case.steps else line, console=self._bar.console)
 
     def finished(self, result: CaseResult) -> None:
         if result.case in self._long_cases:
@@ -81,12 +85,47 @@ class ProgressBar(Progress):
 
 def conclude(summary: Summary, out: Path) -> NoReturn:
     """Print the summary and where the reports are, and exit with the run's status."""
-    terminal.show(Console(highlight=False), summary)
+    _show(summary)
     logs = f", with each run's output in {LOGS}" if any((out / LOGS).rglob("*.log")) else ""
     say(f"Reports: {out}{logs}")
     raise typer.Exit(summary.exit_code)
 
 
-def say(text: str = "", style: str = "") -> None:
-    """Print a line to stdout, without markup or wrapping."""
-    terminal.say(Console(highlight=False), text, style)
+def say(text: str = "", style: str = "", console: Console | None = None) -> None:
+    """Print a line without markup or wrapping, so that a command in it can be pasted.
+
+    The line goes to stdout unless another console is given.
+    """
+    (console or Console(highlight=False)).print(Text(printable(text), style), soft_wrap=True)
+
+
+def _show(summary: Summary) -> None:
+    """Print the failures, the table of verdicts, the notes, the headline and the gaps."""
+    for result in summary.troubles:
+        title, _, rest = failure_message(result, summary.info, _TENSORS_PER_FAILURE).partition("\n")
+        say(title, "bold red")
+        say(rest + "\n")
+    if summary.unshown_troubles:
+        say(f"{summary.unshown_troubles} more are in cases.csv and report.html.\n")
+    header, *rows = summary.table()
+    if rows:
+        table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for row in rows:
+            table.add_row(*row[:2], *(Text(cell, _style(cell)) for cell in row[2:]))
+        width = sum(max(len(row[i]) for row in (header, *rows)) + 3 for i in range(len(header)))
+        table.width = width - 3  # Otherwise rich truncates verdicts in a narrow terminal.
+        Console(highlight=False).print(table, crop=False)
+        say()
+    for line in first_few(summary.remarks, _SHOWN_NOTES):
+        say(line, "dim")
+    for text in filter(None, (summary.condition, summary.incompleteness)):
+        say(text, "bold")
+    say(summary.info.engine_note)
+    say(summary.verdict, f"bold {_COLOURS[summary.exit_code]}")
+    if summary.gaps:
+        say("\n  ".join(["Not checked:", *first_few(summary.not_checked, _SHOWN_NOTES)]))
+
+
+def _style(cell: str) -> str:
+    word = cell.partition(" ")[0].lower()
+    return "bold red" if word in TROUBLE else "green" if word == "pass" else "dim"

@@ -1,16 +1,24 @@
 """`gradcheck shrink` and `bisect`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from ..core.case import Planned
 from ..core.errors import UsageError
-from ..core.expectation import Planned
 from ..core.grid import case_grid, plan
 from ..core.limits import DEFAULT_TIMEOUT
 from ..core.results import ExitCode
+from ..process.confirm import BAD
+from ..process.pool import Pool
+from ..report.folder import OutputFolder
+from ..report.text import failure_message
+from ..run import describe_run
+from ..search import bisect as search
+from ..search.investigation import BugReport, as_flag, investigation_of
+from ..search.shrink import shrink, workarounds
+from ..sources.releases import all_releases
 from .options import (
     CaseId,
     Device,
@@ -21,10 +29,11 @@ from .options import (
     axis_values,
     with_axis_flags,
 )
+from .output import say
 
 
 @with_axis_flags
-def shrink(
+def shrink_case(
     case: CaseId,
     out: Out = Path("reports/shrunk"),
     device: Device = "auto",
@@ -34,27 +43,15 @@ def shrink(
     **axes: Any,
 ) -> None:
     """Reduce a failing case, list its workarounds, and write a reproducer and issue.md."""
-    from ..process.confirm import BAD
-    from ..process.pool import Pool
-    from ..report.folder import OutputFolder
-    from ..report.text import failure_message
-    from ..run import describe_run
-    from ..search.investigation import BugReport, investigation_of
-    from ..search.neighbours import as_flag
-    from ..search.shrink import shrink as shrink_all
-    from ..search.shrink import workarounds
-    from .output import say
-
     item = _one_case(case, axes)
     original, investigation = item.case, investigation_of(item.case)
-    with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
-        folder.check_room(investigation.file_names)
-        info = replace(describe_run(pool, [item], shrunk_from=case), strict=strict)
+    with Pool(device, jobs, timeout) as pool, OutputFolder(out, investigation.file_names) as folder:
+        info = describe_run(pool, [item], strict, shrunk_from=case)
         result = pool.results([original])[original]
         report = BugReport({})
         if result.status in BAD:
             say(f"{result.case}: {result.reason}\nShrinking...")
-            [(smallest, result)] = shrink_all(pool, [(original, result)])
+            [(smallest, result)] = shrink(pool, [(original, result)])
             say(f"\n{failure_message(result, info)}\n")
             for_original, for_smallest = workarounds(pool, [original, smallest])
             report = investigation.report(
@@ -72,9 +69,8 @@ def shrink(
         folder.remove_added_files()
         summary = folder.record(info.planning([result.case]), [result])
         folder.add_files(report.files)
-    for line in (*info.remarks, *info.unchecked):
-        say(line)
-    say(f"{info.engine_note}\nWritten to {out}: {', '.join([*report.files, 'the reports'])}")
+    say("\n".join([*info.remarks, *info.unchecked, info.engine_note]))
+    say(f"Written to {out}: {', '.join([*report.files, 'the reports'])}")
     raise typer.Exit(summary.exit_code)
 
 
@@ -110,11 +106,6 @@ def bisect(
 
     By default the case runs on every release, or on those that --graph-source lists.
     """
-    from ..process.pool import Pool
-    from ..search import bisect as search
-    from ..sources.releases import all_releases
-    from .output import say
-
     chosen = axis_values({"graph_source": axes.pop("graph_source")}).get("graph_source", [])
     subject = _one_case(case, axes).case
     if "graph_source" not in subject.axes():

@@ -8,13 +8,16 @@ from typing import Annotated, Any
 
 import typer
 
+from ..core.case import Planned
 from ..core.config import load_plan
-from ..core.expectation import Planned
 from ..core.grid import case_grid, ignored_values, plan
 from ..core.ids import case_id
 from ..core.limits import DEFAULT_TIMEOUT
 from ..core.redaction import redacted
 from ..process import balance
+from ..process.pool import Pool
+from ..report.merge import merge
+from ..run import run_plan
 from .options import (
     Config,
     Device,
@@ -26,6 +29,7 @@ from .options import (
     axis_values,
     with_axis_flags,
 )
+from .output import ProgressBar, conclude
 
 CaseIds = Annotated[
     list[str] | None,
@@ -59,10 +63,6 @@ def verify(
     Each axis flag takes one value or a list. For example, `--layers 1,2 --grads zeroed` runs the
     grid with one and with two layers per chunk.
     """
-    from ..process.pool import Pool
-    from ..run import run_plan
-    from .output import ProgressBar, conclude
-
     planned = _select(config, case, axes)
     flags = {name: texts for name, texts in axes.items() if texts}
     with Pool(device, jobs, timeout) as pool, ProgressBar() as progress:
@@ -117,9 +117,6 @@ def report(
     strict: Strict = False,
 ) -> None:
     """Merge the reports of several runs or shards, or regenerate those of one run."""
-    from ..report.merge import merge
-    from .output import conclude
-
     out = out or (folders[0] if len(folders) == 1 else Path("reports/merged"))
     conclude(merge(folders, out, strict), out)
 

@@ -1,4 +1,4 @@
-"""What all cases have in common. Each workload has a subclass with its own axes."""
+"""Cases and planned cases. Each workload has a subclass of `Case` with its own axes."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
@@ -24,7 +24,7 @@ class Misfit(UsageError):
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """One value on each axis of a workload. Build one with `rules.make_case`.
+    """One value on each axis of a workload. Build one with `workload.make_case`.
 
     Ids leave out defaults. So a default never changes, and a new axis defaults to the behaviour
     that came before it.
@@ -166,6 +166,29 @@ class Case:
     def elements_per_step(self) -> int:
         """Roughly how many tensor elements one step records, or 0 if that is unknown."""
         return 0
+
+
+@dataclass(frozen=True, slots=True)
+class Expectation:
+    """A failure that the config expects. With `raises`, it is an error that holds that text."""
+
+    reason: str
+    raises: str = ""
+    causes: tuple[str, ...] = ()
+    """If any are given, the failure must have one of these causes."""
+    capabilities: tuple[int, ...] = ()
+    """If any are given, a GPU of another major compute capability is expected to pass."""
+
+
+@dataclass(frozen=True, slots=True)
+class Planned:
+    """A case with its position in the run and its expected failure, if any."""
+
+    case: Case
+    position: int = 0
+    expected: Expectation | None = None
+    ignored: tuple[str, ...] = ()
+    """The axes that were given a value for its grid, and have no effect on any case there."""
 
 
 def flag_name(axis_name: str) -> str:

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .case import flag_name
+from .case import Expectation, Planned, flag_name
 from .catalog import all_axes
 from .errors import UsageError, error_prefix, suggest
-from .expectation import Expectation, Planned
 from .failure import CAUSES, plain
 from .grid import DEFAULT_GRID, Grid, Values, plan
 from .limits import MAX_CONFIG_BYTES
@@ -102,8 +101,9 @@ def read_grid(table: Mapping[str, object], folder: Path, origin: str) -> Grid:
         expected = _expectation(keys, folder)
         coverage = _one_of(_COVERAGE, "coverage", keys.pop("coverage", "full"), folder)
         exclude, avoid = (_patterns(key, keys.pop(key, []), folder) for key in ("exclude", "avoid"))
-        values = read_axes(keys, folder)
-        return Grid(values, origin, expected, _STRENGTHS[coverage], exclude, avoid=avoid)
+        return Grid(
+            read_axes(keys, folder), origin, expected, _STRENGTHS[coverage], exclude, avoid=avoid
+        )
 
 
 def _patterns(key: str, given: object, folder: Path) -> list[Values]:

@@ -9,14 +9,13 @@ from itertools import combinations, product
 from typing import Any
 
 from .axis import Axis, axis_in
-from .case import Case, Misfit, flag_name
+from .case import Case, Expectation, Misfit, Planned, flag_name
 from .catalog import all_axes
 from .covering import covering_cases
 from .errors import UsageError, error_prefix
-from .expectation import Expectation, Planned
 from .ids import case_id, id_values
 from .limits import MAX_CASES, MAX_COMBINATIONS
-from .rules import make_case
+from .workload import make_case
 
 Values = Mapping[str, list[Any]]
 

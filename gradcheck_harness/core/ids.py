@@ -12,8 +12,8 @@ from .case import COUNTS, Case
 from .catalog import WORKLOADS, all_axes
 from .errors import UsageError, error_prefix, suggest
 from .redaction import redact, remember_command
-from .rules import make_case
 from .values import LAYERS
+from .workload import make_case
 
 _NEXT_PART = r"-(?=\w+:)"
 _NEEDS_ESCAPE = re.compile(rf"[^A-Za-z0-9_.:/-]|{_NEXT_PART}|:(?=:)")

@@ -7,9 +7,8 @@ from enum import IntEnum
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from .case import COUNTS
+from .case import COUNTS, Expectation, Planned
 from .catalog import DEFAULT_WORKLOAD, load_workload
-from .expectation import Expectation, Planned
 from .failure import Failure, TensorKind, failure_from_cause, failure_from_json
 from .gaps import Gap, distinct, gaps_from_json
 

@@ -139,10 +139,11 @@ def read_path(text: str, folder: Path) -> str:
     if not path.is_relative_to(Path.cwd()):
         return str(path)
     relative = str(path.relative_to(Path.cwd()))
-    return f"./{relative}" if _named_source(relative) else relative
+    return f"./{relative}" if named_source(relative) else relative
 
 
-def _named_source(text: str) -> str | None:
+def named_source(text: str) -> str | None:
+    """Return the canonical form of `installed`, `torch` or a release, and None for other text."""
     if text.lower() in ("installed", "torch"):
         return text.lower()
     if short := re.fullmatch(r"[vV]?(\d+\.\d+)(\.\d+(?:\.post\d+|rc\d+)?)?", text):
@@ -151,7 +152,7 @@ def _named_source(text: str) -> str | None:
 
 
 def _graph_source(text: str, folder: Path) -> str:
-    return _named_source(text) or read_path(text, folder)
+    return named_source(text) or read_path(text, folder)
 
 
 _DTYPE_ALIASES = {

@@ -1,19 +1,66 @@
-"""What a workload tells the parts that plan, schedule and report. It needs no torch."""
+"""The interface between a workload and the parts that plan, launch and report its cases."""
 
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
-from .case import Case
-from .catalog import DEFAULT_WORKLOAD, WORKLOADS, load_workload
+from .axis import axis_in
+from .case import Case, Change, Misfit
+from .catalog import DEFAULT_WORKLOAD, WORKLOADS, all_axes, load_workload
 from .failure import Failure, Unstable, WrongNumbers
-from .known_defect import KnownDefect
 from .reference import Reference
 from .results import CaseResult, RunInfo, Status
 from .wording import Wording, verify_command
 
 _STATUSES: dict[type[Failure], Status] = {WrongNumbers: "fail", Unstable: "unstable"}
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the controller tells a trainer that starts processes of its own."""
+
+    environment: dict[str, str]
+    """The caller's environment. A worker's own is limited to one thread and one GPU."""
+    gpus: tuple[str, ...]
+    """The GPUs to use, each as `CUDA_VISIBLE_DEVICES` names it."""
+    timeout: float
+    """How many seconds a run may go without an optimizer step."""
+    logs: Path | None = None
+    """The folder for each run's output."""
+    function: bytes | None = None
+    """A pickled training function, which runs in place of the command."""
+    in_place: bool = False
+    """Whether the runs may change the user's real files."""
+    brief: bool = False
+    """Whether it is enough to know that the runs differ, which takes two runs instead of four."""
+    imported_with: tuple[str, ...] = ()
+    """The variables that the fork server set before its imports, and that are not the caller's."""
+    has_room_for_both: bool = False
+    """Whether enough cores and memory are idle to run the reference and the graphs at once."""
+
+
+class KnownDefect(NamedTuple):
+    """A documented defect. A failure is attributed to it only if all its controls pass."""
+
+    name: str
+    workaround: str
+    fails_as: type[Failure] | tuple[type[Failure], ...]
+    could_be: Callable[[Any, Any], object]
+    """Tells whether a case's settings and its failure fit the defect."""
+    controls: Sequence[Change | Callable[[Any], Change]]
+    """With each of these changes, the case must pass."""
+    fixed_in: str = ""
+    """The release of TE that fixes it, on which the case must pass too."""
+    seen_in: str = ""
+    """A release with the defect, if the newest has none. A user's graph.py must fail like it."""
+
+    @property
+    def sentence(self) -> str:
+        """What is added to the reason of a case with this defect."""
+        fix = f"TE {self.fixed_in} fixes it" if self.fixed_in else "No tested release fixes it"
+        return f"This is the known defect {self.name}. Workaround: {self.workaround}. {fix}."
 
 
 class Workload:
@@ -81,6 +128,33 @@ def workload_of(subject: Case | CaseResult) -> Workload:
 def all_workloads() -> list[Workload]:
     """Return every workload, the default one first."""
     return list(map(workload_named, WORKLOADS))
+
+
+def make_case(values: Mapping[str, Any]) -> Case:
+    """Return the canonical case for parsed values. Missing axes are defaulted or inferred."""
+    given = _with_parts_joined(values)
+    owned = [
+        (workload, name, declared.ownership)
+        for workload in WORKLOADS
+        for name, declared in workload_named(workload).case_type.axes().items()
+        if declared.ownership
+    ]
+    implied = (workload for workload, name, _ in owned if given.get(name))
+    chosen = given.setdefault("workload", next(implied, DEFAULT_WORKLOAD))
+    for workload, name, ownership in owned:
+        if ownership == "required" and (workload == chosen) != bool(given.get(name)):
+            raise Misfit(f"the {workload} workload needs a `{name}`, and no other takes one.")
+    case_type = workload_named(chosen).case_type
+    return case_type.from_values({k: v for k, v in given.items() if k in case_type.axes()})
+
+
+def _with_parts_joined(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values with keys such as `NAME.a` and `NAME.b` joined into one for `NAME`."""
+    given = {name: value for name, value in values.items() if "." not in name}
+    for name in {axis_in(key) for key in values.keys() - given}:
+        parts = (value for key, value in values.items() if axis_in(key) == name)
+        given[name] = all_axes()[name].kind.read(" ".join(parts), Path())
+    return given
 
 
 def failed(result: CaseResult, failure: Failure) -> CaseResult:

@@ -5,8 +5,9 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import chain
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -15,20 +16,17 @@ from typing import Any
 from ..core.case import Case
 from ..core.errors import UsageError, suggest
 from ..core.ids import case_id
-from ..core.launch import Launch
 from ..core.limits import DEFAULT_TIMEOUT, MAX_JOBS
 from ..core.results import CaseResult, RunInfo
-from ..core.workload import failed, workload_of
+from ..core.workload import Launch, failed, workload_of
 from ..devices import machine
 from ..sources import files as sources
 from ..sources.statements import Statement
 from ..sources.surroundings import unused_changes
-from .balance import batches
+from .balance import batches, place_workers
 from .confirm import Confirmer, Outcome
 from .messages import Reply, Stepped, WorkerTask
-from .placement import place_workers
-from .processes import ForkServer, ServerDied, Worker, fork_server
-from .spares import Spares
+from .processes import ForkServer, ServerDied, Spares, Worker, fork_server
 
 DEVICES = ("auto", "cuda", "cpu")
 _CUDA_START_SECONDS = 30  # on top of the time-out, for a worker's first case
@@ -45,7 +43,7 @@ class _Slot:
     deadline: float = 0.0
 
 
-class Pool:
+class Pool(AbstractContextManager["Pool"]):
     """The workers, as a context manager. `prepare` validates the input; `run` checks the cases."""
 
     def __init__(
@@ -78,11 +76,12 @@ class Pool:
         self.logs: Callable[[Case], Path | None] = lambda case: None
         """Returns the folder for the output of a case's program."""
         self._folder, self._function = folder or Path.cwd(), function
+        self.unused_changes = cache(lambda source: list(unused_changes(source, self._folder)))
+        """Returns the changed files beside a source's graph.py, which the check does not run."""
         self._in_place = in_place
         self._preload: tuple[str, ...] = ()
         self._variables: dict[str, str] = {}
         self._models: dict[str, str] = {}
-        self._unused: dict[str, list[str]] = {}
         self._orphaned: set[Case] = set()
         self._next_roll_call, self._brief = 0.0, False
         self._processes = 0  # summed over the current cases
@@ -90,9 +89,6 @@ class Pool:
         self._stopped: list[int] = []
         self._server: ForkServer  # from the first `prepare`
         self._spares: Spares
-
-    def __enter__(self) -> "Pool":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -155,12 +151,6 @@ class Pool:
     def source_of(self, case: Case) -> sources.GraphSource | None:
         """Return the graph.py that a case calls, if any."""
         return self.source(case.source) if case.source else None
-
-    def unused_changes(self, source: str) -> list[str]:
-        """Return the changed files beside a source's graph.py, which the check does not run."""
-        if source not in self._unused:
-            self._unused[source] = unused_changes(source, self._folder)
-        return self._unused[source]
 
     def results(self, cases: Iterable[Case], confirm: bool = True) -> dict[Case, CaseResult]:
         """Check the cases, and return the result of each."""

@@ -1,4 +1,4 @@
-"""The controller's handles on the fork server and on one worker."""
+"""The controller's handles on the fork server, on each worker and on the spare workers."""
 
 import atexit
 import os
@@ -9,7 +9,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.reduction import send_handle
@@ -177,6 +178,41 @@ class Worker:
         if timed_out_after is not None:
             return TimeOut(run=run, place=place, seconds=timed_out_after), output
         return Crash(run=run, place=place, exit_code=code), output
+
+
+class Spares:
+    """Spare workers, which start before they are needed.
+
+    Each error, and each failure that must be confirmed, needs a fresh worker. On a GPU, a new
+    worker first spends seconds on its CUDA context and its first kernels. A GPU gets one spare,
+    plus one for each spare that it has used, while it has room.
+    """
+
+    def __init__(self, room: Mapping[Gpu, int], start: Callable[[Gpu], Worker]) -> None:
+        self._room, self._start = room, start
+        self._ready: defaultdict[Gpu, deque[Worker]] = defaultdict(deque)
+        self._used: Counter[Gpu] = Counter()
+
+    def refill(self, gpu: Gpu | None, warm_up: WorkerTask) -> None:
+        """Start spares on the GPU until it has its share, and send each the warm-up task."""
+        while gpu and len(self._ready[gpu]) < min(1 + self._used[gpu], self._room[gpu]):
+            self._ready[gpu].append(worker := self._start(gpu))
+            worker.send(warm_up)
+
+    def take(self, gpu: Gpu | None, warm_up: WorkerTask) -> Worker | None:
+        """Return the spare that has had longest to get ready, if there is one."""
+        if not gpu or not self._ready[gpu]:
+            return None
+        self._used[gpu] += 1
+        worker = self._ready[gpu].popleft()
+        self.refill(gpu, warm_up)
+        return worker
+
+    def drain(self) -> Iterator[Worker]:
+        """Remove and yield all spares, for the caller to stop."""
+        for ready in self._ready.values():
+            while ready:
+                yield ready.popleft()
 
 
 def _tail(log: IO[bytes]) -> str:

@@ -72,11 +72,9 @@ def _kill(request: Kill, children: set[int]) -> list[int]:
         for kill in (os.killpg, os.kill):  # its group, unless it has not yet made one
             with suppress(ProcessLookupError, PermissionError):
                 kill(pid, signal.SIGKILL)
-    codes = []
-    for pid in request.pids if request.wait else ():
-        codes.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-        children.discard(pid)
-    return codes
+    awaited = request.pids if request.wait else ()
+    children.difference_update(awaited)
+    return [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in awaited]
 
 
 def _become_worker(

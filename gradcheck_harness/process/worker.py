@@ -4,10 +4,12 @@ import gc
 import io
 import pkgutil
 import runpy
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection
 from contextlib import redirect_stdout, suppress
 from functools import cache
 from multiprocessing.connection import Connection
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,8 +20,37 @@ from ..core.workload import workload_of
 from ..devices.engine import Engine
 from ..judge.checker import check
 from ..judge.trainer import Assignment, Trainer
-from .lines import LineWatch
 from .messages import Reply, Stepped, WorkerTask
+
+
+class _LineWatch:
+    """Traces which of the `wanted` lines of `file` the graphed runs of one case execute.
+
+    Tracing is slow, so it is on only while some wanted line is still unseen.
+    """
+
+    def __init__(self, file: str, wanted: Collection[int]) -> None:
+        self._file, self._wanted, self._seen = file, set(wanted), set[int]()
+
+    def enter(self, run: Run) -> None:
+        """Turn tracing on or off for the current run. Only graphed runs are traced."""
+        if self._wanted:
+            is_needed = run.graphs and not self._wanted <= self._seen
+            sys.settrace(self._on_call if is_needed else None)
+
+    def end(self) -> frozenset[int]:
+        """Stop tracing, and return the lines that ran."""
+        if self._wanted:
+            sys.settrace(None)
+        return frozenset(self._seen)
+
+    def _on_call(self, frame: FrameType, *_: object) -> Any:
+        return self._on_line if frame.f_code.co_filename == self._file else None
+
+    def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
+        if event == "line":
+            self._seen.add(frame.f_lineno)
+        return self._on_line
 
 
 def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
@@ -30,7 +61,7 @@ def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
         channel.send(Stepped(run, step))
 
     gc.disable()  # Before TE 2.7, a collection during capture could free a graph and break it.
-    engine, watch = make_engine(), LineWatch()
+    engine = make_engine()
     load: Callable[[str], Trainer[Any]] = cache(lambda path: pkgutil.resolve_name(path)(engine))
     while True:
         task: WorkerTask = channel.recv()
@@ -44,7 +75,7 @@ def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
         elif not workload.trains_in_worker and torch.cuda.is_initialized():
             channel.send(Reply(None))  # Runs are forked, and CUDA does not survive a fork.
         else:
-            watch.begin(task.source.origin if task.lines else "", task.lines)
+            watch = _LineWatch(task.source.origin if task.lines else "", task.lines)
             result, poisoned = check(
                 trainer, task.case, Assignment(task.source, task.extra, progress)
             )

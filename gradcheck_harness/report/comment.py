@@ -1,6 +1,5 @@
 """The files that `gradcheck diff` writes, such as the pull request's comment and diff.csv."""
 
-import json
 import re
 import shlex
 from collections.abc import Sequence
@@ -9,13 +8,14 @@ from io import StringIO
 from typing import NamedTuple
 
 from ..core.ids import case_id
-from ..core.redaction import redacted
 from ..core.results import ExitCode
 from ..core.wording import counted
 from .changes import CHANGES, Comparison, Example, SourceLine
+from .files import run_json_text
 from .text import bullets, fenced, markdown
 
-COMMENT, TABLE, UNREACHED, VERDICT = "comment.md", "diff.csv", "unreached.txt", "run.json"
+FILES = "comment.md", "diff.csv", "unreached.txt", "run.json"
+COMMENT, TABLE, UNREACHED, VERDICT = FILES
 _TITLES = {
     "new": "Broken by this change",
     "changed": "Failing in another way than before",
@@ -85,7 +85,6 @@ def not_checked(found: Comparison) -> list[Paragraph]:
 
 def run_json(found: Comparison) -> str:
     """Return run.json, which holds the verdict, the gaps and a description of the run."""
-    about = {name: value for name, value in found.info.to_json().items() if name != "cases"}
     outcome = {
         "base": found.base,
         "head": found.head,
@@ -95,7 +94,7 @@ def run_json(found: Comparison) -> str:
         "changes": found.counts,
         "not_checked": list(map(asdict, found.gaps)),
     }
-    return json.dumps(redacted(about | outcome), indent=2) + "\n"
+    return run_json_text(found.info, outcome)
 
 
 def comment(found: Comparison) -> str:

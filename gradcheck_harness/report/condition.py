@@ -5,6 +5,8 @@ joins terms with "or". A set of cases is an integer with one bit for each case.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import and_
 from typing import Any
 
 from ..core.catalog import all_axes
@@ -99,7 +101,4 @@ def _bits(flags: Sequence[bool]) -> int:
 
 
 def _all(term: Sequence[_Atom]) -> int:
-    bits = -1
-    for _, mask in term:
-        bits &= mask
-    return bits
+    return reduce(and_, (mask for _, mask in term), -1)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from ..core.redaction import redacted
 from ..core.results import CaseResult, RunInfo
@@ -57,10 +57,14 @@ def write_run_json(folder: Path, summary: Summary) -> None:
         "file_protection": summary.file_protection,
         "attempted_writes": summary.attempted_writes,
     }
-    about = {name: value for name, value in summary.info.to_json().items() if name != "cases"}
     with replacing(folder / "run.json") as file:
-        json.dump(redacted(about | outcome), file, indent=2)
-        file.write("\n")
+        file.write(run_json_text(summary.info, outcome))
+
+
+def run_json_text(info: RunInfo, outcome: dict[str, Any]) -> str:
+    """Return the text of a run.json: the run's description without its ids, and its outcome."""
+    about = {name: value for name, value in info.to_json().items() if name != "cases"}
+    return json.dumps(redacted(about | outcome), indent=2) + "\n"
 
 
 @contextmanager

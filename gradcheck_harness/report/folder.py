@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +30,14 @@ _MARKS_FIRST = tuple(dict.fromkeys((*_MARKS, *REPORT_FILES)))
 _EXTRAS = ".gradcheck.files"  # Lists the other files that gradcheck wrote and may replace.
 
 
-class OutputFolder:
+class OutputFolder(AbstractContextManager["OutputFolder"]):
     """A folder of reports, which is locked against other runs for as long as it is open.
 
     Opening it raises `UsageError` if the reports would overwrite a file that gradcheck did not
-    write.
+    write. `adding` names the files that the run may write beside the reports.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, adding: Iterable[str] = ()) -> None:
         self.path = path
         self.journal = Journal(path / JOURNAL)
         self._is_cleared = False
@@ -50,8 +50,9 @@ class OutputFolder:
             ) from None
         try:
             self._claim()
+            self._check_room(adding)
         except BaseException:
-            self.close()
+            self._lock.close()
             raise
 
     def _claim(self) -> None:
@@ -73,14 +74,7 @@ class OutputFolder:
         if not self.journal.exists():
             _refuse_to_replace([self.journal.path])
 
-    def __enter__(self) -> "OutputFolder":
-        return self
-
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Release the lock."""
         self._lock.close()
 
     def start(self, info: RunInfo, resume: bool = False) -> None:
@@ -121,14 +115,14 @@ class OutputFolder:
         for name in (*self._extras(), _EXTRAS):
             (self.path / name).unlink(missing_ok=True)
 
-    def check_room(self, names: Iterable[str]) -> None:
+    def _check_room(self, names: Iterable[str]) -> None:
         """Raise `UsageError` if any of these names is taken by a file that is not gradcheck's."""
         ours = self._extras()
         _refuse_to_replace(self.path / name for name in names if name not in ours)
 
     def add_files(self, files: Mapping[str, bytes]) -> None:
         """Write files beside the reports, and list them so that a later run may replace them."""
-        self.check_room(files)
+        self._check_room(files)
         with (self.path / _EXTRAS).open("a") as listing:
             listing.writelines(f"{name}\n" for name in files)
         for name, content in files.items():

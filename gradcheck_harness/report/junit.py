@@ -1,6 +1,7 @@
 """junit.xml, in which each case is one JUnit test case."""
 
 import shutil
+from collections import Counter
 from typing import IO
 from xml.etree.ElementTree import Element, SubElement, tostring
 
@@ -30,10 +31,7 @@ def case_element(result: CaseResult, info: RunInfo) -> str:
 
 def write(file: IO[str], summary: Summary, case_elements: IO[str]) -> None:
     """Write junit.xml, copying the cases' elements from the file `case_elements`."""
-    totals = dict.fromkeys(_TAGS.values(), 0)
-    for status, count in summary.counts.items():
-        if status in _TAGS:
-            totals[_TAGS[status]] += count
+    totals = Counter(_TAGS.get(status) for status in summary.counts.elements())
     # A CI page that reads only this file must not show green for a run that proved nothing.
     unexplained = summary.exit_code == ExitCode.INCONCLUSIVE and not totals["error"]
     problem = summary.incompleteness or (summary.verdict if unexplained else None)
@@ -45,11 +43,14 @@ def write(file: IO[str], summary: Summary, case_elements: IO[str]) -> None:
     )
     properties = Element("properties")
     info = summary.info
-    facts = {"engine": info.engine_note, "started": info.started, "command": info.command}
-    for name, value in (facts | {"verdict": summary.verdict}).items():
+    for name, value in (
+        ("engine", info.engine_note),
+        ("started", info.started),
+        ("command", info.command),
+        ("verdict", summary.verdict),
+        *(("not checked", text) for text in summary.not_checked),
+    ):
         SubElement(properties, "property", name=name, value=printable(value))
-    for text in summary.not_checked:
-        SubElement(properties, "property", name="not checked", value=printable(text))
     file.write(tostring(properties, encoding="unicode") + "\n")
     shutil.copyfileobj(case_elements, file)
     if problem:

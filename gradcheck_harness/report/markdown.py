@@ -22,9 +22,10 @@ def render(summary: Summary) -> str:
     blocks = [f"# {markdown(summary.verdict)}"]
     if summary.gaps:
         blocks += ["Not checked:", bullets(first_few(summary.not_checked, _SHOWN_NOTES))]
-    blocks += [markdown(info.engine_note), markdown(info.provenance)]
     blocks += [
-        f"**{markdown(text)}**" for text in (summary.incompleteness, summary.condition) if text
+        markdown(info.engine_note),
+        markdown(info.provenance),
+        *(f"**{markdown(text)}**" for text in (summary.incompleteness, summary.condition) if text),
     ]
     if rows:
         blocks.append("\n".join(_row(row) for row in (header, ["---"] * len(header), *rows)))

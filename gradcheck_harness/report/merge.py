@@ -3,9 +3,10 @@
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import combinations
 from pathlib import Path
 
 from ..core.errors import UsageError
@@ -46,8 +47,9 @@ def merge(folders: Sequence[Path], out: Path, strict: bool = False) -> Summary:
             case for info in infos.values() for case in _planned(info, finished[_part(info)])
         ]
         combined = _combined(list(infos.values()), one_grid, strict).planning([*worst, *planned])
+        kept = (r for r in staged.results() if worst[r.case] == WORST_FIRST.index(r.status))
         with OutputFolder(out) as folder:
-            return folder.record(combined, _worst_of_each(staged.results(), worst) if worst else ())
+            return folder.record(combined, kept if worst else ())
 
 
 def _part(info: RunInfo) -> _Part:
@@ -66,10 +68,6 @@ def _planned(info: RunInfo, finished: set[str]) -> list[str]:
         *info.cases,
         *(f"case {n + 1} not run in {' '.join(_part(info))}" for n in range(unknown)),
     ]
-
-
-def _worst_of_each(results: Iterable[CaseResult], worst: dict[str, int]) -> Iterator[CaseResult]:
-    return (result for result in results if worst[result.case] == WORST_FIRST.index(result.status))
 
 
 def _open(folder: Path) -> tuple[RunInfo, Iterable[CaseResult]]:
@@ -91,22 +89,17 @@ def _open(folder: Path) -> tuple[RunInfo, Iterable[CaseResult]]:
 
 
 def _check_alike(infos: dict[Path, RunInfo]) -> None:
-    seen: list[tuple[Path, RunInfo]] = []
-    for folder, info in infos.items():
-        for other_folder, other in seen:
-            # Shards may land on different GPUs of one cluster.
-            changed = replace(other, device=info.device).differences(info)
-            if (info.shards or other.shards) and (info.grid, _shard_count(info)) != (
-                other.grid,
-                _shard_count(other),
-            ):
-                changed.append("their grid or number of shards")
-            if changed:
-                raise UsageError(
-                    f"{other_folder} and {folder} differ in {', '.join(changed)}. Their results "
-                    "cannot be merged."
-                )
-        seen.append((folder, info))
+    for (other_folder, other), (folder, info) in combinations(infos.items(), 2):
+        # Shards may land on different GPUs of one cluster.
+        changed = replace(other, device=info.device).differences(info)
+        split_alike = info.grid == other.grid and _shard_count(info) == _shard_count(other)
+        if (info.shards or other.shards) and not split_alike:
+            changed.append("their grid or number of shards")
+        if changed:
+            raise UsageError(
+                f"{other_folder} and {folder} differ in {', '.join(changed)}. Their results "
+                "cannot be merged."
+            )
 
 
 def _shard_count(info: RunInfo) -> int:

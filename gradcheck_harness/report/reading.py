@@ -5,7 +5,6 @@ import io
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -46,7 +45,7 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
             cells.number("rel_error"),
             cells.text("diagnosis"),
             *map(cells.whole, TensorRow._fields[-5:-1]),
-        )._replace(rank=cells.whole("rank") if cells.has("rank") else 0)  # absent in format 1
+        )._replace(rank=cells.whole("rank") if "rank" in cells.by_column else 0)  # not in format 1
         case, key = cells.text("case"), (row.tensor, row.kind, row.rank)
         first, last = tensors[case].get(key, (row.step, row.step))
         tensors[case][names.setdefault(key, key)] = min(first, row.step), max(last, row.step)
@@ -67,11 +66,13 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
                 f"{gradients_path} has {found} rows for {case}, not {cells.whole('tensors')}. "
                 f"Spreadsheets drop every row after row 1,048,576. {_RESTORE}"
             )
-        result = CaseResult(case, cells.word("status", Status), cells.text("reason"), settings)
         listed = sorted(steps[case])
         results.append(
-            replace(
-                result,
+            CaseResult(
+                case,
+                cells.word("status", Status),
+                cells.text("reason"),
+                settings,
                 failure=failure_from_cause(cells.text("cause")),
                 tensors=[
                     Compared(name, kind, last, rank, first)
@@ -97,15 +98,11 @@ class _Cells:
     """One row of a CSV file. `place` gives its file and line for error messages."""
 
     def __init__(self, cells: dict[str, str], place: str) -> None:
-        self._cells, self.place = cells, place
-
-    def has(self, column: str) -> bool:
-        """Return whether the file has this column."""
-        return column in self._cells
+        self.by_column, self.place = cells, place
 
     def text(self, column: str) -> str:
         """Return a cell's text, without the apostrophe that stops it from running as a formula."""
-        text = self._cells.get(column, "").strip()
+        text = self.by_column.get(column, "").strip()
         return text[1:] if text.startswith("'") and text[1:].startswith(FORMULA_STARTS) else text
 
     def word(self, column: str, literal: object) -> Any:

@@ -1,6 +1,7 @@
 """The totals of a run, gathered one result at a time so that large runs need little memory."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,12 +12,26 @@ from ..core.gaps import Gap, distinct
 from ..core.results import TROUBLE, WORST_FIRST, CaseResult, ExitCode, RunInfo, Status, exit_code
 from ..core.wording import some_of
 from .condition import failure_condition
-from .writes import file_notes
 
 SHOWN_FAILURES = 30
 SHOWN_TENSORS = 5
 _NAMED_FLAGS = 3
 _MOST_ROWS, _MOST_COLUMNS = 40, 10
+_PROTECTIONS = {
+    "overlay": "Files were protected by a private overlay mount, which covers every program.",
+    "redirect": (
+        "Files were protected by redirecting system calls, which covers every program. An overlay "
+        "mount was not possible here, so new files were really created, and removed after each run."
+    ),
+    "python": (
+        "Files were protected from Python, torch.save and safetensors only, since this machine "
+        "allows neither an overlay mount nor a filter of system calls. What other programs wrote "
+        "was really written."
+    ),
+    "none": "Files were not protected (--in-place): each run wrote to the real ones.",
+}
+_VERBS = {"changed": "change", "removed": "remove", "created": "create"}
+_NAMED_PATHS = 10
 
 
 class Summary:
@@ -117,7 +132,7 @@ class Summary:
             for (status, why), n in self.notes.most_common()
             if status != "skipped"
         ]
-        files = file_notes(self.file_protection, self.attempted_writes)
+        files = _file_notes(self.file_protection, self.attempted_writes)
         return [*self.info.remarks, *files, *notes]
 
     @property
@@ -185,3 +200,12 @@ def _cell_text(cell: Counter[Status] | None) -> str:
     worst = next(status for status in WORST_FIRST if cell[status])
     word, total = worst.upper() if worst in TROUBLE else worst, sum(cell.values())
     return word if total == 1 else f"{word} {cell[worst]}/{total}"
+
+
+def _file_notes(protection: str, writes: Mapping[str, str]) -> list[str]:
+    """Return a line on how files were protected, and one for each kind of attempted write."""
+    notes = [_PROTECTIONS[protection]] if protection in _PROTECTIONS else []
+    for outcome, verb in _VERBS.items():
+        if paths := [path for path, found in writes.items() if found == outcome]:
+            notes.append(f"The script tried to {verb}: {some_of(paths, _NAMED_PATHS)}.")
+    return notes

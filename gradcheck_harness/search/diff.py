@@ -46,10 +46,16 @@ def difference(
     ]
     twins = ((case, case.with_source(base), case.with_source(head)) for case in cases)
     pairs = [Pair(c, results[b], results[h]) for c, b, h in twins if b in results and h in results]
-    other_files = changes_between(base, head, Path.cwd())
-    edited = len(removed) + len(added)
-    concerns_fp8 = changes_fp8(contents[base], contents[head])
-    return Comparison(base, head, info, pairs, edited, unreached, other_files, concerns_fp8)
+    return Comparison(
+        base,
+        head,
+        info,
+        pairs,
+        changed_statements=len(removed) + len(added),
+        unreached=unreached,
+        other_files=changes_between(base, head, Path.cwd()),
+        concerns_fp8=changes_fp8(contents[base], contents[head]),
+    )
 
 
 def examples(found: Comparison, pool: Pool | None = None) -> dict[str, list[Example]]:

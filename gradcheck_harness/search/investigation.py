@@ -4,16 +4,17 @@ import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from ..core.case import Case
+from ..core.case import Case, flag_name
+from ..core.catalog import all_axes
 from ..core.results import CaseResult, RunInfo
 from ..core.workload import workload_of
 from ..process.confirm import Outcome
 from ..process.pool import Pool
 from ..report.text import bullets, fenced, markdown, tensor_lines
 from ..sources.files import SWAPPED_FILE, GraphSource
-from .neighbours import Setting
 
 _SHOWN_TENSORS = 8
+Setting = tuple[str, Any]
 
 
 class BugReport(NamedTuple):
@@ -32,10 +33,9 @@ class Investigation:
     file_names: ClassVar[Sequence[str]] = ()
     """The names of the files that `report` may return."""
 
-    def reduce(self, pool: Pool, case: Any, result: CaseResult) -> Case:
+    def reduce(self, pool: Pool, case: Case, result: CaseResult) -> Case:
         """Return a case that fails in the same way, and is simpler in a way that no axis covers."""
-        same: Case = case
-        return same
+        return case
 
     def report(
         self,
@@ -57,6 +57,12 @@ def investigation_of(case: Case) -> Investigation:
     """Return the investigation of a case's workload, or raise `UsageError` if it has none."""
     found: Investigation = pkgutil.resolve_name(workload_of(case).investigation)()
     return found
+
+
+def as_flag(setting: Setting) -> str:
+    """Return a setting as a user would type it."""
+    name, value = setting
+    return f"{flag_name(name)} {all_axes()[name].kind.write(value)}"
 
 
 def as_files(texts: Mapping[str, str | None], source: GraphSource | None) -> dict[str, bytes]:

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from ..core.case import Case
 from ..core.errors import UsageError
-from ..core.known_defect import KnownDefect
 from ..core.results import CaseResult
-from ..core.workload import workload_of
+from ..core.workload import KnownDefect, workload_of
 from ..process.confirm import Outcome
 from ..process.pool import Pool
 from ..sources.releases import NEWEST_TESTED

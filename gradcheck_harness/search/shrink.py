@@ -1,6 +1,6 @@
 """Reducing a failing case while it fails in the same way, and finding what makes it pass."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 
 from ..core.case import Case, Change
@@ -9,8 +9,7 @@ from ..core.results import CaseResult
 from ..core.workload import fails_alike
 from ..process.confirm import Outcome
 from ..process.pool import Pool
-from .investigation import investigation_of
-from .neighbours import Setting, alternatives, reductions
+from .investigation import Setting, investigation_of
 
 _Search = Generator[list[Case], None, None]
 
@@ -36,6 +35,16 @@ def shrink(pool: Pool, failures: Sequence[Outcome]) -> list[Outcome]:
             return [(trail[-1], known[trail[-1]]) for trail in trails]
         for trail in flukes:
             trail.pop()
+
+
+def reductions(case: Case) -> Iterator[Change]:
+    """Yield changes that each make the case strictly simpler, so that shrinking terminates."""
+    return ({name: v} for name, axis in case.axes().items() for v in axis.simpler_values(case))
+
+
+def alternatives(case: Case) -> Iterator[Setting]:
+    """Yield the settings to try as workarounds. Fewer steps would only hide a defect."""
+    return ((name, value) for name, axis in case.axes().items() for value in axis.workarounds())
 
 
 def _search(trail: list[Case], known: dict[Case, CaseResult]) -> _Search:

@@ -1,14 +1,15 @@
-"""Lists the statements of a graph.py, and finds those that differ between two versions."""
+"""Lists the statements of a graph.py, and finds those that changed or that concern FP8."""
 
 import ast
-from collections.abc import Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from .fp8_code import fp8_arguments, guards_fp8, names_fp8, opens_fp8
-
 _BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
 _DECLARATIONS = (ast.Global, ast.Nonlocal, ast.Try)
+_FP8_WORD = re.compile("fp8|fp4|quantiz|recipe|amax|calibrat|(?<!is_)autocast|\\benabled\\b", re.I)
 
 
 class Statement(NamedTuple):
@@ -53,7 +54,7 @@ def changes_fp8(base: bytes, head: bytes) -> bool:
     """Return whether two versions of a file differ in a statement or an argument about FP8."""
     before, after = statements(base), statements(head)
     edited = *changed(before, after)[1], *changed(after, before)[1]
-    return any(s.concerns_fp8 for s in edited) or fp8_arguments(base) != fp8_arguments(head)
+    return any(s.concerns_fp8 for s in edited) or _fp8_arguments(base) != _fp8_arguments(head)
 
 
 def _within(parent: ast.AST, place: str, at_import: bool, in_fp8: bool) -> Iterator[Statement]:
@@ -61,7 +62,7 @@ def _within(parent: ast.AST, place: str, at_import: bool, in_fp8: bool) -> Itera
     at_import &= not isinstance(parent, ast.FunctionDef)
     for block in _BLOCKS:
         for node in getattr(parent, block, ()):
-            is_fp8_block = in_fp8 or opens_fp8(node)
+            is_fp8_block = in_fp8 or _opens_fp8(node)
             if _is_executed(node):
                 parts = _header(node)
                 spans = [n for part in parts for n in ast.walk(part) if hasattr(n, "end_lineno")]
@@ -69,7 +70,7 @@ def _within(parent: ast.AST, place: str, at_import: bool, in_fp8: bool) -> Itera
                 last = max([first, *(getattr(n, "end_lineno", 0) for n in spans)])
                 name = f"{type(node).__name__} {getattr(node, 'name', '')}"
                 code = f"{place}/{block} {name} {' '.join(map(ast.dump, parts))}"
-                of_fp8 = is_fp8_block or names_fp8(parts) or guards_fp8(node)
+                of_fp8 = is_fp8_block or _names_fp8(parts) or _guards_fp8(node)
                 raises = isinstance(node, ast.Raise)
                 yield Statement(range(first, last + 1), code, at_import, raises, of_fp8)
             yield from _within(node, f"{place}/{block}", at_import, is_fp8_block)
@@ -88,3 +89,49 @@ def _header(node: ast.AST) -> list[ast.AST]:
         return [node]
     inner = [child for block in _BLOCKS for child in getattr(node, block, ())]
     return [child for child in ast.iter_child_nodes(node) if child not in inner]
+
+
+def _names_fp8(parts: Iterable[ast.AST]) -> bool:
+    """Return whether any of these syntax trees has a name or a string that suggests FP8.
+
+    Parameters and keyword arguments are left to `_fp8_arguments`. Otherwise, adding an unrelated
+    parameter to a function that also takes `fp8_recipe` would count as an FP8 change.
+    """
+    return any(
+        any(_FP8_WORD.search(value) for _, value in ast.iter_fields(part) if isinstance(value, str))
+        or _names_fp8(ast.iter_child_nodes(part))
+        for part in parts
+        if not isinstance(part, ast.arguments | ast.keyword)
+    )
+
+
+def _opens_fp8(node: ast.AST) -> bool:
+    """Return whether the node is a function whose name, or an `if` whose test, suggests FP8."""
+    if isinstance(node, ast.FunctionDef):
+        return bool(_FP8_WORD.search(node.name))
+    return isinstance(node, ast.If) and _names_fp8([node.test])
+
+
+def _guards_fp8(node: ast.AST) -> bool:
+    """Return whether the node is an `if` whose body has only FP8 statements, and no `raise`."""
+    return isinstance(node, ast.If) and all(
+        not isinstance(part, ast.Raise) and _names_fp8([part]) for part in node.body
+    )
+
+
+def _fp8_arguments(content: bytes) -> Counter[str]:
+    """Count the file's FP8 parameters and keyword arguments, each with its default or value."""
+    return Counter(filter(_FP8_WORD.search, _arguments(ast.parse(content))))
+
+
+def _arguments(tree: ast.AST) -> Iterator[str]:
+    """Yield, as text, each keyword argument with its value and each parameter with its default."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.keyword):
+            yield ast.unparse(node)
+        elif isinstance(node, ast.arguments):
+            defaults = [None] * (len(node.args) - len(node.defaults)) + node.defaults
+            pairs = zip(
+                [*node.args, *node.kwonlyargs], [*defaults, *node.kw_defaults], strict=False
+            )
+            yield from (f"{name.arg}: {value and ast.unparse(value)}" for name, value in pairs)

@@ -51,12 +51,17 @@ Files = dict[str, _File]
 """Python, C++, CUDA and CMake source files, keyed by their paths from the root of a checkout."""
 
 
-def unused_changes(name: str, folder: Path) -> list[str]:
-    """Return the paths of the files, except graph.py, that differ from the installed TE's.
+def unused_changes(name: str, folder: Path) -> Files:
+    """Return the files, except graph.py, that differ from the installed TE's.
 
-    The list is empty unless `name` is the user's own checkout or wheel.
+    There are none unless `name` is the user's own checkout or wheel.
     """
-    return list(_unused(name, folder))
+    if name in ("installed", "torch") or RELEASE.fullmatch(name):
+        return {}
+    theirs = {path: file for path, file in _files(name, folder).items() if path != GRAPH_PY}
+    theirs, ours = _comparable_with_build(theirs, _files("installed", folder) if theirs else {})
+    paths = _nearest_first(path for path, file in theirs.items() if ours.get(path) != file)
+    return {path: theirs[path] for path in paths}
 
 
 def file_needed(name: str, folder: Path, message: str) -> str | None:
@@ -69,7 +74,9 @@ def file_needed(name: str, folder: Path, message: str) -> str | None:
     if module := _MISSING_MODULE.search(message):
         stem = module[1].replace(".", "/")
         prefixes = f"{stem}.py", f"{stem}/"
-        return next((path for path in _unused(name, folder) if path.startswith(prefixes)), None)
+        return next(
+            (path for path in unused_changes(name, folder) if path.startswith(prefixes)), None
+        )
     if not (missing := _MISSING_NAME.search(message)):
         return None
     word = re.compile(rf"\b{missing[1]}\b".encode())
@@ -77,7 +84,7 @@ def file_needed(name: str, folder: Path, message: str) -> str | None:
     def first_with_word(files: Files) -> str | None:
         return next((path for path, file in files.items() if word.search(file.read())), None)
 
-    found = first_with_word(_unused(name, folder))
+    found = first_with_word(unused_changes(name, folder))
     return found if found and not first_with_word(_files("installed", folder)) else None
 
 
@@ -91,16 +98,6 @@ def changes_between(base: str, head: str, folder: Path) -> list[str]:
         before, after = _comparable_with_build(before, after)
     paths = (before.keys() | after.keys()) - {GRAPH_PY} if before and after else ()
     return _nearest_first(path for path in paths if before.get(path) != after.get(path))
-
-
-def _unused(name: str, folder: Path) -> Files:
-    """Return the files whose paths `unused_changes` lists."""
-    if name in ("installed", "torch") or RELEASE.fullmatch(name):
-        return {}
-    theirs = {path: file for path, file in _files(name, folder).items() if path != GRAPH_PY}
-    theirs, ours = _comparable_with_build(theirs, _files("installed", folder) if theirs else {})
-    paths = _nearest_first(path for path, file in theirs.items() if ours.get(path) != file)
-    return {path: theirs[path] for path in paths}
 
 
 def _is_built(name: str) -> bool:

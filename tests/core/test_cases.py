@@ -13,7 +13,7 @@ from gradcheck_harness.core.config import load_plan, read_flags
 from gradcheck_harness.core.errors import UsageError
 from gradcheck_harness.core.grid import Grid, plan
 from gradcheck_harness.core.ids import case_id, parse_id
-from gradcheck_harness.core.rules import make_case
+from gradcheck_harness.core.workload import make_case
 from gradcheck_harness.process.balance import shard
 from gradcheck_harness.workloads.stack import schedules
 from gradcheck_harness.workloads.stack.hunt.draw import random_cases

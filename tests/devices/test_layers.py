@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from gradcheck_harness.core.rules import make_case
+from gradcheck_harness.core.workload import make_case
 
 from ..data import kinds, samples
 from ..helpers import unconfirmed

@@ -13,7 +13,7 @@ import pytest
 from gradcheck_harness import verify
 from gradcheck_harness.core.failure import Crash
 from gradcheck_harness.core.results import CaseResult
-from gradcheck_harness.core.rules import make_case
+from gradcheck_harness.core.workload import make_case
 from gradcheck_harness.devices import machine
 from gradcheck_harness.process import pool
 from gradcheck_harness.process.confirm import SAMPLE, Confirmer

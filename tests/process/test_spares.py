@@ -3,11 +3,11 @@
 from types import SimpleNamespace
 
 from gradcheck_harness import verify
-from gradcheck_harness.core.rules import make_case
+from gradcheck_harness.core.workload import make_case
 from gradcheck_harness.devices.machine import Gpu
 from gradcheck_harness.process import pool
-from gradcheck_harness.process.placement import place_workers
-from gradcheck_harness.process.spares import Spares
+from gradcheck_harness.process.balance import place_workers
+from gradcheck_harness.process.processes import Spares
 
 from ..helpers import SMALL, wrapped
 

@@ -13,7 +13,7 @@ from gradcheck_harness.core.failure import Exceptional
 from gradcheck_harness.core.ids import parse_id
 from gradcheck_harness.core.results import CaseResult
 from gradcheck_harness.process.pool import Pool
-from gradcheck_harness.search import neighbours
+from gradcheck_harness.search.shrink import reductions
 from gradcheck_harness.sources.files import GRAPH_PY, resolve
 from gradcheck_harness.sources.releases import KNOWN_RELEASES
 from gradcheck_harness.workloads.stack.hunt import search as hunt
@@ -64,7 +64,7 @@ def test_shrink_has_nothing_to_do_for_a_passing_case(cli, tmp_path):
 def test_reductions_end_at_the_simplest_case():
     for case in islice(random_cases(1, {}), 25):
         seen = {case}
-        while simpler := [c for r in neighbours.reductions(case) if (c := case.changed(r))]:
+        while simpler := [c for r in reductions(case) if (c := case.changed(r))]:
             case = simpler[-1]
             assert case not in seen
             seen.add(case)

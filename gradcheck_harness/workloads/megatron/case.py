@@ -9,10 +9,8 @@ from ...core.errors import UsageError
 from ...core.limits import MAX_RANKS
 from ...core.values import Kind, choice, read_path, whole
 from ..model_case import ModelCase
-from . import flag_values
-from .jobs import graphs, names
-from .jobs.fit import USUAL_STEPS, prepare_to_run
-from .jobs.graphs import IMPLS
+from .jobs import dropped, graphs, names
+from .jobs.fit import USUAL_STEPS, prepare_to_run, require_known
 from .jobs.job import Flags, Job
 from .jobs.names import ACCOUNTS, GLOBAL_BATCH, GROUP, LAYERS, MICRO_BATCH, PIPELINE, SEQUENCE
 from .jobs.parallel import ranks_of, replicas_of, sizes_of
@@ -21,6 +19,24 @@ from .jobs.refusals import refusals
 
 _COST_OF_A_RANK = 10_000
 _OF_A_WHOLE_JOB = ("steps", "seed", "tolerance", "workload", "dp_size", "megatron_job", "entry")
+_AXES = {
+    PIPELINE: "pp_size",
+    names.CHUNKS: "chunks",
+    GLOBAL_BATCH: "microbatches",
+    GROUP: "group_size",
+    names.STEPS: "steps",
+    **dict.fromkeys((LAYERS, names.PER_CHUNK, names.LAYOUT, names.FIRST, names.LAST), "layers"),
+    **dict.fromkeys(graphs.SWITCHES, "graph_impl"),
+}
+_CACHE_SIZE = 8192  # Building a pairwise grid parses the same flags many times.
+_RECIPES = {
+    "none": "",
+    "delayed": "--fp8-format hybrid --fp8-recipe delayed",
+    "current": "--fp8-format hybrid --fp8-recipe tensorwise",
+    "block": "--fp8-format e4m3 --fp8-recipe blockwise",
+    "mxfp8": "--fp8-format e4m3 --fp8-recipe mxfp8",
+    "nvfp4": "--fp4-format e2m1 --fp4-recipe nvfp4",
+}
 
 
 def _entry(text: str, folder: Path) -> str:
@@ -31,11 +47,42 @@ def _entry(text: str, folder: Path) -> str:
     return read_path(text, folder)
 
 
+@lru_cache(maxsize=_CACHE_SIZE)
+def parts_of(text: str) -> tuple[str, ...]:
+    """Split the text into its variables and its flags, each flag together with its arguments."""
+    return tuple(Job.from_text(text).parts().values())
+
+
+@lru_cache(maxsize=_CACHE_SIZE)
+def _read_further_flags(text: str, _: Path) -> str:
+    """Return a grid's further flags in canonical form. Refuse those that another axis sets."""
+    job = Job.from_text(text)
+    require_known(job)
+    for flag in job.flags:
+        if flag in _AXES:
+            raise UsageError(f"{flag} follows from the axis {_AXES[flag]}. Set that instead.")
+        if dropped.is_dropped(flag):
+            why = dropped.why_unchecked(flag) or "the check has its own data, schedule and output"
+            raise UsageError(f"{flag} cannot be given: {why}. Remove it.")
+    return str(job)
+
+
+def _read_whole_job(text: str, _: Path) -> str:
+    """Return a fitted job in canonical form, without the flags that no check uses, like
+    `--save`."""
+    job = Job.from_text(text)
+    job.flags = dropped.own_flags(job.flags)
+    require_known(job)
+    if LAYERS not in job.flags or graphs.impl_of(job.flags) not in graphs.IMPLS:
+        raise UsageError(
+            "this is not a fitted job. `gradcheck megatron` makes one from your flags."
+        )
+    return str(job)
+
+
 ENTRY = Kind(_entry)
-_FLAGS = Kind(
-    flag_values.read_further_flags, separator=None, parts=flag_values.parts_of, holds_secrets=True
-)
-_JOB = Kind(flag_values.read_whole_job, separator=None, holds_secrets=True)
+_FLAGS = Kind(_read_further_flags, separator=None, parts=parts_of, holds_secrets=True)
+_JOB = Kind(_read_whole_job, separator=None, holds_secrets=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +97,7 @@ class MegatronCase(ModelCase):
     steps: int = refined(ModelCase.axes()["steps"], default=USUAL_STEPS)
     graph_impl: str = axis(
         "transformer_engine",
-        choice(*IMPLS, aliases={"te": "transformer_engine"}),
+        choice(*graphs.IMPLS, aliases={"te": "transformer_engine"}),
         "graphing",
         "Which implementation of CUDA graphs Megatron uses",
         details="This is Megatron's `--cuda-graph-impl`",
@@ -173,7 +220,7 @@ def _grid_flags(case: MegatronCase, further: Flags) -> Flags:
         f"--hidden-size {case.hidden_size} --num-attention-heads {case.heads} "
         f"{SEQUENCE} {case.seq_len} {MICRO_BATCH} {case.batch_size} {PIPELINE} {case.pp_size} "
         f"--attention-dropout {case.dropout} --hidden-dropout {case.dropout} "
-        f"--position-embedding-type rope {dtype} {flag_values.RECIPES[case.recipe]}"
+        f"--position-embedding-type rope {dtype} {_RECIPES[case.recipe]}"
     ).flags
     if "--fp16" in further:
         own.remove("--bf16")
@@ -191,3 +238,12 @@ def _grid_flags(case: MegatronCase, further: Flags) -> Flags:
     flags.put(GLOBAL_BATCH, case.microbatches * flags.number(MICRO_BATCH) * replicas)
     fit_patterns(flags, flags.number(LAYERS))
     return flags
+
+
+def recipe_of(flags: Flags) -> str | None:
+    """Return the value on the axis `recipe` that these flags stand for, if any."""
+    if "--fp4-format" in flags:
+        return "nvfp4"
+    wanted = f"--fp8-recipe {flags.text('--fp8-recipe')}"
+    named = (name for name, words in _RECIPES.items() if words.endswith(wanted))
+    return next(named, None) if "--fp8-format" in flags else None

@@ -5,14 +5,15 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from ...cli.options import Device, Out, StepTimeout, Strict
+from ...cli.output import ProgressBar, conclude, say
+from ...core.case import Planned
 from ...core.config import read_flags
 from ...core.errors import UsageError
-from ...core.expectation import Planned
 from ...core.failure import TimeOut
 from ...core.grid import Grid, plan
 from ...core.limits import DEFAULT_TIMEOUT, MAX_RANKS, USUAL_RANKS
@@ -20,13 +21,15 @@ from ...core.redaction import redacted, remember, secrets_in
 from ...core.results import ExitCode, RunInfo
 from ...core.workload import fails_alike
 from ...devices.machine import visible_gpus
+from ...process.pool import Pool
+from ...report.folder import OutputFolder
+from ...report.summary import Summary
+from ...run import run_plan, uninterrupted
 from .case import MegatronCase
+from .investigation import MegatronInvestigation, answer, fewest_flags, job_report, ways_out
 from .jobs.fit import USUAL_STEPS, Plan, fit
 from .jobs.read import read_arguments
-
-if TYPE_CHECKING:
-    from ...process.pool import Pool
-    from ...report.summary import Summary
+from .plan import changes, headline, plan_text
 
 
 def megatron(
@@ -109,16 +112,11 @@ def megatron(
             "end the command with `-- --cuda-graph-impl transformer_engine`."
         )
     if only_plan:
-        from .plan import plan_text
-
         if as_json:
             print(json.dumps(redacted(fitted.to_json()), indent=2))
         else:
             print(plan_text(fitted, entry or ""))
         raise typer.Exit(ExitCode.INCONCLUSIVE if strict and fitted.job.unchecked else 0)
-
-    from ...cli.output import conclude
-    from ...process.pool import Pool
 
     with Pool(device, None, timeout) as pool:
         if device.lower() != "cpu" and not visible_gpus() and pool.prepare([]).engine == "cpu":
@@ -135,36 +133,28 @@ def megatron(
 
 
 def _check(
-    pool: "Pool", item: Planned, fitted: Plan, out: Path, strict: bool, timeout: float
-) -> "Summary":
-    from ...cli.output import ProgressBar, say
-    from ...report.folder import OutputFolder
-    from ...run import run_plan
-    from .investigation import MegatronInvestigation
-    from .plan import changes, headline
-
+    pool: Pool, item: Planned, fitted: Plan, out: Path, strict: bool, timeout: float
+) -> Summary:
     def amend(info: RunInfo) -> RunInfo:
         remarks = [*info.remarks, *changes(fitted), *fitted.job.remarks, headline(fitted)]
         return replace(info, remarks=remarks, unchecked_flags=fitted.job.unchecked)
 
-    with OutputFolder(out) as folder:
-        folder.check_room(MegatronInvestigation.file_names)
+    with OutputFolder(out, MegatronInvestigation.file_names) as folder:
         folder.remove_added_files()
     say(headline(fitted))
     with ProgressBar() as progress:
-        settings = {"timeout": timeout}
         return run_plan(
-            [item], pool, out, strict=strict, progress=progress, settings=settings, amend=amend
+            [item],
+            pool,
+            out,
+            strict=strict,
+            progress=progress,
+            settings={"timeout": timeout},
+            amend=amend,
         )
 
 
-def _search(pool: "Pool", case: MegatronCase, out: Path) -> "Summary":
-    from ...cli.output import say
-    from ...report.folder import OutputFolder
-    from ...run import uninterrupted
-    from .flag_search import answer, fewest_flags, ways_out
-    from .investigation import job_report
-
+def _search(pool: Pool, case: MegatronCase, out: Path) -> Summary:
     with OutputFolder(out) as folder:
         info, [result] = folder.journal.info(), folder.journal.results()
         say(f"{result.reason}\nLooking for the flags that cause it. Ctrl-C skips this.")

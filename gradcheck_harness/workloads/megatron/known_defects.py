@@ -4,9 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 from ...core.failure import Exceptional, Failure, NoReplay, TimeOut, WrongNumbers
-from ...core.known_defect import KnownDefect
-from .case import MegatronCase
-from .flag_values import recipe_of
+from ...core.workload import KnownDefect
+from .case import MegatronCase, recipe_of
 from .jobs.graphs import modules_of, recomputed
 from .jobs.job import Flags
 from .jobs.names import EXPERT_OVERLAP, EXPERTS, PIPELINE

@@ -1,17 +1,22 @@
-"""Describing a fitted job to the user: what will run, and how it differs from their job."""
+"""Describing a fitted job: its torchrun command, and how it differs from the user's job."""
 
 import re
+import shlex
 
 from ...core.redaction import redact
 from ...core.wording import counted
 from ...report.text import printable
+from .case import MegatronCase
 from .jobs.fit import Plan
-from .jobs.graphs import impl_of
+from .jobs.graphs import impl_of, without_graphs
+from .jobs.job import Job
 from .jobs.names import GLOBAL_BATCH, LAYERS, MICRO_BATCH
 from .jobs.parallel import DATA
-from .launch_script import command_lines
 
 _LONGEST_VALUE = 60
+_NEEDS_GRAPH_PY = (
+    "# It needs graph_under_test.py in place of TE's pytorch/graph.py (--graph-source)."
+)
 
 
 def headline(plan: Plan) -> str:
@@ -59,12 +64,37 @@ def plan_text(plan: Plan, entry: str) -> str:
     ]
     unchecked = [f"  {name}: {why}" for name, why in plan.job.unchecked.items()]
     blocks = [
-        ["The graphed run:", *command_lines(plan.job, plan.ranks, entry)],
+        ["The graphed run:", *_command_lines(plan.job, plan.ranks, entry)],
         listed,
         ["Not checked:", *unchecked] if unchecked else [],
         [*plan.job.remarks, headline(plan)],
     ]
     return printable("\n\n".join("\n".join(block) for block in blocks if block))
+
+
+def _command_lines(job: Job, ranks: int, entry: str) -> list[str]:
+    """Return the shell lines that export the job's variables and start it with torchrun."""
+    launcher = f"torchrun --nproc-per-node {ranks} {shlex.quote(entry or 'pretrain_gpt.py')}"
+    variables = Job(environment=job.environment).parts().values()
+    *flags, last = Job(job.flags).parts().values()
+    exports = [f"export {variable}" for variable in variables]
+    return [*exports, f"{launcher} \\", *(f"  {flag} \\" for flag in flags), f"  {last}"]
+
+
+def launch_script(case: MegatronCase) -> str:
+    """Return the text of repro.sh, a bash script for the case's graphed run."""
+    job = case.job
+    eager = without_graphs(job.flags)
+    graphing = " ".join(flag for flag in job.flags if flag not in eager)
+    lines = [
+        "#!/bin/bash",
+        "# The graphed run, for a checkout of Megatron-LM and a GPU per rank.",
+        f"# The eager run is the same without {graphing}.",
+        "# To compare the two on one GPU, give this file to `gradcheck megatron`.",
+        *([_NEEDS_GRAPH_PY] if case.graph_source != "installed" else []),
+        *_command_lines(job, case.processes, case.entry),
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def _short(value: object) -> str:

@@ -9,11 +9,14 @@ from typing import Annotated
 import typer
 
 from ...cli.options import Device, Out, StepTimeout, Strict
+from ...cli.output import ProgressBar, conclude
 from ...core.config import read_flags
 from ...core.errors import UsageError
 from ...core.grid import Grid, plan
 from ...core.limits import DEFAULT_TIMEOUT
 from ...process.command.wording import NO_PROGRAM
+from ...process.pool import Pool
+from ...run import run_plan
 
 _SHELL_WORDS = ("cd", "export", "source", ".", "exec", "unset", "set", "ulimit", "if", "for")
 
@@ -63,18 +66,19 @@ def run(
 
     Example: gradcheck run --steps 20 -- python train.py
     """
-    from ...cli.output import ProgressBar, conclude
-    from ...process.pool import Pool
-    from ...run import run_plan
-
     _require_program(command)
     if eager is not None:
         try:
             _require_program(shlex.split(eager))
         except ValueError as error:
             raise UsageError(f"--eager {eager!r} is no shell command: {error}.") from None
-    texts = {"command": shlex.join(command), "eager_command": eager}
-    texts |= {"steps": steps, "tolerance": tolerance, "seed": seed}
+    texts = {
+        "command": shlex.join(command),
+        "eager_command": eager,
+        "steps": steps,
+        "tolerance": tolerance,
+        "seed": seed,
+    }
     planned = plan([Grid(read_flags({k: [text] for k, text in texts.items() if text is not None}))])
     with Pool(device, 1, timeout, in_place=in_place) as pool, ProgressBar() as progress:
         summary = run_plan(

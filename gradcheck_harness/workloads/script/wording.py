@@ -1,12 +1,11 @@
 """The messages that explain the failures of a user's script. This module imports no torch."""
 
 from ...core import failure as kinds
-from ...core.failure import Mistake
 from ...core.results import CaseResult
 from ...core.wording import ROUNDING_DRIFT, at, on_rank, tensor_name
 from ...process.command.wording import CommandWording
 
-_MISTAKES: dict[Mistake, str] = {
+_MISTAKES: dict[kinds.Mistake, str] = {
     "rebound input": "the graph still reads the tensor that `{subject}` was at capture, and that "
     "name was given another{at}. Fill the tensor in place: `{subject}.copy_(...)`",
     "sample without gradient": "the sample for {subject} given{at} needs no gradient and the real "

@@ -7,11 +7,10 @@ from dataclasses import replace
 
 from ...core.case import Case
 from ...core.failure import WrongNumbers
-from ...core.known_defect import KnownDefect
 from ...core.reference import Reference
 from ...core.results import CaseResult, RunInfo
 from ...core.wording import rerun_flags
-from ...core.workload import Workload
+from ...core.workload import KnownDefect, Workload
 from .case import ScriptCase
 from .wording import ScriptWording
 

@@ -14,11 +14,12 @@ from ...report.text import fenced, markdown, printable, rerun_command
 from ...search.investigation import (
     BugReport,
     Investigation,
+    Setting,
     as_files,
+    as_flag,
     environment_blocks,
     symptom_blocks,
 )
-from ...search.neighbours import Setting, as_flag
 from ...sources.files import SWAPPED_FILE, GraphSource
 
 
@@ -48,8 +49,7 @@ def bug_report(
     texts = {"repro.py": script and f"# {printable(trial)}\n{script}"}
     # Take the last workaround. Features come after counts, and a control that turns a feature off
     # says more about the cause than one with a smaller pipeline.
-    control = [setting for setting in workarounds if setting[0] != "graph_source"][-1:]
-    control = control if texts["repro.py"] else []
+    control = [s for s in workarounds if s[0] != "graph_source"][-1:] if script else []
     if control and (passing := case.changed(dict(control))):
         texts["control.py"] = pool.reproducer(passing, failure)
     flags = [f"`{as_flag(s)}`" + (" (control.py)" if s in control else "") for s in workarounds]

@@ -1,7 +1,7 @@
 """How to recognise each defect of docs/findings.md that a stack's axes can trigger."""
 
 from ...core.failure import Exceptional, UseAfterFree, WrongNumbers
-from ...core.known_defect import KnownDefect
+from ...core.workload import KnownDefect
 from . import schedules
 from .case import StackCase
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gradcheck_harness.core.config import load_plan
 from gradcheck_harness.core.errors import UsageError
 from gradcheck_harness.core.ids import case_id, parse_id
-from gradcheck_harness.core.rules import make_case
+from gradcheck_harness.core.workload import make_case
 from gradcheck_harness.workloads.megatron.jobs.fit import fit
 from gradcheck_harness.workloads.megatron.jobs.graphs import without_graphs
 from gradcheck_harness.workloads.megatron.jobs.job import Job

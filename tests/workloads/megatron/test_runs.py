@@ -8,7 +8,7 @@ from textwrap import dedent
 import psutil
 import pytest
 
-from gradcheck_harness.core.rules import make_case
+from gradcheck_harness.core.workload import make_case
 from gradcheck_harness.process.pool import Pool
 
 from ...helpers import ROOT, edited, read_csv, verdicts

@@ -3,7 +3,7 @@
 import pytest
 
 from gradcheck_harness.core.ids import case_id
-from gradcheck_harness.workloads.megatron.flag_values import parts_of
+from gradcheck_harness.workloads.megatron.case import parts_of
 from gradcheck_harness.workloads.megatron.jobs.graphs import (
     has_fixed_capacity,
     modules_of,

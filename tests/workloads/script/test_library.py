@@ -9,7 +9,7 @@ import torch
 from gradcheck_harness import UsageError, verify_training
 from gradcheck_harness.core.ids import case_id, parse_id
 from gradcheck_harness.core.results import CaseResult, RunInfo
-from gradcheck_harness.core.rules import make_case
+from gradcheck_harness.core.workload import make_case
 from gradcheck_harness.judge import listing
 from gradcheck_harness.report.text import rerun_command
 

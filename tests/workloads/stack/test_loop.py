@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gradcheck_harness.core.rules import make_case
+from gradcheck_harness.core.workload import make_case
 from gradcheck_harness.devices.cpu import CpuEngine
 from gradcheck_harness.record.recorder import Key
 from gradcheck_harness.workloads.stack.trainer import StackTrainer

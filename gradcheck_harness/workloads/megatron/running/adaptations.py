@@ -18,7 +18,7 @@ from ....record.live.imports import after_import
 from ....record.live.link import Link
 from ....sources.files import GraphSource
 from ....sources.releases import NEWEST_TESTED, predates
-from ..flag_values import recipe_of
+from ..case import recipe_of
 from ..jobs.graphs import impl_of
 from ..jobs.job import Flags
 from .builds import adapt_builds

@@ -16,16 +16,22 @@ from ....cli.options import (
     axis_values,
     with_axis_flags,
 )
+from ....cli.output import ProgressBar, say
+from ....core.case import Planned
 from ....core.catalog import all_axes
 from ....core.config import read_config, shipped_config
 from ....core.errors import UsageError
-from ....core.expectation import Planned
 from ....core.grid import plan
 from ....core.limits import DEFAULT_TIMEOUT
 from ....core.results import RunInfo
+from ....process.pool import Pool
+from ....report.folder import OutputFolder
 from ....report.text import failure_message, fenced
+from ....run import describe_run, uninterrupted
+from ..investigation import bug_report
 from .draw import random_cases
 from .groups import Group, trigger
+from .search import Hunt
 
 _UNFINISHED = "the rest of the hunt"
 """A placeholder among the planned cases, so that the report of a killed hunt is incomplete."""
@@ -56,22 +62,13 @@ def hunt(
 
     An axis flag limits that axis to the given values.
     """
-    from ....cli.output import ProgressBar, say
-    from ....process.pool import Pool
-    from ....report.folder import OutputFolder
-    from ....run import describe_run, uninterrupted
-    from ..investigation import bug_report
-    from .search import Hunt
-
     if not 0 < seconds < float("inf"):
         raise UsageError(f"--seconds is {seconds:g}. Give a time above 0.")
     fixed, listed = axis_values(axes), _known_defects(known)
-    with Pool(device, jobs, timeout) as pool, OutputFolder(out) as folder:
-        folder.check_room(["hunt.md"])
+    with Pool(device, jobs, timeout) as pool, OutputFolder(out, ["hunt.md"]) as folder:
         search = Hunt(pool, random_cases(seed, fixed), listed)
-        info = describe_run(pool, _one_of_each_file(fixed), seconds=seconds, seed=seed)
+        info = describe_run(pool, _one_of_each_file(fixed), strict, seconds=seconds, seed=seed)
         folder.remove_added_files()
-        info = replace(info, strict=strict)
         folder.start(info.planning([_UNFINISHED]))
         count, interrupted = 0, True
         with ProgressBar() as progress, suppress(KeyboardInterrupt):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ....core.errors import UsageError
-from ....core.rules import make_case
+from ....core.workload import make_case
 from ..case import StackCase
 
 _FRAME = [name for name, axis in StackCase.axes().items() if axis.always_drawn]
