@@ -47,8 +47,11 @@ def visible_gpus() -> list[Gpu]:
         ).stdout
     except (OSError, subprocess.SubprocessError):
         return []
-    rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines()]
-    rows = [row for row in rows if len(row) == 4]
+    rows = [
+        [cell.strip() for cell in line.split(",")]
+        for line in listing.splitlines()
+        if line.count(",") == 3
+    ]
     # nvidia-smi counts along the bus. CUDA puts the fastest first, unless it is told otherwise.
     reordered = (
         len({row[2] for row in rows}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"

@@ -13,8 +13,11 @@ from .compare import Difference
 
 def _weights(run: Recording, step: int, role: Role) -> dict[tuple[str, int], Digest | None]:
     """Return the weights' digests: before the update for role `start`, after it for `value`."""
-    digests = run.digests(step).items()
-    return {(k.name, k.rank): d for k, d in digests if k.kind == "weight" and k.role == role}
+    return {
+        (k.name, k.rank): d
+        for k, d in run.digests(step).items()
+        if k.kind == "weight" and k.role == role
+    }
 
 
 def other_start(reference: Recording, other: Recording) -> OtherStart | None:

@@ -73,8 +73,11 @@ def with_mistake(failure: WrongNumbers, graphed: Recording, steps: tuple[int, in
 
 def _timely(graphed: Recording, rank: int, steps: tuple[int, int]) -> list[Suspicion]:
     """Return the rank's suspicions that arose at the right time to explain the difference."""
-    suspicions = graphed.remarks[rank].suspicions
-    return [s for s in suspicions if steps[0] - _STEPS_TO_SHOW <= s.step <= steps[1]]
+    return [
+        s
+        for s in graphed.remarks[rank].suspicions
+        if steps[0] - _STEPS_TO_SHOW <= s.step <= steps[1]
+    ]
 
 
 def _can_cause(suspicion: Suspicion, failure: WrongNumbers, remarks: Remarks) -> bool:

@@ -83,8 +83,15 @@ def _is_bad(key: Key, peak: float) -> bool:
 
 
 def _unmeasured(step: int, key: Key, missing: bool, bad: bool) -> TensorRow:
-    row = TensorRow(step, key.name, key.kind, "mismatch", None, None, rank=key.rank)
-    return row._replace(status="missing" if missing else "nan" if bad else "mismatch")
+    return TensorRow(
+        step,
+        key.name,
+        key.kind,
+        "missing" if missing else "nan" if bad else "mismatch",
+        None,
+        None,
+        rank=key.rank,
+    )
 
 
 def why_worthless(reference: Recording) -> NoReference | None:

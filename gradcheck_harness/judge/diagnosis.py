@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,11 +14,12 @@ from ..core.wording import OVERWRITTEN, tensor_name
 from ..record.recorder import PAIRED_ROLES, Key
 from ..record.recording import Recording
 from .compare import compare, same_form, wide
-from .fit import constant_factor, whole_mix
 
 _LONG_SUM_ERROR = 1e-6  # in fp32, the order of a sum matters more than the last bit
 _MOST_PARTS = 256
 _TRAINED = ("param_grad", "weight")
+_SAMPLED = 1024  # coordinates used to guess the mix; all are used to confirm it
+_MOST_REPEATS = 1000
 
 
 class Diagnosis(NamedTuple):
@@ -28,33 +29,17 @@ class Diagnosis(NamedTuple):
     text: str
 
 
-class Evidence(NamedTuple):
-    """The recordings and settings from which a diagnosis is made."""
-
-    reference: Recording
-    graphed: Recording
-    asked: Recording
-    """The second run of the reference, which recorded each microbatch's share of the gradients."""
-    overwritten: Callable[[int], Recording]
-    """Reruns the graphs up to a given step, and records which gradients get overwritten."""
-    eps: float | None
-    """The relative size of one rounding, or None to use that of each tensor's dtype."""
-
-
 _OVERWRITTEN = Diagnosis("overwritten", OVERWRITTEN)
-_UNEXPLAINED = Diagnosis("wrong values", "unexplained")
-_NOT_MEASURED = Diagnosis("wrong values", "its digest differs; too large to measure")
 _ERRATIC = Diagnosis("erratic", "wrong in one graphed run and right in the next, as in a race")
 
 
 def diagnose(
-    rows: Sequence[tuple[Key, TensorRow]], evidence: Evidence
+    rows: Sequence[tuple[Key, TensorRow]], explainer: "Explainer"
 ) -> tuple[WrongNumbers, list[TensorRow]]:
     """Return the failure, and the rows with their diagnoses.
 
     `rows` must be in the order in which the run produced the tensors.
     """
-    explainer = _Explainer(evidence)
     wrong = [(key, row) for key, row in rows if row.status != "ok"]
     first = wrong[0][1]
     diverged = next((row.step for _, row in wrong if row.kind in _TRAINED), wrong[-1][1].step)
@@ -70,36 +55,33 @@ def diagnose(
     first_steps: dict[tuple[str, int], int] = {}
     for key, row in wrong:
         since = first_steps.setdefault((key.stem, key.rank), row.step)
+        is_paired = key.role in PAIRED_ROLES
         if row.step > diverged:
-            text = f"knock-on: the {trained} of step {diverged} were wrong"
-            diagnoses[row] = Diagnosis("knock-on", text)
-            continue
-        if row.kind == "weight" and (row.step, row.rank) in wrong_gradients:
+            diagnoses[row] = Diagnosis(
+                "knock-on", f"knock-on: the {trained} of step {diverged} were wrong"
+            )
+        elif row.kind == "weight" and (row.step, row.rank) in wrong_gradients:
             diagnoses[row] = Diagnosis("knock-on", "knock-on: this step's gradients were wrong")
-            continue
-        if key.role in PAIRED_ROLES:
-            is_state = row.kind != "weight"
-            if is_state and row.step in wrong_training and row is not first:
-                diagnoses[row] = Diagnosis(
-                    "knock-on", f"knock-on: this step's {trained} were wrong"
-                )
-            elif since < row.step and key.role != "logged":
-                diagnoses[row] = Diagnosis("knock-on", f"knock-on: it was wrong at step {since}")
-            else:
-                diagnoses[row] = explainer.explain(key, row, None)
-            continue
-        diagnoses[row] = explainer.explain(key, row, upstream.get((row.step, row.rank)))
-        feeds_others = row.kind in ("output", "input_grad") or key.role == "initial"
-        if feeds_others and diagnoses[row] != _OVERWRITTEN:
-            upstream.setdefault((row.step, row.rank), row)
+        elif is_paired and row.kind != "weight" and row.step in wrong_training and row is not first:
+            diagnoses[row] = Diagnosis("knock-on", f"knock-on: this step's {trained} were wrong")
+        elif is_paired and since < row.step and key.role != "logged":
+            diagnoses[row] = Diagnosis("knock-on", f"knock-on: it was wrong at step {since}")
+        elif is_paired:
+            diagnoses[row] = explainer.explain(key, row, None)
+        else:
+            diagnoses[row] = explainer.explain(key, row, upstream.get((row.step, row.rank)))
+            feeds_others = row.kind in ("output", "input_grad") or key.role == "initial"
+            if feeds_others and diagnoses[row] != _OVERWRITTEN:
+                upstream.setdefault((row.step, row.rank), row)
 
-    varying = evidence.asked.remarks[first.rank].varying_python
+    varying = explainer.asked.remarks[first.rank].varying_python
     variation = next(
         (v for layer, v in varying.items() if first.tensor.startswith(f"{layer}.")), ""
     )
     if first.kind == "output" and variation:
-        text = f"Python state or control flow was frozen at capture: {variation}"
-        diagnoses[first] = Diagnosis("frozen Python", text)
+        diagnoses[first] = Diagnosis(
+            "frozen Python", f"Python state or control flow was frozen at capture: {variation}"
+        )
     # Adding to a gradient that aliases a graph's buffer damages whatever lives there by then.
     aliased = (
         row
@@ -120,16 +102,23 @@ def diagnose(
     ]
 
 
-class _Explainer:
+@dataclass
+class Explainer:
     """Explains one wrong tensor at a time, by testing known kinds of error against its values."""
 
-    def __init__(self, evidence: Evidence) -> None:
-        self._reference, self._graphed, self._asked = evidence[:3]
-        self._overwritten, self._given_eps = cache(evidence.overwritten), evidence.eps
+    reference: Recording
+    graphed: Recording
+    asked: Recording
+    """The second run of the reference, which recorded each microbatch's share of the gradients."""
+    overwritten: Callable[[int], Recording]
+    """Reruns the graphs up to a given step, and records which gradients get overwritten."""
+    given_eps: float | None
+    """The relative size of one rounding, or None to use that of each tensor's dtype."""
 
     def explain(self, key: Key, row: TensorRow, upstream: TensorRow | None) -> Diagnosis:
-        expected = self._reference.whole(row.step).get(key)
-        graphed = self._graphed.whole(row.step)
+        """Diagnose one tensor. `upstream` is a wrong tensor of the same step that fed it."""
+        expected = self.reference.whole(row.step).get(key)
+        graphed = self.graphed.whole(row.step)
         actual = graphed.get(key)
         if row.status == "missing":
             return Diagnosis("lost", "never produced")
@@ -137,7 +126,7 @@ class _Explainer:
         if (expected is None and actual is None) or (
             is_paired and (expected is None or actual is None)
         ):
-            return _NOT_MEASURED
+            return Diagnosis("wrong values", "its digest differs; too large to measure")
         if compare(row.step, key, expected, actual, 0) is None:
             later = graphed.get(key._replace(role="later"), actual)
             return _OVERWRITTEN if compare(row.step, key, expected, later, 0) else _ERRATIC
@@ -158,7 +147,7 @@ class _Explainer:
             return Diagnosis("wrong values", f"{theirs} with graphs against {ours} without")
 
         own_eps = torch.finfo(expected.dtype).eps if expected.is_floating_point() else 0.0
-        self._eps = self._given_eps or own_eps
+        self._eps = self.given_eps or own_eps
         if (key.kind == "weight" or is_paired) and row.status != "nan":
             return self._update(key, row, wide(actual), wide(expected))
         found = (
@@ -166,7 +155,7 @@ class _Explainer:
         )
         # A gradient that aliases a graph's buffer can look like anything that came after it.
         if row.kind == "param_grad" and (found is None or found.symptom != "lost"):
-            remarks = self._overwritten(row.step).remarks[row.rank]
+            remarks = self.overwritten(row.step).remarks[row.rank]
             if (row.step, row.tensor) in remarks.overwritten:
                 return Diagnosis("overwritten", OVERWRITTEN + (f": {found.text}" if found else ""))
         if found:
@@ -179,11 +168,9 @@ class _Explainer:
         return self._unexplained(row)
 
     def _unexplained(self, row: TensorRow) -> Diagnosis:
-        if row.diagnosis:
-            return _UNEXPLAINED._replace(text=row.diagnosis)
-        if row.rel_error is not None and row.rel_error <= max(self._eps, _LONG_SUM_ERROR):
-            return _UNEXPLAINED._replace(text="a rounding-sized difference")
-        return _UNEXPLAINED
+        is_tiny = row.rel_error is not None and row.rel_error <= max(self._eps, _LONG_SUM_ERROR)
+        text = "a rounding-sized difference" if is_tiny else "unexplained"
+        return Diagnosis("wrong values", row.diagnosis or text)
 
     def _update(self, key: Key, row: TensorRow, actual: Tensor, expected: Tensor) -> Diagnosis:
         """Explain a weight whose gradient was right."""
@@ -191,44 +178,44 @@ class _Explainer:
             if not (update := actual - before).any():
                 return Diagnosis("lost", "not updated")
             eps = self._eps * float(actual.norm() / update.norm())  # the weight is what is rounded
-            if (factor := constant_factor(update, expected - before, eps)) is not None:
+            if (factor := _constant_factor(update, expected - before, eps)) is not None:
                 return Diagnosis("scaled", f"its update is scaled by {factor:.{_digits(factor)}g}")
         return self._unexplained(row)
 
     def _fit(self, key: Key, step: int, actual: Tensor, expected: Tensor) -> Diagnosis | None:
         shares = self._shares(key, step)
         own = shares or [expected]
-        counts = whole_mix(actual, expected, own, self._eps)
+        counts = _whole_mix(actual, expected, own, self._eps)
         if counts and shares and (len(set(counts)) > 1 or counts[0] == 0):
             return _miscount(counts)
         if not actual.any():
             return Diagnosis("lost", "all zeros")
-        if (factor := constant_factor(actual, expected, self._eps)) is not None:
+        if (factor := _constant_factor(actual, expected, self._eps)) is not None:
             return Diagnosis(
                 "scaled", f"scaled by a constant factor of {factor:.{_digits(factor)}g}"
             )
         for find in (self._previous, self._peers):
             if not (others := find(key, step, len(actual))):
                 continue
-            counts = whole_mix(actual, expected, [*own, *(t for _, t in others)], self._eps)
+            counts = _whole_mix(actual, expected, [*own, *(t for _, t in others)], self._eps)
             if counts and any(counts[len(own) :]):
                 used = [name for (name, _), n in zip(others, counts[len(own) :], strict=True) if n]
                 return _mixed_in(key, step, used, any(counts[: len(own)]))
         return None
 
     def _shares(self, key: Key, step: int) -> list[Tensor]:
-        shares = self._asked.whole(step).get(key._replace(role="shares"))
+        shares = self.asked.whole(step).get(key._replace(role="shares"))
         return [] if shares is None else list(map(wide, shares))
 
     def _previous(self, key: Key, step: int, length: int) -> list[tuple[str, Tensor]]:
-        value = self._reference.whole(step - 1).get(key)
+        value = self.reference.whole(step - 1).get(key)
         return [] if value is None or len(wide(value)) != length else [(key.name, wide(value))]
 
     def _peers(self, key: Key, step: int, length: int) -> list[tuple[str, Tensor]]:
         """Return this step's other tensors of the same kind and size; gradients by microbatch."""
         peers = [
             (other.name, part)
-            for other, value in self._reference.whole(step).items()
+            for other, value in self.reference.whole(step).items()
             if other[1:] == key[1:] and other != key and key.kind != "state"
             if value is not None and value.numel() * (2 if value.is_complex() else 1) == length
             for part in self._shares(other, step) or [wide(value)]
@@ -264,3 +251,42 @@ def _miscount(counts: Sequence[int]) -> Diagnosis:
         times = "twice" if count == 2 else f"{count} times"
         clauses.append(f"lost {which}" if count == 0 else f"counted {which} {times}")
     return Diagnosis("lost" if set(counts) <= {0, 1} else "miscounted", " and ".join(clauses))
+
+
+def _whole_mix(
+    actual: Tensor, expected: Tensor, parts: Sequence[Tensor], eps: float
+) -> list[int] | None:
+    """Return integer weights with which the parts sum to `actual`, up to rounding, or None."""
+    if len(actual) < len(parts) + 3:
+        return None  # so few numbers would fit anything
+    picked = _coordinates(len(actual))
+    basis = torch.stack([part[picked] for part in parts], dim=1).double()
+    solution = torch.linalg.lstsq(basis, actual[picked, None], driver="gelsd").solution[:, 0]
+    if not solution.isfinite().all() or (solution - solution.round()).abs().max() > 0.25:
+        return None
+    counts = [int(count) for count in solution.round()]
+    if max(map(abs, counts)) > _MOST_REPEATS:
+        return None
+    terms = [count * part.double() for count, part in zip(counts, parts, strict=True) if count]
+    size = sum(float(term.norm()) for term in terms) + float(expected.norm())
+    return counts if _explains(sum(terms, 0 * actual), actual, expected, eps * size) else None
+
+
+def _constant_factor(actual: Tensor, expected: Tensor, eps: float) -> float | None:
+    """Return the factor that turns `expected` into `actual`, up to rounding, or None."""
+    if len(actual) < 4 or not expected.any():
+        return None
+    factor = float(actual @ expected / (expected @ expected))
+    fits = _explains(factor * expected, actual, expected, eps * float(actual.norm()))
+    return factor if fits else None
+
+
+def _explains(model: Tensor, actual: Tensor, expected: Tensor, rounding: float) -> bool:
+    left_over = float((actual - model).norm())
+    return left_over <= 4 * rounding and left_over < float((actual - expected).norm()) / 4
+
+
+def _coordinates(length: int) -> Tensor:
+    if length <= _SAMPLED:
+        return torch.arange(length)
+    return torch.randint(length, (_SAMPLED,), generator=torch.Generator().manual_seed(0))

@@ -36,14 +36,9 @@ def used_by_one_run(reference: Recording, graphed: Recording) -> set[str]:
     A tensor that the reference never changes is a constant, or a graph's static buffer. A variable
     that only the reference fills is the input that such a buffer replaces.
     """
-    names = set()
-    for key in reference.spans():
-        is_variable = key.role == "loose" and not {".", "["} & set(key.stem)
-        if key.role in _OUTSIDE_MODULES and key.stem not in reference.changed:
-            names.add(key.stem)
-        if is_variable and key.stem not in graphed.changed:
-            names.add(key.stem)
-    return names
+    outside = [key for key in reference.spans() if key.role in _OUTSIDE_MODULES]
+    variables = {k.stem for k in outside if k.role == "loose" and not {".", "["} & set(k.stem)}
+    return ({key.stem for key in outside} - reference.changed) | (variables - graphed.changed)
 
 
 def unrepeatable(reference: Recording, again: Recording, tolerance: float) -> set[str]:

@@ -1,29 +1,93 @@
 """The trial of a case: does its graphed run give the same numbers as its reference?"""
 
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from ..core.case import Case
-from ..core.errors import Unsupported
-from ..core.failure import Failure, NoReplay, NoStep, Unstable, UseAfterFree, WrongNumbers
+from ..core.errors import DISK_FULL, Unsupported, UnsupportedMidway, no_space
+from ..core.failure import (
+    Exceptional,
+    Failure,
+    NoReplay,
+    NoStep,
+    Unstable,
+    Unusable,
+    UseAfterFree,
+    WrongNumbers,
+)
 from ..core.gaps import Gap
+from ..core.ids import case_id
 from ..core.reference import GRAPHED, Run
 from ..core.results import CaseResult, TensorRow
 from ..core.wording import on_rank, some_of
 from ..core.workload import failed, workload_of
+from ..devices.machine import settings_as_run
 from ..record.exceptions import Raised
 from ..record.recorder import PAIRED_ROLES, Request
 from ..record.recording import Recording, compared_tensors
+from ..sources.surroundings import file_needed
 from . import alignment, blame, compare, pairing
 from .compare import Difference
-from .diagnosis import Evidence, diagnose
+from .diagnosis import Explainer, diagnose
 from .listing import listed_steps
-from .trainer import Trainer
+from .trainer import Assignment, Trainer
 
 _MOST_SITES = 4  # Testing whether anything depends on the graphs of one site takes a run.
+
+
+def check(trainer: Trainer[Any], case: Case, assignment: Assignment) -> tuple[CaseResult, bool]:
+    """Return the case's result, and whether this process is now unfit for another case.
+
+    A process is unfit once a run has raised, because TE then leaves its classes patched.
+    """
+    started, device = time.perf_counter(), trainer.engine.device.type
+    result = CaseResult(case_id(case), "pass", settings=settings_as_run(case, device))
+    trainer.begin(case, assignment)
+    trial = Trial(trainer, case, result)
+    try:
+        if reason := case.why_refused() or (device == "cpu" and case.why_gpu()):
+            raise Unsupported(reason)
+        result, poisoned = trial.judge(), False
+    except Unsupported as lack:
+        result = replace(result, status="skipped", reason=str(lack))
+        poisoned = isinstance(lack, UnsupportedMidway)
+    except Raised as raised:
+        result, poisoned = (
+            _result_of_failed_run(raised, replace(result, ranks=raised.ranks), case),
+            True,
+        )
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        result, poisoned = failed(result, Unusable(message=no_space(assignment.launch.logs))), True
+    result = replace(
+        trainer.finish(result),
+        seconds=round(time.perf_counter() - started, 3),
+        capability=trainer.engine.capability(),
+    )
+    return result, poisoned or trial.poisoned
+
+
+def _result_of_failed_run(raised: Raised, result: CaseResult, case: Case) -> CaseResult:
+    """Return the result of a case in which a run failed.
+
+    The case is skipped if its graph.py needs a name that another file of the same TE source adds,
+    because that other file did not run.
+    """
+    message = raised.failure.message if isinstance(raised.failure, Exceptional) else ""
+    if case.source and (file := file_needed(case.source, Path(), message)):
+        reason = (
+            f"the graph.py of {case.source} needs its own {file}, which did not run "
+            f"({message}). Install that TE, and run on a GPU"
+        )
+        return replace(result, status="skipped", reason=reason)
+    return failed(replace(result, traceback=raised.trace), raised.failure)
 
 
 class Trial:
@@ -153,13 +217,12 @@ class Trial:
         if not any(remarks.stray_write for remarks in self._graphed.remarks):
             return None
         traced = self._ask(Request(), question="frees") or self._graphed
-        writes = (
+        return next(
             UseAfterFree(rank=rank, **remarks.stray_write._asdict())
             for recording in (traced, self._graphed)
             for rank, remarks in enumerate(recording.remarks)
             if remarks.stray_write
         )
-        return next(writes)
 
     def _unrelated_graphs(self) -> list[Gap]:
         """Return a gap for each site whose graphs affect nothing. Raise if that holds for all."""
@@ -231,8 +294,11 @@ class Trial:
         if not self._request.whole:  # The first run kept no tensors to measure the drift by.
             reference = self._record(self._method.repeat, request)
             reference.ignored = self._reference.ignored
-        drift = [row for _, row in compare.wrong_tensors(reference, repeat, tolerance)]
-        drift = [row for row in drift if row.max_abs_error is not None or row.status != "mismatch"]
+        drift = [
+            row
+            for _, row in compare.wrong_tensors(reference, repeat, tolerance)
+            if row.max_abs_error is not None or row.status != "mismatch"
+        ]
         return Unstable(
             step=first.row.step,
             rank=first.row.rank,
@@ -258,12 +324,13 @@ class Trial:
         rank, right_ranks = blame.first_rank(repeat, watched, result.wrong)
         found.sort(key=lambda difference: (difference.row.step, difference.row.rank != rank))
 
+        @cache
         def overwrites_in(step: int) -> Recording:
             asked = self._ask(Request(about=[step], last_step=step), question="overwrites")
             return asked or Recording(result.ranks)
 
         unit = self._trainer.rounding_unit(self._case)
-        failure, rows = diagnose(found, Evidence(reference, graphed, repeat, overwrites_in, unit))
+        failure, rows = diagnose(found, Explainer(reference, graphed, repeat, overwrites_in, unit))
         knock_on = f"knock-on: only rank {rank}'s own gradients were wrong"
         rows = [
             row._replace(diagnosis=knock_on)

@@ -16,8 +16,8 @@ from ..core.errors import UsageError
 from ..core.reference import Run
 from ..core.workload import workload_of
 from ..devices.engine import Engine
-from ..judge.checker import check
 from ..judge.trainer import Assignment, Trainer
+from ..judge.trial import check
 from .lines import LineWatch
 from .messages import Reply, Stepped, WorkerTask
 

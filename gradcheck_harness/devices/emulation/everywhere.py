@@ -5,11 +5,10 @@ from collections.abc import Callable
 
 import torch
 
-from .allocations import Allocation
 from .errors import FreedMemory
 from .graph import Graph
 from .loader import torch_function
-from .pool import MemoryPool
+from .pool import Allocation, MemoryPool
 from .recording import CaptureMode, Witness
 from .stand_ins import CUDA_GRAPHS
 

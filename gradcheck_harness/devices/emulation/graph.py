@@ -8,10 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .allocations import Allocation
 from .errors import EmulationGap, FreedMemory, Refused
 from .hosts import Sides
-from .pool import MemoryBlock, MemoryPool
+from .pool import Allocation, MemoryBlock, MemoryPool
 from .recording import CapturedCall, CaptureMode
 from .streams import Caller, launch
 from .trees import leaves

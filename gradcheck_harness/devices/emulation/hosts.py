@@ -51,11 +51,11 @@ class Sides(TorchFunctionMode):
 
     def is_host(self, leaf: Any) -> bool:
         """Return whether a value is a tensor that would be on the host."""
-        return _is_dense(leaf) and leaf.untyped_storage() in self._storages
+        return is_dense(leaf) and leaf.untyped_storage() in self._storages
 
     def mark(self, result: Any) -> Any:
         """Mark the tensors in `result` as the host's, and return `result`."""
-        self._storages.update(t.untyped_storage() for t in leaves(result) if _is_dense(t))
+        self._storages.update(t.untyped_storage() for t in leaves(result) if is_dense(t))
         return result
 
     def doubt(self, what: str) -> None:
@@ -186,7 +186,8 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
 
 
-def _is_dense(leaf: Any) -> bool:
+def is_dense(leaf: Any) -> bool:
+    """Return whether a value is a tensor with one storage, unlike a sparse tensor."""
     return isinstance(leaf, Tensor) and leaf.layout == torch.strided
 
 

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import waits
-from .allocations import Allocation, allocation_of
 from .errors import EmulationGap, HostReadRefused, Refused
-from .hosts import Sides
-from .pool import MemoryPool, address, in_pool
+from .hosts import Sides, is_dense
+from .pool import Allocation, MemoryPool, address, allocation_of, in_pool
 from .trees import leaves, mapped
 
 _aten = torch.ops.aten
@@ -212,5 +211,4 @@ def _is_sparse(tensor: Tensor) -> bool:
 
 
 def _memory(leaf: Any) -> int:
-    dense = isinstance(leaf, Tensor) and not _is_sparse(leaf)
-    return leaf.untyped_storage().data_ptr() if dense else 0
+    return leaf.untyped_storage().data_ptr() if is_dense(leaf) else 0

@@ -73,7 +73,8 @@ class _InOrder(nullcontext[None]):
     def wait_stream(self, *others: object, **_: object) -> None:
         _wait()
         for other in others:
-            streams.wait_for(other)
+            if isinstance(other, streams.Stream | streams.Event):
+                other.synchronize()
 
     wait_event = wait_stream
 

@@ -71,9 +71,3 @@ def launch(work: Callable[[], None]) -> None:
         stream.pending.append(work)
     else:
         raise Refused("a graph replays on a stream that has not waited for the graph's inputs")
-
-
-def wait_for(other: object) -> None:
-    """Run the pending work of an emulated stream or event, and ignore any other object."""
-    if isinstance(other, Stream | Event):
-        other.synchronize()

@@ -32,12 +32,12 @@ class Guardian:
         """What the command wrote, which is known after `close`."""
         self.channel, theirs = Pipe()
         """Delivers the command's exit code, or the negated number of the signal that killed it."""
-        if not (pid := os.fork()):
+        self._pid = os.fork()
+        if not self._pid:
             self.channel.close()
             _guard(become_command, theirs, log, shield)
         theirs.close()
         shield.release()
-        self._pid = pid
 
     def processes(self) -> list[psutil.Process]:
         """Return all processes of the command, orphans included."""

@@ -108,8 +108,7 @@ class Listener:
             over = not training and (
                 len(ranks) >= self.world_size if at_limit else code is not None
             )
-            sources: list[Any] = [self._server, *self._channels]
-            sources += [guardian.channel] if code is None else []
+            sources = [self._server, *self._channels, *([guardian.channel] if code is None else [])]
             if time.monotonic() >= self._next_pause:
                 self._next_pause = time.monotonic() + _SECONDS_BETWEEN_PAUSES
                 self._on_pause()
@@ -228,9 +227,8 @@ class Listener:
 
         When one rank fails, its peers fail because they lost it, and they may report that sooner.
         """
-        failures = [*self._failures, Crash()]
         own = [f for f in self._failures if not _follows_another(f)]
-        failure = (own or failures)[0]
+        failure = (own or self._failures or [Crash()])[0]
         if not isinstance(failure, Crash) or not code or (self._failures and self.world_size > 1):
             return failure
         return Crash(rank=failure.rank, exit_code=128 - code if 128 < code < 160 else code)
@@ -250,8 +248,9 @@ class Listener:
     def _hang(self, guardian: Guardian, timeout: float) -> Failure:
         numbers = {rank.pid: number for number, rank in self._ranks.items()}
         found = culprit(self._folder, guardian.processes(), numbers)
-        place = str(found.place)
-        return TimeOut(rank=found.rank, place=place, seconds=timeout, steps_taken=self._step)
+        return TimeOut(
+            rank=found.rank, place=str(found.place), seconds=timeout, steps_taken=self._step
+        )
 
 
 def _follows_another(failure: Failure) -> bool:

@@ -1,5 +1,6 @@
-"""The runs of a program: their processes, their logs, and what they recorded."""
+"""The runs of a program: their processes, their file protection, and what they recorded."""
 
+import os
 import pickle
 import re
 import shutil
@@ -9,14 +10,13 @@ from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ...core.errors import Unsupported, no_space
 from ...core.failure import Unusable
-from ...core.results import CaseResult
 from ...judge.trainer import Assignment
 from ...record.exceptions import Raised
 from ...record.live import messages
@@ -29,7 +29,6 @@ from ..protection.caches import shared_caches
 from ..protection.shield import Shield
 from .guardian import Guardian
 from .listener import Listener, Wait
-from .methods import works
 from .output import Output
 
 Running = Generator[Wait, Any, Recording]
@@ -46,6 +45,7 @@ _REFUSED_BY_OVERLAY = re.compile(
     "Invalid cross-device link|Value too large for defined data type|Read-only file system|"
     "Permission denied|Operation not permitted|Device or resource busy|levels of symbolic links"
 )
+_SECONDS_TO_TRY = 20
 
 
 class Retry(Exception):
@@ -63,12 +63,6 @@ class Runs:
     count: int = 0
     inventories: dict[tuple[int, int], Inventory] = field(default_factory=dict)
     writes: Writes = field(default_factory=dict)
-
-    def with_files(self, result: CaseResult) -> CaseResult:
-        """Return the result with how files were protected, and what the runs tried to write."""
-        return replace(
-            result, file_protection=self.method or "", attempted_writes=dict(self.writes)
-        )
 
     def running(
         self,
@@ -181,3 +175,24 @@ def recordings(*runs: Running) -> Generator[Recording, None, None]:
             if isinstance(end := ends[due], Exception):
                 raise end
             yield end
+
+
+def best_method() -> Method:
+    """Return the strongest method of file protection that works on this machine."""
+    return "overlay" if works("overlay") else "redirect" if works("redirect") else "python"
+
+
+@cache
+def works(method: Method) -> bool:
+    """Return whether a protected process can overwrite a file while the real file stays intact."""
+
+    def overwrite() -> NoReturn:
+        Path(file.name).write_bytes(b"after")
+        os._exit(0)
+
+    with tempfile.NamedTemporaryFile() as file, Path(os.devnull).open("wb") as nowhere:
+        Path(file.name).write_bytes(b"before")
+        shield = Shield(method, Path(tempfile.mkdtemp(prefix="gradcheck-")).resolve(), [])
+        with closing(Guardian(overwrite, nowhere.fileno(), shield)) as guardian:
+            succeeded = guardian.channel.poll(_SECONDS_TO_TRY) and guardian.channel.recv() == 0
+        return succeeded and Path(file.name).read_bytes() == b"before"

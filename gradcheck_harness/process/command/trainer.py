@@ -41,7 +41,10 @@ class CommandTrainer(Trainer[CaseT]):
 
     def finish(self, result: CaseResult) -> CaseResult:
         """Add what the runs wrote, and hide the secrets that only this worker has been told of."""
-        return replace(redacted(self.runs.with_files(result)), case=result.case)
+        with_files = replace(
+            result, file_protection=self.runs.method or "", attempted_writes=dict(self.runs.writes)
+        )
+        return replace(redacted(with_files), case=result.case)
 
     def first_request(self, case: CaseT) -> Request:
         whole = range(1, MAX_STEPS + 1) if case.tolerance else range(0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..snapshot import Snapshot
+from ..recorder import Snapshot
 from .graphs import Graphs
 from .link import Link
 from .messages import Stepping

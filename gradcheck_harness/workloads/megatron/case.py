@@ -11,13 +11,13 @@ from ...core.values import Kind, choice, read_path, whole
 from ..model_case import ModelCase
 from . import flag_values
 from .jobs import graphs, names
+from .jobs.depth import fit_patterns
 from .jobs.fit import USUAL_STEPS, prepare_to_run
 from .jobs.graphs import IMPLS
 from .jobs.job import Flags, Job
 from .jobs.names import ACCOUNTS, GLOBAL_BATCH, GROUP, LAYERS, MICRO_BATCH, PIPELINE, SEQUENCE
-from .jobs.parallel import ranks_of, replicas_of, sizes_of
-from .jobs.patterns import fit_patterns
 from .jobs.refusals import refusals
+from .jobs.sizes import ranks_of, replicas_of, sizes_of
 
 _COST_OF_A_RANK = 10_000
 _OF_A_WHOLE_JOB = ("steps", "seed", "tolerance", "workload", "dp_size", "megatron_job", "entry")

@@ -8,7 +8,7 @@ from ...report.text import printable
 from .jobs.fit import Plan
 from .jobs.graphs import impl_of
 from .jobs.names import GLOBAL_BATCH, LAYERS, MICRO_BATCH
-from .jobs.parallel import DATA
+from .jobs.sizes import DATA
 from .launch_script import command_lines
 
 _LONGEST_VALUE = 60

@@ -10,7 +10,7 @@ from .case import MegatronCase
 from .jobs import graphs, names
 from .jobs.fit import fit
 from .jobs.job import Job
-from .jobs.parallel import DATA, NEEDED_BY, ranks_of, sizes_of
+from .jobs.sizes import DATA, NEEDED_BY, ranks_of, sizes_of
 
 PARALLELISM = (names.PIPELINE, names.TENSOR, names.CONTEXT, names.EXPERT, names.EXPERT_TENSOR, DATA)
 _IN_EVERY_JOB = (

@@ -31,8 +31,7 @@ from .training.capture import Examples
 from .training.evidence import evidence_for
 from .training.loop import TrainingRun
 from .training.observer import Observer, Observers
-from .training.replays import Replays
-from .training.risks import Risks
+from .training.proof import Replays, Risks
 from .training.setup import Setup
 
 _NO_ATTENTION = "No dot product attention backend is available"
@@ -117,8 +116,16 @@ class StackTrainer(Trainer[StackCase]):
                 if case.earlier_capture != "none":
                     # No reset follows: what this leaves behind in the process is the point.
                     watch = self.engine.memory_watch(trace_frees=False)
-                    steps = case.last_capture
-                    self._train(setup, api, _Ignorer(), examples, steps, case.caches, watch, None)
+                    self._train(
+                        setup,
+                        api,
+                        _Ignorer(),
+                        examples,
+                        case.last_capture,
+                        case.caches,
+                        watch,
+                        None,
+                    )
                     del watch
                 memory = self.engine.memory_watch(trace_frees=recorder.question == "frees")
                 proof = Replays(setup, self.engine.replays, recorder.remarks)
@@ -218,6 +225,7 @@ def _lacks_as_unsupported(source: GraphSource, graphs: bool) -> Iterator[None]:
         else:
             owner = error.name if isinstance(error, ImportError) else ""
         if source.is_release and str(owner).startswith("transformer_engine"):
-            text = f"this case cannot run {source.name}'s graph.py on the installed TE: {error}"
-            raise skip(text) from None
+            raise skip(
+                f"this case cannot run {source.name}'s graph.py on the installed TE: {error}"
+            ) from None
         raise

@@ -6,14 +6,22 @@ from typing import Any
 
 from ....core.errors import UsageError, suggest
 from . import dropped, graphs, names
-from .depth import fit_depth, wants_middle_stage
+from .depth import fit_depth, fit_patterns, keep_last_layer, wants_middle_stage
 from .job import Flags, Job
 from .names import CONTEXT, EXPERT_OVERLAP, GLOBAL_BATCH, LAYERS, MICRO_BATCH, TENSOR, WARM_UP
 from .options import options, release
-from .parallel import DATA, Sizes, fit_parallelism, ranks_of, replicas_of, sizes_of
-from .patterns import fit_patterns, keep_last_layer
 from .refusals import refusals
-from .sizes import WARM_UP_STEPS, fit_batch, fit_sizes
+from .sizes import (
+    DATA,
+    WARM_UP_STEPS,
+    Sizes,
+    fit_batch,
+    fit_parallelism,
+    fit_sizes,
+    ranks_of,
+    replicas_of,
+    sizes_of,
+)
 from .unknown import as_written, unknowns
 
 _GRAPHED_STEPS = 3  # A defective graph can still be right on its first replay.
@@ -57,9 +65,13 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         """Return what `gradcheck megatron --plan --json` prints."""
-        job = self.job
-        facts = {"ranks": self.ranks, "flags": job.flags.words(), "changed": self.changed}
-        return facts | {"unchecked": job.unchecked, "environment": job.environment}
+        return {
+            "ranks": self.ranks,
+            "flags": self.job.flags.words(),
+            "changed": self.changed,
+            "unchecked": self.job.unchecked,
+            "environment": self.job.environment,
+        }
 
 
 def fit(given: Job, ranks: int | None = None, steps: int = USUAL_STEPS, entry: str = "") -> Plan:
@@ -233,5 +245,8 @@ def _changes(given: Job, fitted: Job) -> dict[str, Any]:
         return flags | {k: v for k, v in job.environment.items() if k in fitted.environment}
 
     before, after = values(given), values(fitted)
-    pairs = {name: (before.get(name), after.get(name)) for name in before | after}
-    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+    return {
+        name: (before.get(name), after.get(name))
+        for name in before | after
+        if before.get(name) != after.get(name)
+    }

@@ -1,9 +1,9 @@
 """Reads and changes the flags that turn CUDA graphs on, in their current and older spellings."""
 
 from ....core.limits import MAX_STEPS
+from .depth import has_dense_layers
 from .job import Flags
 from .names import DROPOUTS, EXPERT_OVERLAP, EXPERTS, IMPL, MODULES, WARM_UP
-from .patterns import has_dense_layers
 
 IMPLS = ("transformer_engine", "local", "full_iteration")
 _OLD_SWITCHES = {"--enable-cuda-graph": "local", "--external-cuda-graph": "transformer_engine"}

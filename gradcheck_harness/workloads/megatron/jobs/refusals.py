@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .depth import chunks_of
+from .depth import chunks_of, ends_dense, has_dense_layers
 from .graphs import has_fixed_capacity, impl_of, modules_of, recomputed
 from .job import Flags
 from .names import CONTEXT, DROPOUTS, EXPERT, EXPERT_OVERLAP, EXPERTS, PIPELINE, TENSOR
-from .patterns import ends_dense, has_dense_layers
 
 _RECOMPUTE = (
     *("--recompute-granularity", "--recompute-activations", "--recompute-modules"),

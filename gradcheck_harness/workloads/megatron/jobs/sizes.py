@@ -1,12 +1,18 @@
-"""Reduces a job's widths, experts and batch. A size that is small and divides evenly is kept."""
+"""Reduces a job's sizes: each kind of parallelism, and then its widths, experts and batch.
+
+The job then needs only a few ranks. A width that is small and divides evenly is kept.
+"""
 
 from math import lcm
 
+from ....core.limits import USUAL_RANKS
 from .depth import chunks_of
-from .job import Flags
+from .graphs import holds_experts
+from .job import Flags, Job
 from .names import (
     CONTEXT,
     EXPERT,
+    EXPERT_OVERLAP,
     EXPERT_TENSOR,
     EXPERTS,
     GLOBAL_BATCH,
@@ -20,8 +26,22 @@ from .names import (
     TENSOR,
     WARM_UP,
 )
-from .parallel import DATA, Sizes
 
+DATA = "--data-parallel-size"
+"""A key of `Sizes`, but not a real flag: Megatron gives data parallelism the remaining ranks."""
+Sizes = dict[str, int]
+_BY_PRIORITY = (PIPELINE, EXPERT, TENSOR, CONTEXT, EXPERT_TENSOR, DATA)
+_QUICK_RANKS = 4
+_FOR_DATA_PARALLELISM = (
+    *("--use-distributed-optimizer", "--overlap-grad-reduce"),
+    *("--use-megatron-fsdp", "--use-torch-fsdp2"),
+)
+NEEDED_BY = {
+    PIPELINE: ("--defer-embedding-wgrad-compute", "--overlap-param-gather-with-optimizer-step"),
+    EXPERT: (EXPERT_OVERLAP, "--delay-wgrad-compute", "--ep-overlap-early-attn-memory-release"),
+    TENSOR: ("--distribute-saved-activations",),
+}
+"""For each kind of parallelism, the flags that cannot be used without it."""
 WARM_UP_STEPS = 2
 _BLOCK = 128  # Block-scaled FP8 needs each rank's part of a matrix to be a multiple of this.
 _INNER_WIDTHS = ("--ffn-hidden-size", "--moe-shared-expert-intermediate-size")
@@ -38,6 +58,79 @@ _CEILINGS = {
     MICRO_BATCH: 2,
 }
 _GROUPS = "--num-query-groups"
+
+
+def sizes_of(flags: Flags, replicas: int = 1) -> Sizes:
+    """Return the job's size for each kind of parallelism. `replicas` is the data-parallel size."""
+    kinds = (kind for kind in _BY_PRIORITY if kind in flags or kind not in (EXPERT_TENSOR, DATA))
+    return {kind: max(1, flags.number(kind, 1)) for kind in kinds} | {DATA: replicas}
+
+
+def ranks_of(sizes: Sizes) -> int:
+    """Return the fewest ranks that these sizes need. Experts reuse the other layers' ranks."""
+    experts = sizes[EXPERT] * sizes.get(EXPERT_TENSOR, sizes[TENSOR])
+    return sizes[PIPELINE] * lcm(sizes[TENSOR] * sizes[CONTEXT] * sizes[DATA], experts)
+
+
+def replicas_of(sizes: Sizes, ranks: int = 0) -> int:
+    """Return the data-parallel size on `ranks` ranks, or on the fewest that the sizes need."""
+    return max(ranks, ranks_of(sizes)) // (sizes[PIPELINE] * sizes[TENSOR] * sizes[CONTEXT])
+
+
+def _only_eager_experts_need_more(job: Job, own: Sizes) -> bool:
+    """Return whether only tensor parallelism of ungraphed experts needs over `_QUICK_RANKS`.
+
+    Together with expert parallelism it triples the time of a step, and it is outside every graph.
+    """
+    if EXPERT_TENSOR not in own or job.world_size == 0 or holds_experts(job.flags):
+        return False
+    pairs = {kind: min(size, 2) for kind, size in own.items()}
+    return ranks_of(pairs | {EXPERT_TENSOR: 1}) <= _QUICK_RANKS < ranks_of(pairs)
+
+
+def fit_parallelism(job: Job, ranks: int | None, wants_middle_stage: bool) -> Sizes:
+    """Reduce the job's parallel sizes in place, and return them.
+
+    In order of priority, each kind that the job uses gets size 2 while the ranks suffice. The
+    pipeline gets 3 if `wants_middle_stage`. Sizes grow further only if the user gave `ranks`. A
+    kind that does not fit is recorded in `job.unchecked`.
+    """
+    flags, limit = job.flags, ranks or USUAL_RANKS
+    own = sizes_of(flags)
+    own[DATA] = replicas_of(own, job.world_size or 0)
+    is_known = own[DATA] > 1
+    if not ranks and not wants_middle_stage and _only_eager_experts_need_more(job, own):
+        limit = _QUICK_RANKS
+    if job.world_size == 0 or (not job.world_size and flags.keys() & _FOR_DATA_PARALLELISM):
+        own[DATA] = max(own[DATA], 2)
+
+    sizes = dict.fromkeys(own, 1)
+
+    def grow(kind: str, *wanted: int) -> None:
+        fitting = (size for size in wanted if ranks_of(sizes | {kind: size}) <= limit)
+        sizes[kind] = next(fitting, sizes[kind])
+
+    for kind in own:
+        grow(kind, min(own[kind], 2))
+    if wants_middle_stage:
+        grow(PIPELINE, min(own[PIPELINE], 3))
+    for kind in own if ranks else ():
+        most = limit if kind == DATA else min(own[kind], limit)
+        larger = range(most, sizes[kind], -1)
+        grow(kind, *(n for n in larger if kind in (PIPELINE, DATA) or own[kind] % n == 0))
+    sizes[DATA] = replicas_of(sizes)
+
+    for kind, size in sizes.items():
+        if kind in flags:
+            flags.put(kind, size)
+        if size == 1 < own[kind] and (kind != DATA or is_known):
+            needed = ranks_of(sizes | {kind: 2})
+            for flag in (kind, *filter(flags.__contains__, NEEDED_BY.get(kind, ()))):
+                job.unchecked[flag] = (
+                    f"it needs {needed} ranks with the other parallelism; pass --ranks {needed}"
+                )
+            flags.remove(*NEEDED_BY.get(kind, ()))
+    return sizes
 
 
 def fit_sizes(flags: Flags, sizes: Sizes) -> None:
@@ -88,11 +181,10 @@ def _fit_attention(flags: Flags, splits: int) -> None:
 
 
 def _fit_experts(flags: Flags, sizes: Sizes) -> None:
-    has_groups = flags.number("--moe-router-group-topk") > 0
-    groups = 2 if has_groups else 1
+    groups = 2 if flags.number("--moe-router-group-topk") else 1
     _shrink(flags, EXPERTS, 2 * lcm(2, sizes[EXPERT]) * groups, lcm(sizes[EXPERT], groups))
     _shrink(flags, "--moe-router-topk", 2)
-    if has_groups:
+    if groups > 1:
         flags.put("--moe-router-num-groups", groups)
         flags.put("--moe-router-group-topk", 1)
     splits = sizes.get(EXPERT_TENSOR, sizes[TENSOR])
@@ -108,8 +200,7 @@ def fit_batch(flags: Flags, sizes: Sizes, own_microbatches: int) -> None:
     ranks, chunks = sizes[PIPELINE], chunks_of(flags)
     group = flags.number(GROUP, ranks) if chunks > 1 else 1
     warm_up = 2 * (ranks - 1) + (chunks - 1) * group if chunks > 1 else ranks - 1
-    enough = max(4, warm_up + 2)
-    microbatches = _rounded_up(min(max(1, own_microbatches), enough), group)
+    microbatches = _rounded_up(min(max(1, own_microbatches), max(4, warm_up + 2)), group)
     flags.put(GLOBAL_BATCH, microbatches * flags.number(MICRO_BATCH) * sizes[DATA])
 
 

@@ -66,8 +66,11 @@ class _Reader:
             return parse_flags(self.text("the list", item) for item in section.value)
         if isinstance(section, yaml.ScalarNode):
             return parse_flags(split(self.text("the flags", section)))
-        pairs = _mapping(section).items()
-        return parse_flags(word for key, node in pairs for word in self._words(spelling(key), node))
+        return parse_flags(
+            word
+            for key, node in _mapping(section).items()
+            for word in self._words(spelling(key), node)
+        )
 
     def text(self, key: str, node: yaml.Node) -> str:
         """Return a scalar's text with `$NAME` and `${NAME}` expanded. `key` names it in errors."""
@@ -87,9 +90,8 @@ class _Reader:
         """Return a Megatron-Bridge value in the form that Megatron's log would print."""
         if isinstance(node, yaml.MappingNode):
             parts = _mapping(node)
-            arguments = parts["_args_"].value if "_args_" in parts else []
-            if arguments:
-                return self.setting(parts.get("_name_") or arguments[0])
+            if "_args_" in parts and parts["_args_"].value:
+                return self.setting(parts.get("_name_") or parts["_args_"].value[0])
             return str(parts["_target_"].value) if "_target_" in parts else "None"
         if isinstance(node, yaml.SequenceNode):
             if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
@@ -115,11 +117,8 @@ class _Reader:
         text = self.text(flag, node).strip()
         if node.tag.endswith("null"):
             return [flag] if not text and (not option or option.is_switch) else []
-        if not option or option.is_switch:
-            if text.lower() in (*_TRUE, ""):
-                return [flag]
-            if text.lower() in _FALSE:
-                return []
+        if (not option or option.is_switch) and text.lower() in (*_TRUE, *_FALSE, ""):
+            return [] if text.lower() in _FALSE else [flag]
         if option and option.takes == "1":
             return [flag, text]
         if option and option.is_switch and (found := unknowns(text)):

@@ -14,8 +14,7 @@ from ....core.failure import TensorKind
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
 from ....record.live.steps import Steps
-from ....record.recorder import Key, Role
-from ....record.snapshot import Snapshot
+from ....record.recorder import Key, Role, Snapshot
 from . import tensors
 from .random_states import RandomStates
 

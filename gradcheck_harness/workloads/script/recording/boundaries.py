@@ -13,8 +13,7 @@ from ....record.live.graphs import Graphs
 from ....record.live.link import Link
 from ....record.live.steps import Steps
 from ....record.live.tensors import Named
-from ....record.recorder import Key
-from ....record.snapshot import Snapshot
+from ....record.recorder import Key, Snapshot
 from . import repeatable
 from .reads import Reads
 from .samples import Sample, Sampler

@@ -15,8 +15,7 @@ from torch.nn import Parameter
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
 from ....record.live.tensors import Named, gradient_in
-from ....record.recorder import Key
-from ....record.snapshot import Snapshot
+from ....record.recorder import Key, Snapshot
 from .backwards import Backward
 from .boundaries import StepBoundaries
 from .models import Models, named_parameters

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ....devices.emulation.allocations import Allocation
+from ....devices.emulation.pool import Allocation
 from ....devices.emulation.recording import Witness
 from ....devices.engine import StrayWrite
 from ....record.live.graphs import Capture, Graphs, Onlooker

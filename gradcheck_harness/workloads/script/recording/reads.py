@@ -22,8 +22,7 @@ from ....record.live.graphs import Graphs
 from ....record.live.link import Link
 from ....record.live.places import Place, frames
 from ....record.live.tensors import has_values, local
-from ....record.recorder import Key
-from ....record.snapshot import Snapshot
+from ....record.recorder import Key, Snapshot
 from .models import is_tracing
 
 _METHODS = (

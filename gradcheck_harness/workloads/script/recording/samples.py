@@ -12,8 +12,7 @@ from ....devices.engine import POISON
 from ....record.live.graphs import Capture, Graphs, Onlooker
 from ....record.live.link import Link
 from ....record.live.tensors import address, local
-from ....record.recorder import PAIRED_ROLES, Key
-from ....record.snapshot import Snapshot
+from ....record.recorder import PAIRED_ROLES, Key, Snapshot
 from .models import Models, own_tensors
 
 Tensors = Mapping[Key, Tensor | None]

@@ -9,8 +9,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from .flatten import flattened
-from .fold import UNKNOWN, Folder, evaluate, expression, inlined, source_of, spelled_out
+from .fold import UNKNOWN, Folder, evaluate, expression, flattened, inlined, source_of, spelled_out
 
 _OURS = __name__.partition(".")[0]
 _LONGEST_INLINED = 60
@@ -90,10 +89,9 @@ class _Cutter(Folder):
             if node.value is None:
                 return None
             node = ast.Assign([node.target], node.value, lineno=0)
-        if isinstance(node, ast.Assign):
-            target = ast.unparse(node.targets[0]).removeprefix("self.")
-            if target in self._excerpt.static:
-                return None
+        target = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else ""
+        if target.removeprefix("self.") in self._excerpt.static:
+            return None
         cut = self.visit(node)
         head = cut.test if isinstance(cut, ast.If) else cut
         head = cut.iter if isinstance(cut, ast.For) else head

@@ -20,7 +20,7 @@ from ....record.recorder import Recorder, dense
 from .gradients import gradient_of
 from .layers import Parameters
 from .observer import Observer
-from .risks import changed_names, python_state
+from .proof import changed_names, python_state
 from .setup import Setup
 
 _PLAIN = (bool, int, float, str)

@@ -87,8 +87,6 @@ def clear_gradients(case: Setup, trained: list[Any]) -> None:
     With `zeroed` and `preallocated`, `update` clears them instead, so that whatever capture left in
     `.grad` shows in the first step.
     """
-    # `zeroed` and `preallocated` clear after the update instead, so that whatever capture left in
-    # `.grad` shows in their first step.
     if case.grads in ("set_to_none", "main_grad"):
         for parameter in trained:
             parameter.grad = None

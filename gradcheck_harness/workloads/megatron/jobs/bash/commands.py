@@ -15,7 +15,7 @@ from ..files import read_text
 from ..unknown import Unknown, as_written, bare, marks
 from .conditions import Test, Truth
 from .flow import Flow, Leave, catching
-from .state import State
+from .state import ShellState
 from .words import source
 
 _SHELLS = ("bash", "sh", "sbatch", "srun", "docker", "singularity", "apptainer", "ssh")
@@ -42,11 +42,12 @@ class Shell(Flow):
     def __init__(self, path: Path, environment: Mapping[str, str]) -> None:
         super().__init__()
         own = {"0": str(path), "BASH_SOURCE": str(path), "PWD": str(Path.cwd())}
-        self.state = State({name: {"0": text} for name, text in {**environment, **own}.items()})
+        self.state = ShellState(
+            {name: {"0": text} for name, text in {**environment, **own}.items()}
+        )
         self.commands: list[Command] = []
         """The commands that pass flags to a program."""
-        self.taken_as_unset: dict[str, str] = {}
-        """The place where each unknown variable was first tested and assumed to be empty."""
+        self.taken_as_unset = {}
         self.unread: dict[str, str] = {}
         """The place of each `source` whose file could not be read."""
         self._folder, self._file, self._fixed_place = path.parent, path.name, ""
@@ -102,10 +103,6 @@ class Shell(Flow):
             return "" if self.state.arguments is not None else self.unknown(node)
         return self.unknown(node, name)
 
-    def take_as_unset(self, unknown: Unknown) -> None:
-        """Remember the first place where a variable was assumed to be empty."""
-        self.taken_as_unset.setdefault(unknown.variable, unknown.place)
-
     def output(self, substitution: Node) -> str:
         """Interpret a command substitution in a subshell, and return what it prints, or a mark."""
         outer, self._printed = self._printed, []
@@ -127,7 +124,7 @@ class Shell(Flow):
         words = self.words(*node.children_by_field_name("name"), *arguments)
         name, document = bare(words[0]) if words else "", self._here_document(redirects)
         if name == "test":
-            return Test(self, node, arguments, self.take_as_unset).truth()
+            return Test(self, node, arguments).truth()
         if name.startswith("--") and not marks(words[0]):
             raise UsageError(
                 f"{self._place(node)}: {name} begins a command of its own. The line before it "
@@ -209,8 +206,9 @@ class Shell(Flow):
                 self.read(script)
             self._outer = outer
         if not scripts and any(word.lstrip().startswith("--") for word in words):
-            place, environment = self._place(node), self.state.environment()
-            self.commands.append(Command(place, words, environment, self._outer))
+            self.commands.append(
+                Command(self._place(node), words, self.state.environment(), self._outer)
+            )
 
     def _source(self, node: Node, name: str) -> None:
         """Interpret a sourced file, unless it only sets up tools such as conda."""

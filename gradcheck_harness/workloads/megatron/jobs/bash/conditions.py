@@ -43,13 +43,11 @@ class Test:
 
     The operands are parsed again from a flat list, because tree-sitter gives `-a` the wrong
     precedence. When a test for emptiness meets an unset variable, the variable counts as empty, as
-    it does in bash, and `as_unset` is called with it.
+    it does in bash, and the shell's `taken_as_unset` records it.
     """
 
-    def __init__(
-        self, shell: Expander, node: Node, operands: list[Node], as_unset: Callable[[Unknown], None]
-    ) -> None:
-        self._shell, self._node, self._as_unset = shell, node, as_unset
+    def __init__(self, shell: Expander, node: Node, operands: list[Node]) -> None:
+        self._shell, self._node = shell, node
         self._rest = [leaf for operand in operands for leaf in _leaves(operand)]
 
     def truth(self) -> Truth:
@@ -101,16 +99,15 @@ class Test:
         if undecided := [u for u in found if u.is_condition or not (u.variable or bare(text))]:
             return undecided[0]
         for unknown in found if not bare(text) else ():
-            self._as_unset(unknown)
+            self._shell.taken_as_unset.setdefault(unknown.variable, unknown.place)
         return bool(bare(text))
 
     def _compare(self, left: str, sign: str, node: Node) -> Truth:
         right = self._shell.text(node)
         if sign in ("=", "==", "!="):
-            has_patterns = source(self._node).startswith("[[")
             if "" in (left, right):
                 equal = negated(self._is_filled(left + right))
-            elif has_patterns:
+            elif source(self._node).startswith("[["):  # Only this form matches patterns.
                 equal = matches(left, self._shell.pattern(node))
             else:
                 equal = next(iter(unknowns(left + right)), left == right)

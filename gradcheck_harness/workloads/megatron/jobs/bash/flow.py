@@ -12,7 +12,7 @@ from tree_sitter import Node
 
 from .....core.errors import UsageError
 from .....core.limits import MAX_SHELL_STEPS
-from ..unknown import Unknown, marks, unknowns
+from ..unknown import marks, unknowns
 from .conditions import Test, Truth, any_of, both, matches, negated
 from .state import as_array, either
 from .words import Expander, source
@@ -39,10 +39,6 @@ class Flow(Expander):
     @abstractmethod
     def command(self, node: Node, redirects: Sequence[Node] = ()) -> Truth:
         """Interpret a simple command, and return whether it succeeds."""
-
-    @abstractmethod
-    def take_as_unset(self, unknown: Unknown) -> None:
-        """Record that a test has assumed an unknown variable to be empty."""
 
     def run(self, *nodes: Node) -> Truth:
         """Interpret statements in order, and return whether the last one succeeds."""
@@ -102,7 +98,7 @@ class Flow(Expander):
             case "function_definition":
                 self.functions[source(field("name"))] = children[-1]
             case "test_command":
-                return Test(self, node, children[1:-1], self.take_as_unset).truth()
+                return Test(self, node, children[1:-1]).truth()
             case "compound_statement" if source(children[0]) == "((":
                 return self.truth_of(self.arithmetic(self.inner_text(node)[2:-2], node))
             case "negated_command":

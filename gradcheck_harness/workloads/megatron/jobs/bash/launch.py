@@ -9,7 +9,7 @@ from .....core.redaction import marks_a_secret
 from ..job import ASSIGNMENT, Job, parse_flags, spelling
 from ..options import options
 from ..unknown import bare
-from .commands import Command, Shell
+from .commands import Shell
 
 _OF_LAUNCHERS = ("--host", "--local-rank", "--profile", "--seed")
 """Megatron flags that launchers also have, and that therefore do not identify its command."""
@@ -40,21 +40,24 @@ def read_bash(text: str, path: Path, environment: Mapping[str, str]) -> Job:
                 f"{'its first run' if other.place == command.place else command.place} did. "
                 "Check one job at a time: copy the file, and keep one launch."
             )
-    job = Job(parse_flags(command.words[start:]), world_size=_world_size(command, start, text))
     before = [*command.outer, *command.words[:start]]
-    job.environment = command.environment | dict(
-        word.split("=", 1) for word in before if ASSIGNMENT.match(word)
+    assigned = dict(word.split("=", 1) for word in before if ASSIGNMENT.match(word))
+    return Job(
+        parse_flags(command.words[start:]),
+        command.environment | assigned,
+        world_size=_world_size(before, text),
+        script=Path(bare(command.words[start - 1])).name,
+        unchecked={
+            f"source {name}": (
+                f"{place} reads this file, but it is missing, so its settings are unknown"
+            )
+            for name, place in shell.unread.items()
+        },
+        remarks=[
+            f"{place} tests ${name}, which is not set here, so it was taken to be empty."
+            for name, place in shell.taken_as_unset.items()
+        ],
     )
-    job.script = Path(bare(command.words[start - 1])).name
-    job.unchecked = {
-        f"source {name}": f"{place} reads this file, but it is missing, so its settings are unknown"
-        for name, place in shell.unread.items()
-    }
-    job.remarks = [
-        f"{place} tests ${name}, which is not set here, so it was taken to be empty."
-        for name, place in shell.taken_as_unset.items()
-    ]
-    return job
 
 
 def _start_of_flags(words: list[str]) -> int | None:
@@ -74,10 +77,10 @@ def _start_of_flags(words: list[str]) -> int | None:
     return known[0] if len(known) > 2 else None
 
 
-def _world_size(command: Command, start: int, text: str) -> int | None:
+def _world_size(launcher: list[str], text: str) -> int | None:
     """Return the `Job.world_size` that the launcher's flags and the `#SBATCH` lines give."""
     directives = " ".join(re.findall(r"(?m)^#SBATCH\s+([^#\n]*)", text))
-    line = " ".join([directives, *command.outer, *command.words[:start]]).replace("_", "-")
+    line = " ".join([directives, *launcher]).replace("_", "-")
 
     def count(names: str) -> int | None:
         found = re.findall(rf"(?:^|\s)(?:{names})[=\s]+(\S+)", line)

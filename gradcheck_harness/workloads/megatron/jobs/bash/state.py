@@ -9,7 +9,7 @@ Value = dict[str, str]
 
 
 @dataclass
-class State:
+class ShellState:
     """The shell's variables and positional arguments at one point in a script."""
 
     variables: dict[str, Value] = field(default_factory=dict)
@@ -17,15 +17,18 @@ class State:
     arguments: list[str] | None = None
     """The current function's arguments, or None outside a function, where they are unknown."""
 
-    def copy(self) -> "State":
+    def copy(self) -> "ShellState":
         """Return a copy that can be changed without affecting this state."""
         variables = {name: dict(value) for name, value in self.variables.items()}
-        return State(variables, set(self.exported), self.arguments and list(self.arguments))
+        return ShellState(variables, set(self.exported), self.arguments and list(self.arguments))
 
     def environment(self) -> dict[str, str]:
         """Return the exported variables, as a program would receive them."""
-        exported = ((name, v) for name, v in self.variables.items() if name in self.exported)
-        return {name: value["0"] for name, value in exported if "0" in value}
+        return {
+            name: value["0"]
+            for name, value in self.variables.items()
+            if name in self.exported and "0" in value
+        }
 
 
 def as_array(elements: list[str]) -> Value:
@@ -33,13 +36,13 @@ def as_array(elements: list[str]) -> Value:
     return {str(index): element for index, element in enumerate(elements)}
 
 
-def either(first: State, second: State, condition: Unknown) -> State:
+def either(first: ShellState, second: ShellState, condition: Unknown) -> ShellState:
     """Merge the states after the two branches of a condition that cannot be decided.
 
     In each variable, the words from the first difference onwards get the condition's mark.
     """
     mark = condition._replace(is_condition=True).mark
-    merged = State(exported=first.exported | second.exported, arguments=first.arguments)
+    merged = ShellState(exported=first.exported | second.exported, arguments=first.arguments)
     for name in first.variables | second.variables:
         ours, theirs = first.variables.get(name, {}), second.variables.get(name, {})
         if ours == theirs:

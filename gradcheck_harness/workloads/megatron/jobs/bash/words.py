@@ -12,7 +12,7 @@ from .....core.errors import UsageError
 from .....core.limits import MAX_CONFIG_BYTES
 from ..unknown import Unknown, marks, unknowns
 from .arithmetic import assigned_names, calculate
-from .state import State
+from .state import ShellState
 
 _EXPANSIONS = ("simple_expansion", "expansion", "command_substitution", "arithmetic_expansion")
 _CASES = {
@@ -44,7 +44,9 @@ def source(node: Node | None) -> str:
 class Expander(ABC):
     """Expands variables, quotes, arithmetic and command substitutions in the current state."""
 
-    state: State
+    state: ShellState
+    taken_as_unset: dict[str, str]
+    """The place where each unknown variable was first tested and assumed to be empty."""
 
     @abstractmethod
     def unknown(self, node: Node, variable: str = "") -> str:

@@ -1,17 +1,22 @@
-"""Watching the user's layers in the eager run for behaviour that a graph cannot replay.
+"""Observers that check whether equal numbers prove that the graphs are right.
 
-A short run can give equal numbers although a layer, for example, counts its calls in Python.
+`Replays` checks that each call of each layer in the graphed run replays a graph. `Risks` watches
+the user's layers in the eager run for behaviour that a graph cannot replay: a short run can give
+equal numbers although a layer, for example, counts its calls in Python.
 """
 
 import inspect
 import pickle
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -19,7 +24,7 @@ from ....core.errors import UsageError
 from ....core.gaps import Gap
 from ....core.wording import some_of
 from ....devices.engine import Engine
-from ....record.recorder import Recorder
+from ....record.recorder import Recorder, Remarks
 from .attributes import contents, members_of
 from .layers import Modules, Parameters, named_modules
 from .observer import Observer
@@ -28,6 +33,57 @@ from .setup import Setup
 _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
 _LIBRARIES = ("torch", "transformer_engine", "functools")
 _MOST_NAMES = 3
+
+
+class Replays(Observer):
+    """Counts the replays in each layer's forward, backward and weight-gradient passes.
+
+    `total` returns how many graphs the process has replayed so far.
+    """
+
+    def __init__(self, case: Setup, total: Callable[[], int], remarks: Remarks) -> None:
+        self._names, self._total, self._remarks = case.layer_names, total, remarks
+        self._in_backward: Counter[int] = Counter()
+        self._layer: int | None = None
+        self._case, self._step = case, 1
+
+    def attach(self, layers: list[Any], parameters: Parameters) -> None:
+        self._counted = self._total()
+
+    def called(self, index: int, operands: Any, results: Sequence[Any]) -> None:
+        self._book(index, "forward", self._new_replays())
+        for result in results:
+            if result is not None and result.requires_grad:
+                # Autograd calls this just before the layer's own backward.
+                result.register_hook(partial(self._turn_to, index))
+
+    def after_pass(self, action: str, chunk: int, microbatch: int) -> None:
+        if action == "wgrad":  # With delayed weight gradients, each chunk is one layer.
+            self._book(chunk, "weight gradient", self._new_replays())
+        self._turn_to(None)
+        for index, count in self._in_backward.items():
+            self._book(index, "backward", count)
+        self._in_backward.clear()
+
+    def after_step(self) -> None:
+        self._step += 1
+
+    def _turn_to(self, index: int | None, _: object = None) -> None:
+        """Credit the new replays to the layer whose backward just ended, and move to `index`."""
+        count = self._new_replays()
+        if self._layer is not None:
+            self._in_backward[self._layer] += count
+        self._layer = index
+
+    def _new_replays(self) -> int:
+        before, self._counted = self._counted, self._total()
+        return self._counted - before
+
+    def _book(self, index: int, direction: str, count: int) -> None:
+        """Report the count, unless it is zero and this call was meant to run without a graph."""
+        in_graphs_mode = torch.is_grad_enabled() != (self._case.evaluation == "graphed")
+        if count or (in_graphs_mode and self._step > self._case.eager_steps):
+            self._remarks.count_replays(f"{self._names[index]} {direction}", count)
 
 
 def python_state(case: Setup, layers: list[Any]) -> dict[str, object]:
