@@ -100,8 +100,9 @@ def _by_step(
 def _is_close(
     key: Key, step: int, reference: Recording, graphed: Recording, tolerance: float
 ) -> bool:
-    tensors = reference.whole(step).get(key), graphed.whole(step).get(key)
-    row = compare.compare(step, key, *tensors, tolerance)
+    row = compare.compare(
+        step, key, reference.whole(step).get(key), graphed.whole(step).get(key), tolerance
+    )
     return row is not None and row.status == "ok"
 
 

@@ -82,11 +82,12 @@ def _result_of_failed_run(raised: Raised, result: CaseResult, case: Case) -> Cas
     """
     message = raised.failure.message if isinstance(raised.failure, Exceptional) else ""
     if case.source and (file := file_needed(case.source, Path(), message)):
-        reason = (
-            f"the graph.py of {case.source} needs its own {file}, which did not run "
-            f"({message}). Install that TE, and run on a GPU"
+        return replace(
+            result,
+            status="skipped",
+            reason=f"the graph.py of {case.source} needs its own {file}, which did not run "
+            f"({message}). Install that TE, and run on a GPU",
         )
-        return replace(result, status="skipped", reason=reason)
     return failed(replace(result, traceback=raised.trace), raised.failure)
 
 
@@ -329,8 +330,12 @@ class Trial:
             asked = self._ask(Request(about=[step], last_step=step), question="overwrites")
             return asked or Recording(result.ranks)
 
-        unit = self._trainer.rounding_unit(self._case)
-        failure, rows = diagnose(found, Explainer(reference, graphed, repeat, overwrites_in, unit))
+        failure, rows = diagnose(
+            found,
+            Explainer(
+                reference, graphed, repeat, overwrites_in, self._trainer.rounding_unit(self._case)
+            ),
+        )
         knock_on = f"knock-on: only rank {rank}'s own gradients were wrong"
         rows = [
             row._replace(diagnosis=knock_on)

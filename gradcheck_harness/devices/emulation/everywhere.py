@@ -7,10 +7,9 @@ import torch
 
 from .errors import FreedMemory
 from .graph import Graph
-from .loader import torch_function
+from .loader import CUDA_GRAPHS, torch_function
 from .pool import Allocation, MemoryPool
 from .recording import CaptureMode, Witness
-from .stand_ins import CUDA_GRAPHS
 
 _CAPTURABLE = "_get_capturable_supported_devices"
 

@@ -187,11 +187,13 @@ class Listener:
     def _welcome(self, channel: Connection, hello: Hello) -> None:
         rank = self._ranks.setdefault(hello.rank, _Rank())
         if rank.training:
-            text = (
-                f"Two processes train at once as rank {hello.rank}, so their steps cannot be told "
-                "apart. Check one at a time, or give each a RANK of its own."
+            self._fail(
+                Unusable(
+                    message=f"Two processes train at once as rank {hello.rank}, so their steps "
+                    "cannot be told apart. Check one at a time, or give each a RANK of its own."
+                ),
+                hello.rank,
             )
-            self._fail(Unusable(message=text), hello.rank)
             return
         self._channels[channel] = hello.rank
         self.world_size = max(self.world_size, hello.world_size)
@@ -216,11 +218,13 @@ class Listener:
             first.gaps += remarks.gaps
             first.optimizer_unused |= remarks.optimizer_unused
         if silent := [str(n) for n in range(self.world_size) if n not in self._ranks]:
-            text = (
-                f"Of {self.world_size} ranks, these took no step on this machine, and were not "
-                f"compared: {some_of(silent)}."
+            first.gaps.append(
+                Gap(
+                    "unrecorded process",
+                    f"Of {self.world_size} ranks, these took no step on this machine, and were not "
+                    f"compared: {some_of(silent)}.",
+                )
             )
-            first.gaps.append(Gap("unrecorded process", text))
 
     def _first_failure(self, code: int | None) -> Failure:
         """Return the failure that caused the others.

@@ -99,10 +99,13 @@ class CommandTrainer(Trainer[CaseT]):
         gaps = graphed.remarks[0].gaps
         gaps += pairing.gaps(reference, graphed, result.settings["tolerance"])
         if (count := len(_replaying_steps(graphed))) < _REPLAYING_STEPS:
-            text = (
-                f"Only {counted(count, 'step')} replayed a graph. Some mistakes need three to show."
+            gaps.append(
+                Gap(
+                    "few replays",
+                    f"Only {counted(count, 'step')} replayed a graph. Some mistakes need three to "
+                    "show.",
+                )
             )
-            gaps.append(Gap("few replays", text))
         return replace(result, reason=" ".join(filter(None, sentences)))
 
 

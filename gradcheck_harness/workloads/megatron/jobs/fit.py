@@ -60,8 +60,10 @@ class Plan:
 
     def axes(self) -> dict[str, Any]:
         """Return the axis values of the case that runs this job."""
-        job = Job(dropped.own_flags(self.job.flags), self.job.environment)
-        return {"megatron_job": str(job), "dp_size": self.sizes[DATA]}
+        return {
+            "megatron_job": str(Job(dropped.own_flags(self.job.flags), self.job.environment)),
+            "dp_size": self.sizes[DATA],
+        }
 
     def to_json(self) -> dict[str, Any]:
         """Return what `gradcheck megatron --plan --json` prints."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ....core.errors import Unsupported
-from ....devices.emulation import loader
+from ....devices.emulation.loader import te_function
 from ....sources.files import GraphSource
 from .. import schedules
 from .setup import Setup, layer_spec
@@ -135,7 +135,7 @@ def _takes_half_entries(source: GraphSource) -> bool:
         layer = type("Probe", (Linear,), {})(spec, 1, 1)
         sample = torch.ones(1, 1, requires_grad=True)
         try:
-            loader.te_function(source)(
+            te_function(source)(
                 (layer,),
                 [(sample,)],
                 allow_unused_input=True,

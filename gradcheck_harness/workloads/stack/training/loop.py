@@ -17,12 +17,12 @@ from ....devices.emulation import streams
 from ....devices.engine import MemoryWatch
 from . import checks, fp8, gradients, watches
 from .arguments import GraphApi
-from .attributes import unregistered_weights
 from .capture import Examples, capture, evaluating
 from .feed import first_inputs, keywords, noise, rotary_table
 from .layers import after_capture, between_steps, build_stack, named_modules
 from .observer import Observer
 from .setup import Setup
+from .watches import unregistered_weights
 
 InFlight = tuple[int, int]
 """A chunk and a microbatch, from the start of their forward pass to the end of their backward."""

@@ -25,10 +25,10 @@ from ....core.gaps import Gap
 from ....core.wording import some_of
 from ....devices.engine import Engine
 from ....record.recorder import Recorder, Remarks
-from .attributes import contents, members_of
 from .layers import Modules, Parameters, named_modules
 from .observer import Observer
 from .setup import Setup
+from .watches import contents, members_of
 
 _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
 _LIBRARIES = ("torch", "transformer_engine", "functools")

@@ -101,12 +101,13 @@ class Setup(StackCase):
     @cached_property
     def wraps_layers(self) -> bool:
         """Whether the case needs a `WrappedLayer` around each layer."""
-        plain = (self.outputs, self.capture_hooks) == (
-            "single",
-            "none",
-        ) and self.replay_on != "event"
         extras = self.dropout_after_layer, self.recompute, self.rng_tracker, self.undoes_autocast
-        return any(extras) or not plain
+        return (
+            any(extras)
+            or self.outputs != "single"
+            or self.capture_hooks != "none"
+            or self.replay_on == "event"
+        )
 
     @cached_property
     def undoes_autocast(self) -> bool:

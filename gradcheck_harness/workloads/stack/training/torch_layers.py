@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import CheckpointFunction
 
 from ....devices.emulation.graph import Graph
-from ....devices.emulation.stand_ins import BaseModule, Operation
+from ....devices.emulation.loader import BaseModule, Operation
 from ..layer_spec import LayerSpec
 from .setup import Setup, layer_spec
 
