@@ -5,13 +5,11 @@ from collections.abc import Callable
 import torch
 
 from ...core.patches import always, patch
-from .allocations import Allocation
 from .errors import FreedMemory
 from .graph import Graph
-from .loader import torch_function
-from .pool import MemoryPool
+from .loader import CUDA_GRAPHS, torch_function
+from .pool import Allocation, MemoryPool
 from .recording import CaptureMode, Witness
-from .stand_ins import CUDA_GRAPHS
 
 
 class _AcceleratorGraph(Graph):

@@ -108,8 +108,7 @@ class Listener:
             over = not training and (
                 len(ranks) >= self.world_size if at_limit else code is not None
             )
-            sources: list[Any] = [self._server, *self._channels]
-            sources += [guardian.channel] if code is None else []
+            sources = [self._server, *self._channels, *([guardian.channel] if code is None else [])]
             if time.monotonic() >= self._next_pause:
                 self._next_pause = time.monotonic() + _SECONDS_BETWEEN_PAUSES
                 self._on_pause()
@@ -188,11 +187,13 @@ class Listener:
     def _welcome(self, channel: Connection, hello: Hello) -> None:
         rank = self._ranks.setdefault(hello.rank, _Rank())
         if rank.training:
-            text = (
-                f"Two processes train at once as rank {hello.rank}, so their steps cannot be told "
-                "apart. Check one at a time, or give each a RANK of its own."
+            self._fail(
+                Unusable(
+                    message=f"Two processes train at once as rank {hello.rank}, so their steps "
+                    "cannot be told apart. Check one at a time, or give each a RANK of its own."
+                ),
+                hello.rank,
             )
-            self._fail(Unusable(message=text), hello.rank)
             return
         self._channels[channel] = hello.rank
         self.world_size = max(self.world_size, hello.world_size)
@@ -217,20 +218,21 @@ class Listener:
             first.gaps += remarks.gaps
             first.optimizer_unused |= remarks.optimizer_unused
         if silent := [str(n) for n in range(self.world_size) if n not in self._ranks]:
-            text = (
-                f"Of {self.world_size} ranks, these took no step on this machine, and were not "
-                f"compared: {some_of(silent)}."
+            first.gaps.append(
+                Gap(
+                    "unrecorded process",
+                    f"Of {self.world_size} ranks, these took no step on this machine, and were not "
+                    f"compared: {some_of(silent)}.",
+                )
             )
-            first.gaps.append(Gap("unrecorded process", text))
 
     def _first_failure(self, code: int | None) -> Failure:
         """Return the failure that caused the others.
 
         When one rank fails, its peers fail because they lost it, and they may report that sooner.
         """
-        failures = [*self._failures, Crash()]
         own = [f for f in self._failures if not _follows_another(f)]
-        failure = (own or failures)[0]
+        failure = (own or self._failures or [Crash()])[0]
         if not isinstance(failure, Crash) or not code or (self._failures and self.world_size > 1):
             return failure
         return Crash(rank=failure.rank, exit_code=128 - code if 128 < code < 160 else code)
@@ -250,8 +252,9 @@ class Listener:
     def _hang(self, guardian: Guardian, timeout: float) -> Failure:
         numbers = {rank.pid: number for number, rank in self._ranks.items()}
         found = culprit(self._folder, guardian.processes(), numbers)
-        place = str(found.place)
-        return TimeOut(rank=found.rank, place=place, seconds=timeout, steps_taken=self._step)
+        return TimeOut(
+            rank=found.rank, place=str(found.place), seconds=timeout, steps_taken=self._step
+        )
 
 
 def _follows_another(failure: Failure) -> bool:

@@ -41,7 +41,10 @@ class CommandTrainer(Trainer[CaseT]):
 
     def finish(self, result: CaseResult) -> CaseResult:
         """Add what the runs wrote, and hide the secrets that only this worker has been told of."""
-        return replace(redacted(self.runs.with_files(result)), case=result.case)
+        with_files = replace(
+            result, file_protection=self.runs.method or "", attempted_writes=dict(self.runs.writes)
+        )
+        return replace(redacted(with_files), case=result.case)
 
     def first_request(self, case: CaseT) -> Request:
         whole = range(1, MAX_STEPS + 1) if case.tolerance else range(0)
@@ -96,10 +99,13 @@ class CommandTrainer(Trainer[CaseT]):
         gaps = graphed.remarks[0].gaps
         gaps += pairing.gaps(reference, graphed, result.settings["tolerance"])
         if (count := len(_replaying_steps(graphed))) < _REPLAYING_STEPS:
-            text = (
-                f"Only {counted(count, 'step')} replayed a graph. Some mistakes need three to show."
+            gaps.append(
+                Gap(
+                    "few replays",
+                    f"Only {counted(count, 'step')} replayed a graph. Some mistakes need three to "
+                    "show.",
+                )
             )
-            gaps.append(Gap("few replays", text))
         return replace(result, reason=" ".join(filter(None, sentences)))
 
 

@@ -11,7 +11,7 @@ from .jobs.fit import Plan
 from .jobs.graphs import impl_of, without_graphs
 from .jobs.job import Job
 from .jobs.names import GLOBAL_BATCH, LAYERS, MICRO_BATCH
-from .jobs.parallel import DATA
+from .jobs.sizes import DATA
 
 _LONGEST_VALUE = 60
 _NEEDS_GRAPH_PY = (

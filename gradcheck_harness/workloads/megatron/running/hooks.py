@@ -15,8 +15,7 @@ from ....record.live.graphs import Graphs
 from ....record.live.imports import patch_on_import
 from ....record.live.link import Link
 from ....record.live.steps import Steps
-from ....record.recorder import Key, Role
-from ....record.snapshot import Snapshot
+from ....record.recorder import Key, Role, Snapshot
 from . import tensors
 from .random_states import RandomStates
 
