@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from gradcheck_harness.core.ids import parse_id
-from gradcheck_harness.core.workload import Launch
+from gradcheck_harness.core.launch import Launch
 from gradcheck_harness.devices.machine import usable_cores
 from gradcheck_harness.devices.startup import load_engine
 from gradcheck_harness.sources.files import resolve

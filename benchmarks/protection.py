@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gradcheck_harness.process.command.guardian import Guardian
-from gradcheck_harness.process.command.runs import works
+from gradcheck_harness.process.command.methods import works
 from gradcheck_harness.process.protection import Method
 from gradcheck_harness.process.protection.shield import Shield
 

@@ -1,3 +1,5 @@
+"""`python -m gradcheck_harness`."""
+
 from .cli import main
 
 main()

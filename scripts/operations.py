@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from gradcheck_harness.core.launch import Launch
 from gradcheck_harness.core.results import CaseResult
-from gradcheck_harness.core.workload import Launch, make_case
+from gradcheck_harness.core.workload import make_case
 from gradcheck_harness.devices import machine
 from gradcheck_harness.devices.startup import load_engine
 from gradcheck_harness.process.pool import DEVICES

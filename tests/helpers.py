@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gradcheck_harness.core.config import load_plan
+from gradcheck_harness.core.launch import Launch
 from gradcheck_harness.core.reference import GRAPHED, Reference
-from gradcheck_harness.core.workload import Launch
 from gradcheck_harness.judge.trainer import Assignment
 from gradcheck_harness.process.pool import Pool
 from gradcheck_harness.record.recorder import Recorder, Request

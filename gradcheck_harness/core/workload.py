@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,30 +15,6 @@ from .results import CaseResult, RunInfo, Status
 from .wording import Wording, verify_command
 
 _STATUSES: dict[type[Failure], Status] = {WrongNumbers: "fail", Unstable: "unstable"}
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What the controller tells a trainer that starts processes of its own."""
-
-    environment: dict[str, str]
-    """The caller's environment. A worker's own is limited to one thread and one GPU."""
-    gpus: tuple[str, ...]
-    """The GPUs to use, each as `CUDA_VISIBLE_DEVICES` names it."""
-    timeout: float
-    """How many seconds a run may go without an optimizer step."""
-    logs: Path | None = None
-    """The folder for each run's output."""
-    function: bytes | None = None
-    """A pickled training function, which runs in place of the command."""
-    in_place: bool = False
-    """Whether the runs may change the user's real files."""
-    brief: bool = False
-    """Whether it is enough to know that the runs differ, which takes two runs instead of four."""
-    imported_with: tuple[str, ...] = ()
-    """The variables that the fork server set before its imports, and that are not the caller's."""
-    has_room_for_both: bool = False
-    """Whether enough cores and memory are idle to run the reference and the graphs at once."""
 
 
 class KnownDefect(NamedTuple):

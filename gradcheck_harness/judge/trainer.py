@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from ..core.case import Case
 from ..core.failure import Failure, WrongNumbers
+from ..core.launch import Launch
 from ..core.reference import Run
 from ..core.results import CaseResult
-from ..core.workload import Launch
 from ..devices.engine import Engine
 from ..record.recorder import Question, Request
 from ..record.recording import Recording

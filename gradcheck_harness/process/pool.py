@@ -16,9 +16,10 @@ from typing import Any
 from ..core.case import Case
 from ..core.errors import UsageError, suggest
 from ..core.ids import case_id
+from ..core.launch import Launch
 from ..core.limits import DEFAULT_TIMEOUT, MAX_JOBS
 from ..core.results import CaseResult, RunInfo
-from ..core.workload import Launch, failed, workload_of
+from ..core.workload import failed, workload_of
 from ..devices import machine
 from ..sources import files as sources
 from ..sources.statements import Statement

@@ -1,6 +1,5 @@
 """The runs of a program: their processes, file protection and output, and what they recorded."""
 
-import os
 import pickle
 import re
 import shutil
@@ -10,14 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ...core.errors import Unsupported, no_space
 from ...core.failure import Unusable
-from ...core.redaction import redact
 from ...judge.trainer import Assignment
 from ...record.exceptions import Raised
 from ...record.live import messages
@@ -30,6 +28,8 @@ from ..protection.caches import shared_caches
 from ..protection.shield import Shield
 from .guardian import Guardian
 from .listener import Listener, Wait
+from .methods import works
+from .output import Output
 
 Running = Generator[Wait, Any, Recording]
 Caches = dict[str, str] | None
@@ -45,9 +45,6 @@ _REFUSED_BY_OVERLAY = re.compile(
     "Invalid cross-device link|Value too large for defined data type|Read-only file system|"
     "Permission denied|Operation not permitted|Device or resource busy|levels of symbolic links"
 )
-_SECONDS_TO_TRY = 20
-_TAIL_BYTES = 4000
-_CHUNK_BYTES = 1 << 20
 
 
 class Retry(Exception):
@@ -177,71 +174,3 @@ def recordings(*runs: Running) -> Generator[Recording, None, None]:
             if isinstance(end := ends[due], Exception):
                 raise end
             yield end
-
-
-def best_method() -> Method:
-    """Return the strongest method of file protection that works on this machine."""
-    return "overlay" if works("overlay") else "redirect" if works("redirect") else "python"
-
-
-@cache
-def works(method: Method) -> bool:
-    """Return whether a protected process can overwrite a file while the real file stays intact."""
-
-    def overwrite() -> NoReturn:
-        Path(file.name).write_bytes(b"after")
-        os._exit(0)
-
-    with tempfile.NamedTemporaryFile() as file, Path(os.devnull).open("wb") as nowhere:
-        Path(file.name).write_bytes(b"before")
-        shield = Shield(method, Path(tempfile.mkdtemp(prefix="gradcheck-")).resolve(), [])
-        with closing(Guardian(overwrite, nowhere.fileno(), shield)) as guardian:
-            succeeded = guardian.channel.poll(_SECONDS_TO_TRY) and guardian.channel.recv() == 0
-        return succeeded and Path(file.name).read_bytes() == b"before"
-
-
-class Output:
-    """A run's output, which is caught in an unnamed file and stored only after it is redacted."""
-
-    def __init__(self, log: Path | None) -> None:
-        """`log` is where the output is kept, if anywhere."""
-        self._raw = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `close`
-        self._log, self._stored = log, 0
-        if log:
-            log.parent.mkdir(parents=True, exist_ok=True)
-            log.touch()
-
-    def fileno(self) -> int:
-        """Return the descriptor to which the run's processes write."""
-        return self._raw.fileno()
-
-    def store(self, to_the_end: bool = False) -> None:
-        """Add the new lines to the log.
-
-        An unfinished line waits, since it may hold half a secret.
-        """
-        if self._size() < self._stored:  # The script has opened /dev/stdout anew.
-            self._stored = 0
-        while self._log and (new := os.pread(self.fileno(), _CHUNK_BYTES, self._stored)):
-            whole_lines = new[: max(new.rfind(b"\n"), new.rfind(b"\r")) + 1]
-            if not (new := whole_lines or (new if to_the_end or len(new) == _CHUNK_BYTES else b"")):
-                return
-            text = redact(new.decode(errors="surrogateescape"))
-            with self._log.open("ab") as log:
-                log.write(text.encode(errors="surrogateescape"))
-            self._stored += len(new)
-
-    def tail(self) -> str:
-        """Return the last whole lines."""
-        start = max(0, self._size() - _TAIL_BYTES)
-        text = os.pread(self.fileno(), _TAIL_BYTES, start).decode(errors="replace")
-        text = text.partition("\nExtension modules:")[0]
-        return redact(text.partition("\n")[2] if start else text)
-
-    def close(self) -> None:
-        """Store the rest of the output, and discard the unredacted file."""
-        with self._raw:
-            self.store(to_the_end=True)
-
-    def _size(self) -> int:
-        return os.fstat(self.fileno()).st_size

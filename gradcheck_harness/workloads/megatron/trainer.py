@@ -14,7 +14,8 @@ from ...core.reference import Run
 from ...judge import alignment
 from ...judge.compare import Difference
 from ...judge.trainer import Assignment
-from ...process.command.runs import Retry, Running, Runs, best_method, recordings
+from ...process.command.methods import best_method
+from ...process.command.runs import Retry, Running, Runs, recordings
 from ...process.command.trainer import CommandTrainer
 from ...record.live.messages import Order
 from ...record.recorder import Request

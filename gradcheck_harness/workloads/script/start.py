@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from ...core.workload import Launch
+from ...core.launch import Launch
 from ...process.command.environment import UNLESS_SET
 from ...process.command.forked import as_new_python
 from ...process.command.runs import Caches

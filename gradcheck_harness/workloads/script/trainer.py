@@ -8,7 +8,8 @@ from ...core.gaps import Gap
 from ...core.limits import MAX_SCRIPT_BYTES, MAX_STEPS
 from ...core.reference import Run
 from ...judge.trainer import Assignment
-from ...process.command.runs import Retry, Runs, best_method, recordings
+from ...process.command.methods import best_method
+from ...process.command.runs import Retry, Runs, recordings
 from ...process.command.trainer import CommandTrainer
 from ...record.exceptions import Raised
 from ...record.live.messages import ByHand, Order

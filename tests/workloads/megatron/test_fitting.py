@@ -10,10 +10,6 @@ from gradcheck_harness.core.config import load_plan
 from gradcheck_harness.core.errors import UsageError
 from gradcheck_harness.core.ids import case_id, parse_id
 from gradcheck_harness.core.workload import make_case
-from gradcheck_harness.workloads.megatron.jobs.fit import fit
-from gradcheck_harness.workloads.megatron.jobs.graphs import without_graphs
-from gradcheck_harness.workloads.megatron.jobs.job import Job
-from gradcheck_harness.workloads.megatron.jobs.options import options
 from gradcheck_harness.workloads.megatron.jobs.depth import (
     ends_dense,
     has_dense_layers,

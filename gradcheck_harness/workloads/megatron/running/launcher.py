@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import torch
 
-from ....core.workload import Launch
+from ....core.launch import Launch
 from ....process.command.environment import UNLESS_SET, on_shared_gpu
 from ....process.command.forked import as_new_python
 from ....process.command.runs import Caches

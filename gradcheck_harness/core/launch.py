@@ -1,0 +1,28 @@
+"""The settings, besides its axes, with which a case's processes are started."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the controller tells a trainer that starts processes of its own."""
+
+    environment: dict[str, str]
+    """The caller's environment. A worker's own is limited to one thread and one GPU."""
+    gpus: tuple[str, ...]
+    """The GPUs to use, each as `CUDA_VISIBLE_DEVICES` names it."""
+    timeout: float
+    """How many seconds a run may go without an optimizer step."""
+    logs: Path | None = None
+    """The folder for each run's output."""
+    function: bytes | None = None
+    """A pickled training function, which runs in place of the command."""
+    in_place: bool = False
+    """Whether the runs may change the user's real files."""
+    brief: bool = False
+    """Whether it is enough to know that the runs differ, which takes two runs instead of four."""
+    imported_with: tuple[str, ...] = ()
+    """The variables that the fork server set before its imports, and that are not the caller's."""
+    has_room_for_both: bool = False
+    """Whether enough cores and memory are idle to run the reference and the graphs at once."""
