@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pkgutil
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -34,7 +35,11 @@ app = typer.Typer(
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
     "verify": sweep.verify,
-    **{name: own for workload in all_workloads() for name, own in workload.commands().items()},
+    **{
+        path.rpartition(":")[2]: pkgutil.resolve_name(path)
+        for workload in all_workloads()
+        for path in workload.commands
+    },
     "diff": diff.diff,
     "list": sweep.list_cases,
     "report": sweep.report,

@@ -46,7 +46,9 @@ class Workload:
     trainer: ClassVar[str]
     """The workload's `judge.trainer.Trainer`, as `module:class`. Only workers import it."""
     investigation: ClassVar[str] = "gradcheck_harness.search.investigation:Investigation"
-    """The class that shrinks failing cases and writes them up, as `module:class`."""
+    """The class that shrinks failing cases and writes them up, as `module:class`, if any."""
+    commands: ClassVar[Sequence[str]] = ()
+    """Its own subcommands of `gradcheck`, each as `module:function`."""
     references: ClassVar[Sequence[Reference]] = (Reference(),)
     """A case is compared with the first of these that applies to it."""
     wording: ClassVar[Wording] = Wording()
@@ -55,10 +57,6 @@ class Workload:
     """False if each run is a set of new processes, which the trainer starts and times itself."""
     default_jobs: ClassVar[int | None] = None
     """How many cases run at once unless the user says. None means as many as the machine allows."""
-
-    def commands(self) -> Mapping[str, Callable[..., None]]:
-        """Return the workload's own subcommands of `gradcheck`, by name."""
-        return {}
 
     def reference(self, case: Case) -> Reference:
         """Return what the case's graphed run is compared with."""

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from ..core.case import Case, flag_name
 from ..core.catalog import all_axes
+from ..core.errors import UsageError
 from ..core.results import CaseResult, RunInfo
 from ..core.workload import workload_of
 from ..process.confirm import Outcome
@@ -55,6 +56,8 @@ class Investigation:
 
 def investigation_of(case: Case) -> Investigation:
     """Return the investigation of a case's workload, or raise `UsageError` if it has none."""
+    if not workload_of(case).investigation:
+        raise UsageError(f"a {case.workload} has no axes to search. Check it as it is.")
     found: Investigation = pkgutil.resolve_name(workload_of(case).investigation)()
     return found
 

@@ -18,7 +18,7 @@ from gradcheck_harness.sources.files import GRAPH_PY, resolve
 from gradcheck_harness.sources.releases import KNOWN_RELEASES
 from gradcheck_harness.workloads.stack.hunt import search as hunt
 from gradcheck_harness.workloads.stack.hunt.draw import random_cases
-from gradcheck_harness.workloads.stack.hunt.groups import Group
+from gradcheck_harness.workloads.stack.hunt.search import Group
 
 from .. import helpers
 from ..helpers import COMMAND, SMALL_FLAGS, edited, environment, read_csv, shipped, verdicts

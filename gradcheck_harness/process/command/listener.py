@@ -20,12 +20,12 @@ from ...core.redaction import remember
 from ...core.wording import some_of
 from ...record.live.channel import NoProgram, Secrets, receive, send, socket_in
 from ...record.live.hangs import culprit
-from ...record.live.inventory import Inventory
 from ...record.live.messages import (
     Failed,
     Finished,
     FirstInventory,
     Hello,
+    Inventory,
     Lacks,
     Stepping,
     Welcome,

@@ -19,8 +19,7 @@ from ...core.failure import Unusable
 from ...judge.trainer import Assignment
 from ...record.exceptions import Raised
 from ...record.live import messages
-from ...record.live.inventory import Inventory
-from ...record.live.messages import Order
+from ...record.live.messages import Inventory, Order
 from ...record.recorder import Step
 from ...record.recording import Recording
 from ..protection import Method, Writes

@@ -10,9 +10,16 @@ There are three methods, and a run gets the first that works on its machine:
 `shield` applies a method to one run, and `caches` lists the folders that stay writable.
 """
 
+import ctypes
+import os
+import struct
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_AT_SYMLINK_NOFOLLOW, _STATX_BTIME = 0x100, 0x800
+_STATX_BYTES, _OFFSET_OF_BIRTH = 256, 80
 
 Method = Literal["overlay", "redirect", "python", "none"]
 Outcome = Literal["created", "changed", "removed"]
@@ -22,6 +29,29 @@ SUPERVISED_PATH = "/proc/gradcheck-supervisor"
 """Removing this path succeeds only under a supervisor, which is how a process can tell."""
 NAMESPACE_FILE = "namespace"
 """In a run's folder, it names the mount namespace that has the run's overlay."""
+
+
+def call(function: str, *arguments: str | int | None) -> int:
+    """Call a function of the C library, and raise `OSError` if it fails."""
+    converted = [
+        ctypes.c_long(value) if isinstance(value, int) else value and os.fsencode(value)
+        for value in arguments
+    ]
+    if (result := int(getattr(_LIBC, function)(*converted))) < 0:
+        raise OSError(ctypes.get_errno(), f"{function}: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def birth_time(path: str) -> int | None:
+    """Return when a file was made, in nanoseconds, if its file system knows."""
+    about = ctypes.create_string_buffer(_STATX_BYTES)
+    try:
+        call("statx", 0, path, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, ctypes.addressof(about))
+    except (OSError, AttributeError):
+        return None
+    seconds, nanoseconds = struct.unpack_from("qI", about, _OFFSET_OF_BIRTH)
+    is_known = struct.unpack_from("I", about)[0] & _STATX_BTIME
+    return int(seconds * 10**9 + nanoseconds) if is_known else None
 
 
 def mount_namespace() -> str:

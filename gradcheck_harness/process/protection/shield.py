@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from . import Method, Writes, is_within, overlay, supervisor
-from .linux import birth_time
+from . import Method, Writes, birth_time, is_within, overlay, supervisor
 from .redirects import LEDGER, Redirects
 
 

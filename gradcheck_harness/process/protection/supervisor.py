@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from .linux import call
+from . import call
 from .redirects import WRITING, Redirects
 from .system_calls import GO_ON, SYSTEM_CALLS, UNSUPPORTED, Descriptor, StoppedCall
 

@@ -22,8 +22,7 @@ from ..exceptions import as_data
 from ..recorder import Key, Recorder, Remarks, Step
 from ..recording import Packed
 from . import channel, hangs
-from .inventory import Inventory
-from .messages import Failed, Finished, FirstInventory, Hello, Lacks, Order, Welcome
+from .messages import Failed, Finished, FirstInventory, Hello, Inventory, Lacks, Order, Welcome
 from .ranks import launched_rank, number_in
 
 _NO_GPU = re.compile("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|_cuda_setDevice")
@@ -34,7 +33,7 @@ _STAY_ON_CPU = (
 _NEVER_CALL_THE_SCRIPT = tuple(
     f"/{module}.py"
     for module in (
-        *("record/snapshot", "record/recorder", "live/optimizer_state", "running/tensors"),
+        *("record/recorder", "live/tensors", "running/tensors"),
         *("recording/names", "recording/samples", "recording/state"),
     )
 )

@@ -1,7 +1,7 @@
 """The `megatron` workload: a job that Megatron itself trains, fitted to one GPU."""
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ...core.case import Case, flag_name
 from ...core.failure import WrongNumbers
@@ -22,15 +22,11 @@ class MegatronWorkload(Workload):
 
     case_type = MegatronCase
     trainer = f"{__package__}.trainer:MegatronTrainer"
+    commands = (f"{__package__}.cli:megatron",)
     investigation = f"{__package__}.investigation:MegatronInvestigation"
     wording = MegatronWording()
     known_defects = KNOWN_DEFECTS
     trains_in_worker = False
-
-    def commands(self) -> Mapping[str, Callable[..., None]]:
-        from .cli import megatron
-
-        return {"megatron": megatron}
 
     def preloaded_modules(self, has_function: bool) -> tuple[str, ...]:
         return (TE,)

@@ -10,9 +10,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from ...core.patches import refuse_with, require
-from ...process.command.environment import on_shared_gpu
-from ...process.command.files import protect_this_process
-from ...process.command.secrets import announce_secrets
+from ...process.command.inside import announce_secrets, on_shared_gpu, protect_this_process
 from ...record.live.imports import after_import
 from ...record.live.ranks import launched_rank, number_in
 from . import seeds

@@ -1,25 +1,81 @@
 """Running a script under the recorder."""
 
+import atexit
+import json
+import os
+import pickle
+import signal
+import sys
+import traceback
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
+from typing import NoReturn
 
 from ...core.failure import Unusable
 from ...core.gaps import Gap
+from ...core.launch import Launch
 from ...core.limits import MAX_SCRIPT_BYTES, MAX_STEPS
 from ...core.reference import Run
 from ...judge.trainer import Assignment
+from ...process.command.forked import as_new_python
+from ...process.command.inside import UNLESS_SET
 from ...process.command.methods import best_method
-from ...process.command.runs import Retry, Runs, recordings
+from ...process.command.runs import Caches, Retry, Runs, recordings
 from ...process.command.trainer import CommandTrainer
 from ...record.exceptions import Raised
 from ...record.live.messages import ByHand, Order
 from ...record.recorder import Request, Step
 from ...record.recording import Recording
-from . import start
+from . import startup
 from .case import ScriptCase
+
+_INJECT = str(Path(__file__).with_name("inject"))
 
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 _LENIENT = "An operation of the script has no deterministic kernel, so torch was told only to warn."
+
+
+def _become(
+    case: ScriptCase, launch: Launch, graphs: bool, folder: Path, caches: Caches
+) -> NoReturn:
+    """Run the command or the function, with the recorder in each of its Python processes."""
+    environment = UNLESS_SET | launch.environment
+    settings = {
+        "folder": str(folder),
+        "seed": case.seed,
+        "gpus": len(launch.gpus),
+        "caches": caches,
+    }
+    environment[startup.SETTINGS] = json.dumps(settings)
+    environment["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [_INJECT, environment.get("PYTHONPATH")])
+    )
+    if not launch.gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    if launch.function is not None:
+        _call(launch.function, graphs, environment)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execve("/bin/sh", ["sh", "-c", case.command], environment)
+
+
+def _call(function: bytes, graphs: bool, environment: dict[str, str]) -> NoReturn:
+    """Call the user's pickled function as if it were a script, and exit."""
+    as_new_python(environment)
+    sys.argv = ["verify_training"]
+    startup.start()
+    code = 0
+    try:
+        pickle.loads(function)(graphs)
+    except SystemExit as end:
+        code = end.code if isinstance(end.code, int) else int(end.code is not None)
+    except BaseException as error:
+        traceback.print_exc()
+        code, sys.last_value = 1, error
+    sys.stdout.flush()
+    atexit._run_exitfuncs()
+    os._exit(code)
 
 
 @dataclass
@@ -95,9 +151,9 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
             undone_steps=learned.undone_steps if run.graphs else 0,
             by_hand=learned.by_hand,
         )
-        become = partial(start.become, case, launch, run.graphs)
+        start = partial(_become, case, launch, run.graphs)
         see = _Inspector(learned, order).see
-        [recording] = recordings(self.runs.running(become, order, self.assignment, see))
+        [recording] = recordings(self.runs.running(start, order, self.assignment, see))
         return recording
 
 

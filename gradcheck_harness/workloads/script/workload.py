@@ -1,7 +1,7 @@
 """The `script` workload: the user's own command, or a function of theirs."""
 
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -38,7 +38,8 @@ class ScriptWorkload(Workload):
 
     case_type = ScriptCase
     trainer = f"{__package__}.trainer:ScriptTrainer"
-    investigation = f"{__package__}.investigation:ScriptInvestigation"
+    commands = (f"{__package__}.cli:run",)
+    investigation = ""
     references = (EagerCommand(), Reference())
     wording = ScriptWording()
     known_defects = (
@@ -54,11 +55,6 @@ class ScriptWorkload(Workload):
     )
     trains_in_worker = False
     default_jobs = 1  # Commands may share ports, and each takes the whole machine.
-
-    def commands(self) -> Mapping[str, Callable[..., None]]:
-        from .cli import run
-
-        return {"run": run}
 
     def preloaded_modules(self, has_function: bool) -> tuple[str, ...]:
         """Preload `torch._dynamo` for a function, since creating an optimizer imports it.

@@ -1,7 +1,5 @@
 """The `stack` workload: our own training loop over a small stack of layers."""
 
-from collections.abc import Callable, Mapping
-
 from ...core.case import Case
 from ...core.reference import Reference
 from ...core.workload import Workload
@@ -26,14 +24,10 @@ class StackWorkload(Workload):
 
     case_type = StackCase
     trainer = f"{__package__}.trainer:StackTrainer"
+    commands = (f"{__package__}.hunt.cli:hunt",)
     investigation = f"{__package__}.investigation:StackInvestigation"
     references = (EagerTwin(),)
     known_defects = KNOWN_DEFECTS
-
-    def commands(self) -> Mapping[str, Callable[..., None]]:
-        from .hunt.cli import hunt
-
-        return {"hunt": hunt}
 
     def preloaded_modules(self, has_function: bool) -> tuple[str, ...]:
         return (TE,)

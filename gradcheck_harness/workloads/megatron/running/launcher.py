@@ -10,8 +10,8 @@ from typing import NoReturn
 import torch
 
 from ....core.launch import Launch
-from ....process.command.environment import UNLESS_SET, on_shared_gpu
 from ....process.command.forked import as_new_python
+from ....process.command.inside import UNLESS_SET, on_shared_gpu
 from ....process.command.runs import Caches
 from ....record.live.messages import Order
 from ....sources.files import GraphSource

@@ -11,9 +11,8 @@ from typing import NamedTuple, NoReturn
 
 from ....core.errors import Unsupported
 from ....core.patches import always, patch
-from ....process.command.files import protect_this_process
+from ....process.command.inside import announce_secrets, protect_this_process
 from ....process.command.runs import Caches
-from ....process.command.secrets import announce_secrets
 from ....record.exceptions import root_cause
 from ....record.live.link import Link
 from ....record.live.messages import Order

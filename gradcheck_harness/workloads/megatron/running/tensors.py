@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ....core.limits import MAX_LAYERS
-from ....record.live.optimizer_state import state_of
-from ....record.live.tensors import Named, gradient_in, local
+from ....record.live.tensors import Named, gradient_in, local, state_of
 
 _GRADIENTS = ("main_grad", "decoupled_grad", "grad")
 _LAYER = re.compile(r"(?:^|\.)decoder\.layers\.(\d+)")

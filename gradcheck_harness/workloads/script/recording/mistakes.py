@@ -23,9 +23,8 @@ from ....record.live.link import Link
 from ....record.live.places import Place, here, is_users, user_frames
 from ....record.live.tensors import has_values, local
 from ....record.recorder import Suspicion
-from .accesses import Accesses
 from .boundaries import StepBoundaries
-from .variables import Held, Label, address_of, tensors_in_scope
+from .variables import Accesses, Held, Label, address_of, tensors_in_scope
 
 _TRACED_STEPS = 3
 _TRACING_SECONDS = 10.0

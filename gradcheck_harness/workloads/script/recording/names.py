@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ....record.live.inventory import Inventory, Names
 from ....record.live.link import Link
+from ....record.live.messages import Inventory, Names
 from ....record.live.tensors import Named
 from .models import Models, named_parameters
 from .reachable import reachable, script_variables

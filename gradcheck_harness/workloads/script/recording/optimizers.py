@@ -13,8 +13,7 @@ from ....core.patches import patch
 from ....record.live.compiler import skipped, uncompiled
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
-from ....record.live.optimizer_state import state_of
-from ....record.live.tensors import Named, gradient_in
+from ....record.live.tensors import Named, gradient_in, state_of
 from ....record.recorder import Key, Role
 from . import repeatable
 from .boundaries import StepBoundaries

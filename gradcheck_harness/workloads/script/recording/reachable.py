@@ -136,7 +136,9 @@ def _attributes(value: Any) -> dict[str, Any]:
         return vars(value).copy() if isinstance(file, str) and is_users(file) else {}
     if kind in (Tensor, Parameter):  # A script may keep an average as `parameter.ema`.
         return {name: item for name, item in own_attributes(value).items() if name[0] != "_"}
-    if issubclass(kind, Tensor) or (kind is not Namespace and _is_of_a_library(kind)):
+    if issubclass(kind, Tensor) or (
+        kind is not Namespace and str(kind.__module__).partition(".")[0] in _LIBRARIES
+    ):
         return {}
     attributes = own_attributes(value)
     for name, slot in _slots(kind):
@@ -151,10 +153,6 @@ def _closure(function: FunctionType) -> dict[str, Any]:
         with suppress(ValueError):  # It has no value yet.
             variables[name] = cell.cell_contents
     return variables
-
-
-def _is_of_a_library(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] in _LIBRARIES
 
 
 def _slots(kind: type) -> list[tuple[str, MemberDescriptorType]]:

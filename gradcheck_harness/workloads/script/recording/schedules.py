@@ -11,10 +11,9 @@ from torch.optim import Optimizer
 
 from ....core.gaps import Gap
 from ....core.patches import patch
-from ....record.live.graphs import Capture, Onlooker
+from ....record.live.graphs import Capture, Onlooker, Use
 from ....record.live.link import Link
 from ....record.live.places import here
-from ....record.live.uses import Use
 
 
 @dataclass

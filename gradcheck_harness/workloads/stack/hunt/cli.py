@@ -30,8 +30,7 @@ from ....report.text import failure_message, fenced
 from ....run import describe_run, uninterrupted
 from ..investigation import bug_report
 from .draw import random_cases
-from .groups import Group, trigger
-from .search import Hunt
+from .search import Group, Hunt, trigger
 
 _UNFINISHED = "the rest of the hunt"
 """A placeholder among the planned cases, so that the report of a killed hunt is incomplete."""

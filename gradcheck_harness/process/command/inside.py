@@ -1,14 +1,63 @@
-"""Keeping a checked Python process from changing the user's files. Imports no torch."""
+"""Setting up a checked program's process: its variables, its files and its secrets.
+
+This runs before the program's first line, so it imports no torch.
+"""
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from ...core.patches import patch
+from ...core.redaction import remember, secrets_in
 from ...record.live.imports import after_import
 from ..protection import SUPERVISED_PATH, has_overlay, is_within
+
+UNLESS_SET = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0",
+    "PYTHONHASHSEED": "0",
+    "PYTHONUNBUFFERED": "1",
+    "TORCHINDUCTOR_DETERMINISTIC": "1",
+    "WANDB_MODE": "disabled",
+}
+"""Defaults that make runs repeatable, and keep them from logging to a server."""
+_ONE_GPU_FOR_RANKS = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_GRAPH_REGISTER": "0",
+}
+
+
+def announce_secrets(folder: Path) -> None:
+    """Tell the worker of this process's secrets, and of those that it puts into variables later."""
+    known: set[str] = set()
+
+    def announce(secrets: set[str]) -> None:
+        if new := secrets - known:
+            from ...record.live.channel import Secrets, tell
+
+            known.update(new)
+            remember(new)
+            tell(folder, Secrets(new))
+
+    def putenv(real_putenv: Callable[..., None], name: str | bytes, value: str | bytes) -> None:
+        real_putenv(name, value)
+        announce(secrets_in((), {os.fsdecode(name): os.fsdecode(value)}))
+
+    announce(secrets_in(sys.orig_argv, os.environ))
+    patch("new secrets", lambda real: partial(putenv, real))  # `os.environ` calls `putenv`.
+
+
+def on_shared_gpu(rank: int, gpu: int) -> dict[str, str]:
+    """Return the variables for a rank that shares its GPU.
+
+    NCCL allows that only if the ranks appear to be on different hosts.
+    """
+    return _ONE_GPU_FOR_RANKS | {"LOCAL_RANK": str(gpu), "NCCL_HOSTID": f"gradcheck-rank-{rank}"}
 
 
 def protect_this_process(folder: Path, caches: Mapping[str, str]) -> None:
