@@ -14,7 +14,7 @@ from gradcheck_harness.core import patches
 from gradcheck_harness.core.patches import PATCHES, always, patch
 from gradcheck_harness.core.results import ExitCode
 
-from ..helpers import ROOT
+from ..helpers import ROOT, environment
 from ..workloads.script.scripts import verdict, written
 
 PACKAGE = ROOT / "gradcheck_harness"
@@ -85,6 +85,7 @@ def test_a_script_on_an_unsupported_torch_is_not_blamed(tmp_path, name):
     done = subprocess.run(
         [sys.executable, "-m", "gradcheck_harness", *command],
         cwd=tmp_path,
+        env=environment(),
         capture_output=True,
         text=True,
     )

@@ -40,4 +40,4 @@ def test_a_write_is_put_down_to_the_first_tensor_freed_there():
 
     frees = [free(0, 512, "/a/before.py"), free(512, 64, "/a/it.py"), free(512, 8, "/a/later.py")]
     assert find_write([512], frees)[:2] == (64, "it.py:9")
-    assert find_write([576], frees) == (None, "")
+    assert find_write([576], frees)[:2] == (None, "")

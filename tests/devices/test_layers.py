@@ -3,6 +3,8 @@
 from functools import cache
 
 import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from gradcheck_harness.core.workload import make_case
 
@@ -22,10 +24,23 @@ WAITING = """
     host_constant list_index assign_by_mask inverse cumulative_product item_in_custom_op
     scalar_to_device new_tensor moved_range from_numpy moved_attribute host_index to_host
     synchronised add_by_mask index_by_number trainable_fill range_to_tensor where_host_scalar
-    fill_element fill_by_index device_fill_by_mask masked_fill_by_tensor device_slice_bound
+    device_fill_by_mask masked_fill_by_tensor device_slice_bound
     repeat_by_tensor drawn_normal distribution counted histogram one_hot_of_unknown_width
     list_in_backward constant_in_backward
 """
+
+
+def copies_a_number_from_the_host():
+    """Return whether this torch makes a host tensor of the number in `z[0] = 1.0`."""
+    code = make_fx(lambda tensor: tensor.__setitem__(0, 1.0))(torch.zeros(2)).code
+    return "lift_fresh" in code
+
+
+# Newer releases pass that number to a kernel by value, which a graph can capture.
+if copies_a_number_from_the_host():
+    WAITING += "fill_element fill_by_index"
+else:
+    HEALTHY += "fill_element fill_by_index"
 # Words of the reason.
 WRONG = {
     "capture_branch": "output.mb1",
