@@ -129,3 +129,9 @@ def test_each_public_method_has_a_docstring_or_overrides_one_that_has():
     ]
     assert bare == []
     assert len({node.name for node in classes}) == len(classes), "Two classes share a name."
+
+
+def test_no_two_files_import_each_other():
+    graph = pytest.importorskip("grimp").build_graph("gradcheck_harness", cache_dir=None)
+    imported = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert [(a, b) for a in imported for b in imported[a] if a in imported[b]] == []

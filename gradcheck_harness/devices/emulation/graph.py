@@ -11,8 +11,9 @@ from torch import Tensor
 from .errors import EmulationGap, FreedMemory, Refused
 from .hosts import Sides
 from .pool import Allocation, MemoryBlock, MemoryPool
-from .recording import CapturedCall, CaptureMode, leaves
+from .recording import CapturedCall, CaptureMode
 from .streams import Caller, launch
+from .trees import leaves
 
 _REAL = torch.cuda.CUDAGraph
 

@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ...core.patches import Make, always, patch
 from .errors import HostReadRefused, Refused
-from .recording import leaves
+from .trees import leaves
 
 _HARNESS = str(Path(__file__).parents[2])
 _READS = ("tolist", "numpy", "__array__", "__repr__", "__format__")

@@ -1,6 +1,5 @@
 """What a capture does with each operation: refuse it, or run it without effect and record it."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,25 +11,10 @@ from . import waits
 from .errors import EmulationGap, HostReadRefused, Refused
 from .hosts import Sides, is_dense
 from .pool import Allocation, MemoryPool, address, allocation_of, in_pool
+from .trees import leaves, mapped
 
 _aten = torch.ops.aten
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-
-
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """Return the same nesting of lists and tuples, with the function applied to each leaf."""
-    if isinstance(value, list):
-        return [mapped(function, item) for item in value]
-    if isinstance(value, tuple):
-        return tuple(mapped(function, item) for item in value)
-    return function(value)
-
-
-def leaves(value: Any) -> list[Any]:
-    """Return the leaves of nested lists and tuples, in order."""
-    if isinstance(value, list | tuple):
-        return [leaf for item in value for leaf in leaves(item)]
-    return [value]
 
 
 class CapturedCall(NamedTuple):
