@@ -136,8 +136,8 @@ def test_four_bit_floats_are_told_apart(digest):
 def test_tes_grouped_tensor_has_a_digest():
     code = """
 import transformer_engine.pytorch as te
-from gradcheck_harness.judge.digest import PendingDigests
-from gradcheck_harness.workloads.script.tensors import local
+from gradcheck_harness.record.digest import PendingDigests
+from gradcheck_harness.record.live.tensors import local
 layers = [te.GroupedLinear(2, 16, 16, bias=False, single_grouped_weight=True) for _ in "ab"]
 weights = [next(layer.parameters()) for layer in (*layers, layers[0])]
 print(type(weights[0]).__name__, len(set(PendingDigests(list(map(local, weights))).fetch())))
@@ -151,7 +151,7 @@ print(type(weights[0]).__name__, len(set(PendingDigests(list(map(local, weights)
 def test_the_fused_kernel_gives_the_digests_of_the_plain_one(dtype):
     code = f"""
 import torch
-from gradcheck_harness.judge import digest
+from gradcheck_harness.record import digest
 tensors = [torch.randn(n).to({dtype}) for n in (1 << 20, 3_000_001, 1 << 21, 1 << 21)]
 tensors[1][-1], tensors[1][5], tensors[2][77] = 1e-40, -0.0, float("-inf")
 tensors[3] = tensors[3].view(1024, -1).t()

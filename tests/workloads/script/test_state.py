@@ -310,7 +310,7 @@ def test_torchs_graph_for_any_accelerator_is_watched(device, tmp_path):
         x = draw(5, 8)
         update(x)
         if graphs:
-            with torch.Stream(), (graph := torch.accelerator.Graph()): update(x)
+            with torch.Stream(device), (graph := torch.accelerator.Graph()): update(x)
         for step in range(3):
             new = draw(5, 8)
             x.copy_(new) if graphs == FILLS or not graphs else None
