@@ -7,12 +7,12 @@ import sys
 
 import pytest
 import torch
-from gradcheck_harness.devices.emulation.stand_ins import CUDA_GRAPHS
 
 from gradcheck_harness import UsageError
 from gradcheck_harness.core import patches
 from gradcheck_harness.core.patches import PATCHES, always, patch
 from gradcheck_harness.core.results import ExitCode
+from gradcheck_harness.devices.emulation.loader import CUDA_GRAPHS
 
 from ..helpers import ROOT, environment
 from ..workloads.script.scripts import verdict, written
