@@ -15,7 +15,8 @@ verify: ## Check the cases of CONFIG, with the flags in ARGS. An empty CONFIG is
 matrix: ## Run the cases of CONFIG as pytest tests
 	@$(RUN) run -m pytest tests/test_matrix.py $(if $(CONFIG),--gradcheck-config $(CONFIG)) $(ARGS)
 
-test: ## Run the harness's own tests
+test: ## Run the harness's own tests. They start many Pythons, which the bytecode makes quicker
+	@$(RUN) $(TEST_GROUP) -m compileall -q gradcheck_harness
 	@$(RUN) $(TEST_GROUP) -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: ## Check style, formatting, the package's structure and types

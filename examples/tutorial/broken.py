@@ -1,4 +1,4 @@
-"""The tutorial's training script, in which the graph keeps reading its first batch.
+"""The tutorial's training script, in which the graph keeps reading its captured tensor.
 
 docs/tutorial.md finds the bug, and fixed.py corrects it. Pass --eager to train without the graph.
 """

@@ -38,7 +38,7 @@ from .diagnosis import Explainer, diagnose
 from .listing import listed_steps
 from .trainer import Assignment, Trainer
 
-_MOST_SITES = 4  # Testing whether anything depends on the graphs of one site takes a run.
+_MOST_SITES = 4  # Each place of capture that is tested costs one more run.
 
 
 def check(trainer: Trainer[Any], case: Case, assignment: Assignment) -> tuple[CaseResult, bool]:
@@ -141,12 +141,12 @@ class Trial:
         runs = [(self._case_of(run), run) for run in (self._method.run, GRAPHED)]
         with closing(self._trainer.record_all(runs, self._request)) as recordings:
             reference = next(recordings)
-            _require(None if reference.steps else NoStep(run=self._method.name), reference)
+            _raise_if(None if reference.steps else NoStep(run=self._method.name), reference)
             graphed = next(recordings)
-        _require(alignment.other_beginning(reference, graphed, GRAPHED), graphed)
-        _require(self._trainer.why_incomparable(reference, graphed), graphed)
+        _raise_if(alignment.other_beginning(reference, graphed, GRAPHED), graphed)
+        _raise_if(self._trainer.why_incomparable(reference, graphed), graphed)
         if not (common := alignment.common_steps(reference, graphed)):
-            _require(alignment.other_steps(reference, graphed), graphed)
+            _raise_if(alignment.other_steps(reference, graphed), graphed)
         reference.end_at(common)
         graphed.end_at(common)
         reference.ignored = pairing.used_by_one_run(reference, graphed) | self._unrepeatable
@@ -232,7 +232,7 @@ class Trial:
         tested, untested = sites[:_MOST_SITES], sites[_MOST_SITES:]
         unrelated = [site for site in tested if not self._depends_on(site)]
         if tested and unrelated == tested and not any(rank.any_graph_trains for rank in ranks):
-            _require(NoReplay(unrelated_site=unrelated[0]), self._graphed)
+            _raise_if(NoReplay(unrelated_site=unrelated[0]), self._graphed)
         texts = [
             f"Nothing that was compared depends on the graphs captured at {s}." for s in unrelated
         ]
@@ -356,7 +356,7 @@ class Trial:
         return failed(replace(result, differences=rows), failure)
 
 
-def _require(failure: Failure | None, run: Recording) -> None:
+def _raise_if(failure: Failure | None, run: Recording) -> None:
     """If there is a failure, end the trial with it and with the run's last output."""
     if failure:
         raise Raised(failure, run.output, len(run.remarks))

@@ -59,7 +59,7 @@ def run(
         bool, typer.Option("--in-place", help="Let every run write to your real files.")
     ] = False,
 ) -> None:
-    """Run your own training with graphs and without, and compare all that it produces.
+    """Run your own training with graphs and without, and compare its tensors at every step.
 
     The command runs twice or more. Each run starts from your files as they are now, and what it
     writes is thrown away.

@@ -6,8 +6,8 @@ from ...core.wording import ROUNDING_DRIFT, at, on_rank, tensor_name
 from ...process.command.wording import CommandWording
 
 _MISTAKES: dict[kinds.Mistake, str] = {
-    "rebound input": "the graph still reads the tensor that `{subject}` was at capture, and that "
-    "name was given another{at}. Fill the tensor in place: `{subject}.copy_(...)`",
+    "rebound input": "`{subject}` was assigned a new tensor{at}, but the graph still reads the "
+    "one that it captured. Fill the tensor in place: `{subject}.copy_(...)`",
     "sample without gradient": "the sample for {subject} given{at} needs no gradient and the real "
     "input does, so the graph passes none back. Call `.requires_grad_()` on the sample",
     "dropped gradient": "the graph writes gradients to the memory that `.grad` had at capture, "

@@ -7,7 +7,7 @@ from textwrap import dedent
 
 import psutil
 import pytest
-from torch.utils import cpp_extension
+import torch
 
 from gradcheck_harness.core.workload import make_case
 from gradcheck_harness.process.pool import Pool
@@ -174,7 +174,8 @@ def test_a_rank_killed_in_a_build_leaves_no_lock_for_the_next_to_wait_on(cli, tm
     """
     row = beside_each_other(cli, tmp_path, die_building)
     assert ("died" in row["reason"], (tmp_path / "cache/main.cpp").exists()) == (True, True), row
-    if hasattr(cpp_extension, "FileBaton"):  # A newer torch locks the file, which may then stay.
+    builder = Path(torch.__file__).with_name("utils") / "cpp_extension.py"
+    if "FileBaton" in builder.read_text():  # A newer torch locks the file, which may then stay.
         assert not (tmp_path / "cache/lock").exists()
 
 

@@ -49,7 +49,26 @@ def test_a_healthy_script_is_not_disturbed(name, device, tmp_path):
     results_of(written(tmp_path, HEALTHY[name]), device, strict=True).assert_verified()
 
 
-def test_spawned_ranks_draw_their_own_batches(cli):
+SPAWNS = """
+import multiprocessing, random
+def draw():
+    import torch
+    print(random.random(), torch.rand(()).item(), flush=True)
+if __name__ == "__main__":
+    for _ in range(2):
+        (child := multiprocessing.get_context("spawn").Process(target=draw)).start()
+        child.join()
+"""
+
+
+def test_spawned_processes_get_seeds_of_their_own(cli, tmp_path):
+    (tmp_path / "spawns.py").write_text(SPAWNS)
+    cli("run", "--device=cpu", sys.executable, "spawns.py")
+    draws = (tmp_path / "reports/run/script-output/1-eager.log").read_text().split()
+    assert (len(draws), len(set(draws))) == (4, 4)
+
+
+def test_spawned_ranks_without_an_all_reduce_fail(cli):
     script = sys.executable, SAMPLES / "spawn_no_allreduce.py"
     finished = cli(
         "run", "--device=cpu", "--eager", "{} {} eager".format(*script), *script, "graphs"
