@@ -13,6 +13,7 @@ from typing import Any
 from ..core.errors import UsageError
 from ..core.redaction import redacted, remember_command
 from ..core.results import FORMAT_VERSION, CaseResult, RunInfo
+from .files import replacing
 
 JOURNAL = "journal.jsonl"
 _HEADER = b'{"run":'
@@ -44,18 +45,13 @@ class Journal:
 
     def start(self, info: RunInfo) -> None:
         """Replace the file with a journal that has no results yet."""
-        self.path.write_bytes(_header(info))
+        self.path.write_text(_header(info))
 
     def rewrite(self, info: RunInfo, results: Iterable[CaseResult]) -> None:
         """Replace the file atomically. `results` may still be reading from the old file."""
-        staged = Journal(self.path.with_name(f".{self.path.name}.gradcheck-partial"))
-        try:
-            staged.start(info)
-            for result in results:
-                staged.append(result)
-            staged.path.replace(self.path)
-        finally:
-            staged.path.unlink(missing_ok=True)
+        with replacing(self.path) as file:
+            file.write(_header(info))
+            file.writelines(map(_entry, results))
 
     def resume(self, info: RunInfo) -> None:
         """Drop a last line that was cut short, and append the new description of the run."""
@@ -65,23 +61,21 @@ class Journal:
 
     def append(self, result: CaseResult) -> None:
         """Add one result, with its secrets redacted."""
-        self._write(_line({"position": result.position} | redacted(result).to_json()))
+        self._write(_entry(result))
 
-    def _write(self, line: bytes) -> None:
-        with self.path.open("ab") as file:
+    def _write(self, line: str) -> None:
+        with self.path.open("a") as file:
             file.write(line)
 
     def info(self) -> RunInfo:
         """Return the latest description of the run."""
-        headers = [offset for offset, line in self._lines() if line.startswith(_HEADER)]
+        headers = [line for _, line in self._lines() if line.startswith(_HEADER)]
         if not headers:
             raise self._damaged("its first line is cut short")
-        with self.path.open("rb") as file:
-            file.seek(headers[-1])
-            try:
-                return run_info(json.loads(file.readline())["run"], self.path)
-            except (ValueError, KeyError, TypeError) as error:
-                raise self._damaged(repr(error)) from None
+        try:
+            return run_info(json.loads(headers[-1])["run"], self.path)
+        except (ValueError, KeyError, TypeError) as error:
+            raise self._damaged(repr(error)) from None
 
     def results(self) -> Iterator[CaseResult]:
         """Yield the results in the order of the grid, with only one in memory at a time."""
@@ -112,10 +106,14 @@ class Journal:
         )
 
 
-def _header(info: RunInfo) -> bytes:
+def _header(info: RunInfo) -> str:
     remember_command(info.command)  # The report of an earlier release may still hold a secret.
     return _line({"run": redacted(info).to_json()})
 
 
-def _line(record: dict[str, Any]) -> bytes:
-    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+def _entry(result: CaseResult) -> str:
+    return _line({"position": result.position} | redacted(result).to_json())
+
+
+def _line(record: dict[str, Any]) -> str:
+    return json.dumps(record, separators=(",", ":")) + "\n"
