@@ -34,13 +34,8 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
     try:
         planned = _plan(metafunc)
     except UsageError as error:
-        problem = str(error)
-    else:
-        metafunc.parametrize(
-            FIXTURE, planned, indirect=True, ids=[case_id(p.case) for p in planned]
-        )
-        return
-    pytest.fail(f"gradcheck: {problem}", pytrace=False)
+        raise pytest.fail.Exception(f"gradcheck: {error}", pytrace=False) from None
+    metafunc.parametrize(FIXTURE, planned, indirect=True, ids=[case_id(p.case) for p in planned])
 
 
 def _plan(metafunc: pytest.Metafunc) -> list[Planned]:
@@ -99,13 +94,10 @@ class CaseUnderTest:
     def verify(self) -> None:
         """Run the case, and pass, fail, skip or xfail the test with it."""
         __tracebackhide__ = True
-        problem = None
         try:
             info, result = self._run()
         except UsageError as error:
-            problem = str(error)
-        if problem:
-            pytest.fail(f"gradcheck: {problem}", pytrace=False)
+            raise pytest.fail.Exception(f"gradcheck: {error}", pytrace=False) from None
         self._item.stash[_OUTCOME] = info, result
         if result.status in TROUBLE:
             message = f"{info.engine_note}\n{result.traceback}{failure_message(result, info)}"
@@ -212,7 +204,7 @@ class Reporter:
                 self._folder.finish()
         summary = self._summary
         if session.exitstatus == 0 and summary:
-            nothing = summary.total == summary.counts["skipped"]
+            nothing = summary.counts.total() == summary.counts["skipped"]
             if nothing or (summary.info.strict and (summary.not_checked or not summary.complete)):
                 session.exitstatus = int(ExitCode.INCONCLUSIVE)
 

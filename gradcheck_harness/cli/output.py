@@ -84,23 +84,10 @@ class ProgressBar(Progress):
 
 
 def conclude(summary: Summary, out: Path) -> NoReturn:
-    """Print the summary and where the reports are, and exit with the run's status."""
-    _show(summary)
-    logs = f", with each run's output in {LOGS}" if any((out / LOGS).rglob("*.log")) else ""
-    say(f"Reports: {out}{logs}")
-    raise typer.Exit(summary.exit_code)
+    """Print the summary and where the reports are, and exit with the run's status.
 
-
-def say(text: str = "", style: str = "", console: Console | None = None) -> None:
-    """Print a line without markup or wrapping, so that a command in it can be pasted.
-
-    The line goes to stdout unless another console is given.
+    The summary is the failures, the table of verdicts, the notes, the headline and the gaps.
     """
-    (console or Console(highlight=False)).print(Text(printable(text), style), soft_wrap=True)
-
-
-def _show(summary: Summary) -> None:
-    """Print the failures, the table of verdicts, the notes, the headline and the gaps."""
     for result in summary.troubles:
         title, _, rest = failure_message(result, summary.info, _TENSORS_PER_FAILURE).partition("\n")
         say(title, "bold red")
@@ -124,6 +111,17 @@ def _show(summary: Summary) -> None:
     say(summary.verdict, f"bold {_COLOURS[summary.exit_code]}")
     if summary.gaps:
         say("\n  ".join(["Not checked:", *first_few(summary.not_checked, _SHOWN_NOTES)]))
+    logs = f", with each run's output in {LOGS}" if any((out / LOGS).rglob("*.log")) else ""
+    say(f"Reports: {out}{logs}")
+    raise typer.Exit(summary.exit_code)
+
+
+def say(text: str = "", style: str = "", console: Console | None = None) -> None:
+    """Print a line without markup or wrapping, so that a command in it can be pasted.
+
+    The line goes to stdout unless another console is given.
+    """
+    (console or Console(highlight=False)).print(Text(printable(text), style), soft_wrap=True)
 
 
 def _style(cell: str) -> str:

@@ -97,11 +97,11 @@ def list_cases(
     for line in ignored_values(planned):
         print(line, file=sys.stderr)
     cases = (item.case for item in planned)
-    if not as_json:
+    if as_json:
+        rows = ({"case": case_id(c), **c.settings(), "order": c.pass_order()} for c in cases)
+        print("[\n" + ",\n".join(json.dumps(redacted(row)) for row in rows) + "\n]")
+    else:
         print("\n".join(map(case_id, cases)))
-        return
-    rows = ({"case": case_id(c), **c.settings(), "order": c.pass_order()} for c in cases)
-    print("[\n" + ",\n".join(json.dumps(redacted(row)) for row in rows) + "\n]")
 
 
 def report(

@@ -114,21 +114,17 @@ class Comparison:
     def gaps(self) -> list[Gap]:
         """Everything that the comparison left unchecked, including the gaps of the cases on
         HEAD."""
-        gaps = []
+        return distinct(self._own_gaps(), *(pair.head.gaps for pair in self.pairs))
+
+    def _own_gaps(self) -> Iterator[Gap]:
         if self.unreached:
-            text = f"{counted(len(self.unreached), 'changed line')} never ran."
-            gaps.append(Gap("changed lines", text))
+            yield Gap("changed lines", f"{counted(len(self.unreached), 'changed line')} never ran.")
         if self.concerns_fp8 and not self.had_fp8:
             remedy = " That needs a GPU." if self.info.engine == "cpu" else ""
-            text = f"The change concerns FP8, but no FP8 case reached a verdict.{remedy}"
-            gaps.append(Gap("fp8", text))
+            yield Gap("fp8", f"The change concerns FP8, but no FP8 case reached a verdict.{remedy}")
         if files := [file.removeprefix("transformer_engine/") for file in self.other_files]:
             text = f"Only graph.py ran. These changed too: {some_of(files, _NAMED_FILES)}."
-            gaps.append(Gap("changed files", text))
-        of_cases = (gap for pair in self.pairs for gap in pair.head.gaps)
-        return distinct(gaps, self._without_verdict(), of_cases)
-
-    def _without_verdict(self) -> Iterator[Gap]:
+            yield Gap("changed files", text)
         reasons = Counter(map(_why_no_verdict, self.doubtful)).most_common()
         for why, count in reasons[:_NAMED_REASONS]:
             yield Gap("no verdict", f"{counted(count, 'case')} without a verdict{why}")

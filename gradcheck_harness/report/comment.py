@@ -77,12 +77,6 @@ def blocks(found: Comparison) -> list[Paragraph]:
     ]
 
 
-def not_checked(found: Comparison) -> list[Paragraph]:
-    """Return the list of gaps, which goes directly under the headline."""
-    lines = [gap.text for gap in found.gaps]
-    return [Paragraph("title", ["Not checked"]), Paragraph("list", lines)] if lines else []
-
-
 def run_json(found: Comparison) -> str:
     """Return run.json, which holds the verdict, the gaps and a description of the run."""
     outcome = {
@@ -99,9 +93,10 @@ def run_json(found: Comparison) -> str:
 
 def comment(found: Comparison) -> str:
     """Return comment.md, for pasting into the pull request."""
-    sides = Paragraph("text", [f"gradcheck diff: BASE is {found.base}, and HEAD is {found.head}."])
-    body = sides, *not_checked(found), *blocks(found)
-    parts = [f"### {markdown(headline(found))}", *map(_as_markdown, body)]
+    top = [Paragraph("text", [f"gradcheck diff: BASE is {found.base}, and HEAD is {found.head}."])]
+    if gaps := [gap.text for gap in found.gaps]:
+        top += [Paragraph("title", ["Not checked"]), Paragraph("list", gaps)]
+    parts = [f"### {markdown(headline(found))}", *map(_as_markdown, top + blocks(found))]
     return "\n\n".join(parts) + "\n"
 
 

@@ -52,7 +52,7 @@ def write_run_json(folder: Path, summary: Summary) -> None:
         "exit_code": summary.exit_code,
         "verdict": summary.verdict,
         "counts": summary.counts,
-        "unfinished": summary.unfinished,
+        "unfinished": list(summary.unfinished),
         "not_checked": list(map(asdict, summary.gaps)),
         "file_protection": summary.file_protection,
         "attempted_writes": summary.attempted_writes,

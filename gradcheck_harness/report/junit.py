@@ -37,7 +37,7 @@ def write(file: IO[str], summary: Summary, case_elements: IO[str]) -> None:
     problem = summary.incompleteness or (summary.verdict if unexplained else None)
     file.write(
         '<?xml version="1.0" encoding="utf-8"?>\n<testsuites>\n'
-        f'<testsuite name="gradcheck" tests="{summary.total + bool(problem)}" '
+        f'<testsuite name="gradcheck" tests="{totals.total() + bool(problem)}" '
         f'failures="{totals["failure"]}" errors="{totals["error"] + bool(problem)}" '
         f'skipped="{totals["skipped"]}">\n'
     )

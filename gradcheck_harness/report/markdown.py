@@ -28,7 +28,8 @@ def render(summary: Summary) -> str:
         *(f"**{markdown(text)}**" for text in (summary.incompleteness, summary.condition) if text),
     ]
     if rows:
-        blocks.append("\n".join(_row(row) for row in (header, ["---"] * len(header), *rows)))
+        table = header, ["---"] * len(header), *rows
+        blocks.append("\n".join(f"| {' | '.join(row)} |" for row in table))
     for result in summary.troubles:
         blocks += [f"## {result.status.upper()} {markdown(title(result))}", markdown(result.reason)]
         if lines := tensor_lines(result, SHOWN_TENSORS):
@@ -43,7 +44,3 @@ def render(summary: Summary) -> str:
     facts += [f"graph.py of {name}: SHA-256 {sha[:16]}" for name, sha in info.graph_sources.items()]
     blocks += ["## Environment", bullets(facts)]
     return "\n\n".join(blocks) + "\n"
-
-
-def _row(cells: list[str]) -> str:
-    return f"| {' | '.join(cells)} |"

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from ..core.errors import UsageError
+from ..core.errors import UsageError, error_prefix
 from ..core.failure import TensorKind, failure_from_cause
 from ..core.ids import parse_id
 from ..core.results import CaseResult, Compared, Status, TensorRow, TensorStatus
@@ -56,11 +56,9 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
     results: list[CaseResult] = []
     for cells in _rows(cases_path, ("case", "status", "reason", "tensors", "dtype")):
         case = cells.text("case")
-        try:
+        with error_prefix(f"{cells.place}: "):
             # From the id, since a spreadsheet turns 1.13.0 into a date and 2+1 into 3.
             settings = parse_id(case).settings() | {"dtype": cells.text("dtype").lower() or None}
-        except UsageError as error:
-            raise UsageError(f"{cells.place}: {error}") from None
         if (found := steps[case].total()) != cells.whole("tensors"):
             raise UsageError(
                 f"{gradients_path} has {found} rows for {case}, not {cells.whole('tensors')}. "

@@ -44,6 +44,8 @@ class Summary:
         """The first few bad results, each with only its worst tensors."""
         self.notes: Counter[tuple[Status, str]] = Counter()
         """Why cases were skipped, were expected to fail, or passed with a remark."""
+        self.unfinished = dict.fromkeys(info.cases)
+        """The ids of the planned cases that have no result."""
         self.file_protection = info.file_protection
         self.attempted_writes = dict(info.attempted_writes)
         self._gaps_of_cases: dict[Gap, None] = {}
@@ -51,14 +53,13 @@ class Summary:
         self._settings: list[tuple[Any, ...]] = []
         self._failed: list[bool] = []
         self._without_verdict = 0
-        self._unfinished = dict.fromkeys(info.cases)
         self._shared: dict[tuple[str, Any], Any] = {}
 
     def add(self, result: CaseResult) -> None:
         """Count one result."""
         status = result.status
         self.counts[status] += 1
-        self._unfinished.pop(result.case, None)
+        self.unfinished.pop(result.case, None)
         self._gaps_of_cases |= dict.fromkeys(result.gaps)
         self.file_protection = result.file_protection or self.file_protection
         self.attempted_writes |= result.attempted_writes
@@ -87,14 +88,9 @@ class Summary:
         return reason.strip()
 
     @property
-    def total(self) -> int:
-        """The number of results so far."""
-        return sum(self.counts.values())
-
-    @property
     def complete(self) -> bool:
         """Whether every planned case has a result, and no shard is missing."""
-        return not self._unfinished and not self.info.missing_shards
+        return not self.unfinished and not self.info.missing_shards
 
     @property
     def exit_code(self) -> ExitCode:
@@ -102,11 +98,6 @@ class Summary:
         code = exit_code(self.counts, self.complete)
         falls_short = code == ExitCode.VERIFIED and self.info.strict and self.gaps
         return ExitCode.INCONCLUSIVE if falls_short else code
-
-    @property
-    def unfinished(self) -> list[str]:
-        """The ids of the planned cases that have no result."""
-        return list(self._unfinished)
 
     @property
     def gaps(self) -> list[Gap]:
@@ -153,8 +144,8 @@ class Summary:
     def incompleteness(self) -> str | None:
         """A sentence on the cases and shards that are missing, or None if the run is complete."""
         parts = []
-        if self._unfinished:
-            parts.append(f"{len(self._unfinished)} of {self.info.planned} cases did not run")
+        if self.unfinished:
+            parts.append(f"{len(self.unfinished)} of {self.info.planned} cases did not run")
         if self.info.missing_shards:
             parts.append(f"missing shards: {', '.join(self.info.missing_shards)}")
         return f"The run is incomplete: {'; '.join(parts)}." if parts else None
@@ -168,7 +159,7 @@ class Summary:
             word = "PARTLY VERIFIED" if self.gaps else "VERIFIED"
             word = "AS EXPECTED" if self.counts["xfail"] else word
         tally = ", ".join(f"{self.counts[s]} {s}" for s in WORST_FIRST if self.counts[s])
-        if self.total == self.counts["skipped"]:
+        if self.counts.total() == self.counts["skipped"]:
             tally += "; nothing was compared" if tally else "nothing was compared"
         if self.info.unchecked:
             tally += "; changes outside graph.py were not checked"
