@@ -45,33 +45,23 @@ class GraphSource:
         """Whether the file runs in place of the one that is installed with TE or torch."""
         return self.name not in ("installed", "torch")
 
+    @lru_cache(maxsize=64)  # noqa: B019 - bounded, and equal sources share an entry
     def names(self) -> frozenset[str]:
         """Return the identifiers that the code defines or uses, ignoring comments.
 
         A string that is an identifier counts too, as in `getattr(layer, "backward_dw")`.
         """
-        return _names(self.content)
+        nodes, fields = ast.walk(ast.parse(self.content)), ("id", "attr", "name", "asname", "value")
+        found = (getattr(node, field, None) for node in nodes for field in fields)
+        return frozenset(text for text in found if isinstance(text, str) and text.isidentifier())
 
+    @lru_cache(maxsize=64)  # noqa: B019
     def code(self) -> CodeType:
         """Return the file compiled as a module, ready for `exec`."""
-        return _compile(self.content, self.origin)
-
-
-@lru_cache(maxsize=64)
-def _compile(content: bytes, origin: str) -> CodeType:
-    # With this entry, tracebacks can quote a file that lies inside a wheel or a commit.
-    lines = content.decode(errors="replace").splitlines(keepends=True)
-    linecache.cache[origin] = len(content), None, lines, origin
-    return compile(content, origin, "exec", dont_inherit=True)
-
-
-@lru_cache(maxsize=64)
-def _names(content: bytes) -> frozenset[str]:
-    fields = ("id", "attr", "name", "asname", "value")
-    found = (
-        getattr(node, field, None) for node in ast.walk(ast.parse(content)) for field in fields
-    )
-    return frozenset(text for text in found if isinstance(text, str) and text.isidentifier())
+        # With this entry, tracebacks can quote a file that lies inside a wheel or a commit.
+        lines = self.content.decode(errors="replace").splitlines(keepends=True)
+        linecache.cache[self.origin] = len(self.content), None, lines, self.origin
+        return compile(self.content, self.origin, "exec", dont_inherit=True)
 
 
 def resolve(name: str, folder: Path = Path()) -> GraphSource:
