@@ -80,11 +80,6 @@ def _read_whole_job(text: str, _: Path) -> str:
     return str(job)
 
 
-ENTRY = Kind(_entry)
-_FLAGS = Kind(_read_further_flags, separator=None, parts=parts_of, holds_secrets=True)
-_JOB = Kind(_read_whole_job, separator=None, holds_secrets=True)
-
-
 @dataclass(frozen=True, slots=True)
 class MegatronCase(ModelCase):
     """A job that Megatron itself trains."""
@@ -113,7 +108,7 @@ class MegatronCase(ModelCase):
     )
     megatron_flags: str = axis(
         "",
-        _FLAGS,
+        Kind(_read_further_flags, separator=None, parts=parts_of, holds_secrets=True),
         "feature",
         "Additional Megatron flags, which both runs get",
         details="They may include environment variables, such as `NVTE_FUSED_ATTN=0`",
@@ -122,7 +117,7 @@ class MegatronCase(ModelCase):
     )
     megatron_job: str = axis(
         "",
-        _JOB,
+        Kind(_read_whole_job, separator=None, holds_secrets=True),
         "feature",
         "All the flags of a fitted job, which replace the axes for counts and sizes",
         details="[`gradcheck megatron`](megatron.md) produces this value. Giving it also sets "
@@ -132,7 +127,7 @@ class MegatronCase(ModelCase):
     )
     entry: str = axis(
         "",
-        ENTRY,
+        Kind(_entry),
         "feature",
         "The pretrain_gpt.py of a Megatron checkout or fork, to run instead of the built-in one",
         ownership="implied",

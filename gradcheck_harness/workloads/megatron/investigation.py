@@ -21,8 +21,9 @@ from ...search.investigation import (
 )
 from ...sources.files import SWAPPED_FILE
 from .case import MegatronCase
+from .jobs import graphs, names
 from .plan import launch_script
-from .simpler import PARALLELISM, optional_parts, other_impls, without
+from .simpler import PARALLELISM, optional_parts, with_impl, without
 
 _INSTALLED = "with --graph-source installed"
 
@@ -106,8 +107,9 @@ def ways_out(pool: Pool, case: MegatronCase, smallest: MegatronCase) -> list[str
         for name in optional_parts(smallest)
         if name in own
     }
-    changes |= {f"with {flag}": change for flag, change in other_impls(case).items()}
     if case.megatron_job:
+        others = (impl for impl in graphs.IMPLS if impl != case.impl)
+        changes |= {f"with {names.IMPL} {impl}": with_impl(case, impl) for impl in others}
         changes[_INSTALLED] = {"graph_source": "installed"}
     cases = {text: new for text, change in changes.items() if (new := case.changed(change))}
     results = pool.results(cases.values(), confirm=False)

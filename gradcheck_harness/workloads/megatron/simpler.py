@@ -45,15 +45,7 @@ def without(case: MegatronCase, parts: set[str]) -> dict[str, Any]:
         job.flags = graphs.without_expert_modules(job.flags)
     if "--eval-interval" in parts and case.megatron_job:
         job.flags.remove("--eval-iters")
-    if not case.megatron_job:
-        return {"megatron_flags": str(job)}
-    return _refitted(case, job, 1 if DATA in parts else case.dp_size)
-
-
-def other_impls(case: MegatronCase) -> dict[str, dict[str, Any]]:
-    """Map the flag of each other graph implementation to the change that selects it."""
-    others = (impl for impl in graphs.IMPLS if case.megatron_job and impl != case.impl)
-    return {f"{names.IMPL} {impl}": with_impl(case, impl) for impl in others}
+    return _change_to(case, job, 1 if DATA in parts else case.dp_size)
 
 
 def with_impl(case: MegatronCase, impl: str) -> dict[str, Any]:
@@ -61,7 +53,7 @@ def with_impl(case: MegatronCase, impl: str) -> dict[str, Any]:
     if not case.megatron_job:
         return {"graph_impl": impl}
     job = Job.from_text(case.megatron_job)
-    return _refitted(case, Job(graphs.with_impl(job.flags, impl), job.environment), case.dp_size)
+    return _change_to(case, Job(graphs.with_impl(job.flags, impl), job.environment), case.dp_size)
 
 
 def with_flags(case: MegatronCase, text: str) -> dict[str, Any]:
@@ -70,12 +62,13 @@ def with_flags(case: MegatronCase, text: str) -> dict[str, Any]:
     job.flags = job.flags.overridden(more)
     if "--bf16" in more:
         job.flags.remove("--fp16")
-    if case.megatron_job:
-        return _refitted(case, job, case.dp_size)
-    return {"megatron_flags": str(job)} | ({"dtype": "auto"} if "--bf16" in more else {})
+    return _change_to(case, job, case.dp_size) | ({"dtype": "auto"} if "--bf16" in more else {})
 
 
-def _refitted(case: MegatronCase, job: Job, replicas: int) -> dict[str, Any]:
+def _change_to(case: MegatronCase, job: Job, replicas: int) -> dict[str, Any]:
+    """Return the change that gives the case this job. A whole job is fitted again first."""
+    if not case.megatron_job:
+        return {"megatron_flags": str(job)}
     job.world_size = ranks_of(sizes_of(job.flags, replicas))
     try:
         return fit(job, job.world_size, case.steps, case.entry).axes()

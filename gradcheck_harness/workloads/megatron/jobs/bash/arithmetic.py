@@ -7,7 +7,6 @@ from collections.abc import Callable
 from ..unknown import marks
 
 _TOKEN = re.compile(r"\w+(?:#\w+)?|\+\+|--|\*\*|<<|>>|[-+*/%<>=!]=|&&|\|\||\S")
-_Binary = Callable[[int, int], int]
 
 
 def _quotient(a: int, b: int) -> int:
@@ -15,7 +14,7 @@ def _quotient(a: int, b: int) -> int:
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
-_LOOSEST_FIRST: list[dict[str, _Binary]] = [
+_LOOSEST_FIRST: list[dict[str, Callable[[int, int], int]]] = [
     {"||": lambda a, b: bool(a or b)},
     {"&&": lambda a, b: bool(a and b)},
     {"|": operator.or_},

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,7 +87,7 @@ class Shell(Flow):
 
     def follow(self, text: str) -> None:
         """Interpret a whole script, until it ends or exits."""
-        with catching("exit"), catching("return"), catching("break"), catching("continue"):
+        with suppress(Leave):
             self.read(text)
 
     def unknown(self, node: Node, variable: str = "") -> str:
@@ -130,7 +130,10 @@ class Shell(Flow):
                 f"{self._place(node)}: {name} begins a command of its own. The line before it "
                 "needs a backslash as its very last character, and no comment may come between."
             )
-        with self._variables_of(node):
+        # The assignments in front of a command apply only to that command.
+        assignments = [child for child in node.children if child.type == "variable_assignment"]
+        with self.subshell() if assignments else nullcontext():
+            self.state.exported |= {self.assign(assignment) for assignment in assignments}
             if name in self.functions:
                 return self.call(self.functions[name], words[1:])
             self._note(node, words, document)
@@ -228,17 +231,6 @@ class Shell(Flow):
         if re.search(r"['\"\\]", source(parts["heredoc_start"])):
             return source(parts["heredoc_body"])
         return "".join(piece.text for piece in self.interpolated(parts["heredoc_body"], r"$`\\"))
-
-    @contextmanager
-    def _variables_of(self, command: Node) -> Iterator[None]:
-        """Apply the assignments in front of a command for the duration of that command."""
-        assignments = [child for child in command.children if child.type == "variable_assignment"]
-        if not assignments:
-            yield
-            return
-        with self.subshell():
-            self.state.exported |= {self.assign(assignment) for assignment in assignments}
-            yield
 
     @contextmanager
     def _placed(self, file: str, fixed_place: str) -> Iterator[None]:

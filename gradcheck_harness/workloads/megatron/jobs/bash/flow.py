@@ -184,21 +184,20 @@ class Flow(Expander):
         """Follow the branch that `truth` selects, or both branches if it is unknown."""
         if isinstance(truth, bool):
             return taken() if truth else otherwise()
-        before, ends, leaving = self.state, [], None
+        before, ends = self.state, []
         for action in (taken, otherwise):
             self.state = before.copy()
             self.in_doubt += 1
             try:
                 action()
             except Leave as left:
-                leaving = left
                 if str(left) == "exit":
                     continue
             finally:
                 self.in_doubt -= 1
             ends.append(self.state)
-        if not ends and leaving:
-            raise leaving
+        if not ends:  # Both branches exit.
+            raise Leave("exit")
         self.state = either(ends[0], ends[-1], truth)
         return truth
 
