@@ -21,7 +21,6 @@ else:
     import tomli as tomllib
 
 _GRID_KEYS = ("expect", "reason", "raises", "cause", "capability", "coverage", "exclude", "avoid")
-_EXPECT = choice("pass", "fail")
 _COVERAGE = choice(
     "full",
     "pairwise",
@@ -114,7 +113,7 @@ def _patterns(key: str, given: object, folder: Path) -> list[Values]:
 
 
 def _expectation(keys: dict[str, Any], folder: Path) -> Expectation | None:
-    expect = _one_of(_EXPECT, "expect", keys.pop("expect", "pass"), folder)
+    expect = _one_of(choice("pass", "fail"), "expect", keys.pop("expect", "pass"), folder)
     reason, raises = str(keys.pop("reason", "")).strip(), str(keys.pop("raises", "")).strip()
     if expect == "fail" and not reason:
         raise UsageError(

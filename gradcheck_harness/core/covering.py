@@ -61,9 +61,8 @@ def covering_cases(
     first = list(_cover(wanted, values, build, met_in))
     kept = [(row, case) for row, case in first if not is_avoided(case)]
     lost = {c for row, case in first if is_avoided(case) for c in met_in(row, case)}
-    if lost:
-        lost.difference_update(*(met_in(row, case) for row, case in kept))
-        kept += _cover([c for c in wanted if c in lost], values, build_allowed, met_in)
+    lost.difference_update(*(met_in(row, case) for row, case in kept))
+    kept += _cover([c for c in wanted if c in lost], values, build_allowed, met_in)
     return [case for _, case in kept]
 
 

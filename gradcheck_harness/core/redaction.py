@@ -11,6 +11,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, TypeVar
 
 HIDDEN = "REDACTED"
@@ -58,8 +59,7 @@ def marks_a_secret(name: str) -> bool:
 def secrets_in(words: Iterable[str], variables: Mapping[str, str]) -> set[str]:
     """Return the secrets among the words of a command and among its variables."""
     found = set()
-    previous = ""
-    for word in (*words, *(f"{name}={value}" for name, value in variables.items())):
+    for previous, word in pairwise(["", *words, *(f"{k}={v}" for k, v in variables.items())]):
         name, equals, value = word.partition("=")
         if equals and re.fullmatch(r"[\w.+-]+", name) and marks_a_secret(name):
             found.add(value)
@@ -67,7 +67,6 @@ def secrets_in(words: Iterable[str], variables: Mapping[str, str]) -> set[str]:
             found.add(word)
         # The word may be a whole command, as after `sh -c`.
         found.update(word[start:end] for start, end in _named_secrets(word, in_command=True))
-        previous = word
     return {secret for secret in found if not _NOT_A_SECRET.fullmatch(secret)}
 
 

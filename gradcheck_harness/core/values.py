@@ -151,10 +151,6 @@ def named_source(text: str) -> str | None:
     return None
 
 
-def _graph_source(text: str, folder: Path) -> str:
-    return named_source(text) or read_path(text, folder)
-
-
 _DTYPE_ALIASES = {
     "bfloat16": "bf16",
     "float16": "fp16",
@@ -169,4 +165,4 @@ COUNT = whole(1, MAX_GRAPHS)
 FLAG = Kind(_flag, lambda value: str(value).lower(), choices=(False, True))
 FRACTION = Kind(_fraction, lambda value: repr(value) if value else "0")
 LAYERS = Kind(_layers, lambda counts: "+".join(map(str, counts)), has_ranges=True)
-GRAPH_SOURCE = Kind(_graph_source)
+GRAPH_SOURCE = Kind(lambda text, folder: named_source(text) or read_path(text, folder))

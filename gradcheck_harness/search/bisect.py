@@ -35,7 +35,7 @@ def ends(text: str) -> tuple[str, str]:
     return first.strip(), last.strip()
 
 
-def commits(checkout: Path, first: str = "", last: str = "") -> dict[str, str]:
+def commits(checkout: Path, first: str, last: str) -> dict[str, str]:
     """Map the short hash of `first`, and of each later commit to graph.py, to its graph source."""
     short = "--format=%h", "--abbrev=10"
     span = f"{first}..{last or 'HEAD'}" if first else last or "HEAD"

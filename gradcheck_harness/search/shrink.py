@@ -1,6 +1,6 @@
 """Reducing a failing case while it fails in the same way, and finding what makes it pass."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from ..core.case import Case, Change
@@ -10,8 +10,6 @@ from ..core.workload import fails_alike
 from ..process.confirm import Outcome
 from ..process.pool import Pool
 from .investigation import Setting, investigation_of
-
-_Search = Generator[list[Case], None, None]
 
 
 def shrink(pool: Pool, failures: Sequence[Outcome]) -> list[Outcome]:
@@ -47,7 +45,7 @@ def alternatives(case: Case) -> Iterator[Setting]:
     return ((name, value) for name, axis in case.axes().items() for value in axis.workarounds())
 
 
-def _search(trail: list[Case], known: dict[Case, CaseResult]) -> _Search:
+def _search(trail: list[Case], known: dict[Case, CaseResult]) -> Iterator[list[Case]]:
     """Extend the trail with ever simpler cases. Yields the cases whose results it needs."""
     original = known[trail[0]]
     for change in trail[-1].leaps(min((row.step for row in original.wrong), default=1)):

@@ -9,7 +9,17 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from .fold import UNKNOWN, Folder, evaluate, expression, flattened, inlined, source_of, spelled_out
+from .fold import (
+    UNKNOWN,
+    Folder,
+    evaluate,
+    expression,
+    flattened,
+    inlined,
+    names_in,
+    source_of,
+    spelled_out,
+)
 
 _OURS = __name__.partition(".")[0]
 _LONGEST_INLINED = 60
@@ -47,7 +57,7 @@ class Excerpt:
         assert len(by_name) == len(self.definitions), "two quoted definitions share a name"
         names: set[str] = set()
         while waiting:
-            for name in _names(waiting.pop()) - names:
+            for name in names_in(waiting.pop()) - names:
                 names.add(name)
                 if name in by_name:
                     waiting.append(self.definitions[by_name[name]])
@@ -204,11 +214,7 @@ class _Cutter(Folder):
     def _is_omitted(self, node: ast.AST) -> bool:
         """Return whether the node mentions an omitted name, or a call that was left out."""
         called = getattr(self._ours(node), "__name__", "") if isinstance(node, ast.expr) else ""
-        return not {called, *_names(node)}.isdisjoint([_NOTHING, *self._excerpt.omitted])
-
-
-def _names(node: ast.AST) -> set[str]:
-    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+        return not {called, *names_in(node)}.isdisjoint([_NOTHING, *self._excerpt.omitted])
 
 
 @cache

@@ -16,11 +16,15 @@ _PURE = (
 
 def evaluate(node: ast.expr, known: Mapping[str, object]) -> Any:
     """Return the expression's value, or `UNKNOWN` if it has a call or an unknown name."""
-    parts = list(ast.walk(node))
-    names = {part.id for part in parts if isinstance(part, ast.Name)}
-    if not all(isinstance(part, _PURE) for part in parts) or not names <= known.keys():
+    is_pure = all(isinstance(part, _PURE) for part in ast.walk(node))
+    if not is_pure or not names_in(node) <= known.keys():
         return UNKNOWN
     return eval(ast.unparse(node), dict(known))
+
+
+def names_in(node: ast.AST) -> set[str]:
+    """Return the names that the node reads or assigns."""
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
 
 
 def expression(text: str) -> ast.expr:

@@ -19,9 +19,8 @@ from ....cli.options import (
 from ....cli.output import ProgressBar, say
 from ....core.case import Planned
 from ....core.catalog import all_axes
-from ....core.config import read_config, shipped_config
+from ....core.config import load_plan, shipped_config
 from ....core.errors import UsageError
-from ....core.grid import plan
 from ....core.limits import DEFAULT_TIMEOUT
 from ....core.results import RunInfo
 from ....process.pool import Pool
@@ -114,7 +113,7 @@ def _known_defects(known: str | None) -> list[Planned]:
     if known is not None and known.lower() == "none":
         return []
     path = Path(known) if known else shipped_config("known-defects")
-    return [item for item in plan(read_config(path)) if item.expected]
+    return [item for item in load_plan(path, {}) if item.expected]
 
 
 def _describe(groups: list[Group], cases: int, info: RunInfo) -> str:

@@ -37,7 +37,8 @@ def random_cases(seed: int, fixed: Mapping[str, list[Any]]) -> Iterator[StackCas
         # requirements would rarely be tested.
         for _ in range(_FRAMES_PER_DRAW):
             row = features | {name: draw.choice(options[name]) for name in _FRAME}
-            row["layers"] = _layers(draw, row["chunks"])
+            counts = row["chunks"] if draw.random() < 0.2 else 1  # Most stacks have even chunks.
+            row["layers"] = tuple(draw.randint(1, 3) for _ in range(counts))
             if case := _legal(row, fixed, draw):
                 misses = 0
                 yield case
@@ -47,10 +48,6 @@ def random_cases(seed: int, fixed: Mapping[str, list[Any]]) -> Iterator[StackCas
     raise UsageError(
         "no legal case has the values that the flags give. Check them with `gradcheck list`."
     )
-
-
-def _layers(draw: random.Random, chunks: int) -> tuple[int, ...]:
-    return tuple(draw.randint(1, 3) for _ in range(chunks if draw.random() < 0.2 else 1))
 
 
 def _legal(
