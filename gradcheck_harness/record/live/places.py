@@ -50,11 +50,9 @@ def _holds_packages(folder: Path) -> bool:
 
 def frames(start: FrameType | None = None) -> Iterator[FrameType]:
     """Yield the frames of the stack, from the innermost outwards."""
-    frame = start or sys._getframe(1)
+    frame: FrameType | None = start or sys._getframe(1)
     while frame:
         yield frame
-        if frame.f_back is None:
-            return
         frame = frame.f_back
 
 

@@ -56,9 +56,8 @@ class StepBoundaries:
         Those values show whether two runs start alike, whether a warm-up was undone, and how large
         an update is.
         """
-        order = self._link.order
-        last = WARM_UP_STEPS if order.two_commands else 1
-        return order.request.has_tolerance or self._link.recorder.step <= last
+        last = WARM_UP_STEPS if self._link.order.two_commands else 1
+        return self._link.order.request.has_tolerance or self._link.recorder.step <= last
 
     def sample_state(self, at_once: bool = False) -> Sample:
         """Sample the state for `open`. Outside a capture, it is read on use, unless `at_once`."""
@@ -74,11 +73,10 @@ class StepBoundaries:
 
     def open(self, named: Named, state: Sample) -> None:
         """Announce an update of these weights. End the open step if it has updated any of them."""
-        link = self._link
-        if link.finished:
+        if self._link.finished:
             return
-        if not link.is_rank:
-            link.become_rank()
+        if not self._link.is_rank:
+            self._link.become_rank()
         if not self.updated or not self.updated.isdisjoint(named):
             self._begin_step(state())
         self.updated |= set(named)
