@@ -1,7 +1,8 @@
 """Forward and backward in one graph, under autocast, and the optimizer outside it.
 
-gradcheck run --eager "python examples/scripts/captured_backward.py --eager" \
-    -- python examples/scripts/captured_backward.py
+gradcheck run -- python examples/scripts/captured_backward.py
+
+With --eager, the script trains without the graph.
 """
 
 import sys

@@ -1,7 +1,8 @@
 """The whole step in one graph, with a schedule for the learning rate.
 
-gradcheck run --eager "python examples/scripts/captured_step.py --eager" \
-    -- python examples/scripts/captured_step.py
+gradcheck run -- python examples/scripts/captured_step.py
+
+With --eager, the script trains without the graph.
 """
 
 import sys

@@ -34,6 +34,7 @@ Mistake = Literal[
     "advanced buffer",
     "freed tensor",
     "repeated draw",
+    "overwritten output",
 ]
 """The common mistakes in a script. An earlier one can cause the symptoms of a later one."""
 
@@ -173,6 +174,25 @@ class Exceptional(Failure):
     @property
     def cause(self) -> str:
         return f"{self.run or ''} {self.exception}".strip()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerunRaised(Failure):
+    """Captured code raised only when it was run again. `place` is the line that raised."""
+
+    kind, is_about_graphs = "rerun raised", False
+    capture: str = _detail("")
+    """The line of the capture."""
+    exception: str = ""
+    message: str = _detail("")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoGradient(Failure):
+    """A graph computes with parameters that never get a gradient. `place` is its capture."""
+
+    kind = "no gradient"
+    parameters: str = _detail("")
 
 
 @dataclass(frozen=True, kw_only=True)

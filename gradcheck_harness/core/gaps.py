@@ -26,6 +26,7 @@ GapKind = Literal[
     "unreadable values",
     "nan values",
     "replaced tensors",
+    "unclear capture",
 ]
 """docs/reports.md says when each kind applies."""
 

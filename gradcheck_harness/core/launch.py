@@ -2,6 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Function(NamedTuple):
+    """A training function, which runs in place of a command."""
+
+    pickled: bytes
+    takes_graphs: bool
+    """Whether it has an argument that turns its graphs on and off."""
 
 
 @dataclass(frozen=True)
@@ -16,8 +25,7 @@ class Launch:
     """How many seconds a run may go without an optimizer step."""
     logs: Path | None = None
     """The folder for each run's output."""
-    function: bytes | None = None
-    """A pickled training function, which runs in place of the command."""
+    function: Function | None = None
     in_place: bool = False
     """Whether the runs may change the user's real files."""
     brief: bool = False

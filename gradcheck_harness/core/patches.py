@@ -212,6 +212,12 @@ PATCHES: dict[str, Patch] = {
             "Tensor.__int__ Tensor.__array__ Tensor.__format__ Tensor.__repr__",
         ),
     ),
+    "gradient reads": Patch(
+        TORCH,
+        "Whether a script looks at a gradient between two replays shows if they should add up.",
+        ("torch:Tensor.grad",),
+        private=("torch._C:TensorBase.grad",),
+    ),
     "torch's graphed callables": Patch(
         TORCH,
         "The graphed run watches make_graphed_callables, and the eager run replaces it.",

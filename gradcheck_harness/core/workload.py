@@ -9,12 +9,16 @@ from typing import Any, ClassVar, NamedTuple
 from .axis import axis_in
 from .case import Case, Change, Misfit
 from .catalog import DEFAULT_WORKLOAD, WORKLOADS, all_axes, load_workload
-from .failure import Failure, Unstable, WrongNumbers
+from .failure import Failure, NoGradient, Unstable, WrongNumbers
 from .reference import Reference
 from .results import CaseResult, RunInfo, Status
 from .wording import Wording, verify_command
 
-_STATUSES: dict[type[Failure], Status] = {WrongNumbers: "fail", Unstable: "unstable"}
+_STATUSES: dict[type[Failure], Status] = {
+    WrongNumbers: "fail",
+    NoGradient: "fail",
+    Unstable: "unstable",
+}
 
 
 class KnownDefect(NamedTuple):

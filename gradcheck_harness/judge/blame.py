@@ -48,13 +48,16 @@ def first_rank(
     return blamed, right - {blamed}
 
 
-def with_mistake(failure: WrongNumbers, graphed: Recording, steps: tuple[int, int]) -> WrongNumbers:
+def with_mistake(
+    failure: WrongNumbers, graphed: Recording, reference: Recording, steps: tuple[int, int]
+) -> WrongNumbers:
     """Return the failure with a mistake whose sign first appeared as the runs diverged, if any.
 
     `steps` holds the first step that differs and the first that is wrong. These are two different
     steps only under a tolerance.
     """
     remarks, timely = graphed.remarks[failure.rank], _timely(graphed, failure.rank, steps)
+    timely += _timely(reference, failure.rank, steps)
     fitting = [s for s in timely if _can_cause(s, failure, remarks)]
     if not fitting and (write := remarks.stray_write) and write.tensor:
         subject = f"{write.tensor}, which was freed{at(write.place)}"
@@ -71,12 +74,10 @@ def with_mistake(failure: WrongNumbers, graphed: Recording, steps: tuple[int, in
     )
 
 
-def _timely(graphed: Recording, rank: int, steps: tuple[int, int]) -> list[Suspicion]:
+def _timely(run: Recording, rank: int, steps: tuple[int, int]) -> list[Suspicion]:
     """Return the rank's suspicions that arose at the right time to explain the difference."""
     return [
-        s
-        for s in graphed.remarks[rank].suspicions
-        if steps[0] - _STEPS_TO_SHOW <= s.step <= steps[1]
+        s for s in run.remarks[rank].suspicions if steps[0] - _STEPS_TO_SHOW <= s.step <= steps[1]
     ]
 
 
@@ -84,7 +85,7 @@ def _can_cause(suspicion: Suspicion, failure: WrongNumbers, remarks: Remarks) ->
     if suspicion.mistake == "advanced buffer":
         attribute = failure.tensor.removesuffix(AT_END).rpartition(".")[2]
         return failure.tensor_kind == "state" and attribute in remarks.advanced_buffers
-    if suspicion.mistake == "rebound input":
+    if suspicion.mistake in ("rebound input", "overwritten output"):
         return failure.tensor_kind in ("param_grad", "output")
     if suspicion.mistake == "frozen hyperparameter":
         return failure.tensor_kind == "weight"

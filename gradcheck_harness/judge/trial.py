@@ -343,7 +343,7 @@ class Trial:
             else row
             for row in rows
         ]
-        failure = blame.with_mistake(failure, watched, (rows[0].step, step))
+        failure = blame.with_mistake(failure, watched, repeat, (rows[0].step, step))
         if self._repeated_draw:
             failure = replace(failure, mistake="repeated draw", place=self._repeated_draw)
         all_wrong = compare.wrong_tensors(reference, graphed, self._case.tolerance)

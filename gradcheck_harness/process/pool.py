@@ -16,7 +16,7 @@ from typing import Any
 from ..core.case import Case
 from ..core.errors import UsageError, suggest
 from ..core.ids import case_id
-from ..core.launch import Launch
+from ..core.launch import Function, Launch
 from ..core.limits import DEFAULT_TIMEOUT, MAX_JOBS
 from ..core.results import CaseResult, RunInfo
 from ..core.workload import failed, workload_of
@@ -53,12 +53,12 @@ class Pool(AbstractContextManager["Pool"]):
         jobs: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         folder: Path | None = None,
-        function: bytes | None = None,
+        function: Function | None = None,
         in_place: bool = False,
     ) -> None:
         """Validate the settings. No process starts before `prepare`.
 
-        `function` is a pickled training function that runs in place of a case's command. With
+        `function` runs in place of a case's command. With
         `in_place`, a program may change the user's real files.
         """
         self._device, self._jobs, self._timeout = device.lower(), jobs, timeout

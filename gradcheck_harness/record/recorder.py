@@ -148,6 +148,10 @@ class Remarks:
     """The steps in which the generator was set back after a replay, with that graph's site."""
     advanced_buffers: set[str] = field(default_factory=set)
     """The attribute names of the buffers that the warm-up of a capture changed."""
+    rerun_places: set[str] = field(default_factory=set)
+    """The captures whose Python the eager run ran again in place of their replays."""
+    untrained: dict[str, str] = field(default_factory=dict)
+    """For each parameter that a graph computes with and that never got a gradient: the capture."""
 
     def count_replays(self, part: str, count: int) -> None:
         """Note one call that should have replayed a graph."""

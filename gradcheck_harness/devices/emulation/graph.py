@@ -1,10 +1,12 @@
 """Capture records operations against fixed memory. Replay runs the record and no other Python."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -16,6 +18,7 @@ from .streams import Caller, launch
 from .trees import leaves
 
 _REAL = torch.cuda.CUDAGraph
+_REPLAYED_POOLS: "weakref.WeakSet[MemoryPool]" = weakref.WeakSet()
 
 
 class Graph:
@@ -62,6 +65,9 @@ class Graph:
         self.memory = pool or MemoryPool()
         sides = Sides.current or Sides()
         self._recorder, self._modes = CaptureMode(self.memory, sides), ExitStack()
+        # A real capture writes nothing, so the results of earlier replays must outlast this one.
+        for block in (block for pool in _REPLAYED_POOLS for block in pool.used_blocks()):
+            self._modes.callback(numpy.copyto, block.bytes, block.bytes.copy())
         if not Sides.current:
             self._modes.enter_context(sides)
         self._modes.enter_context(self._recorder)
@@ -92,9 +98,10 @@ class Graph:
 
     def replay(self) -> None:
         """Run the recorded operations on the current stream."""
-        if self.operations is None:
+        if self.operations is None or self.memory is None:
             raise Refused("replay was called on a graph that was never captured")
         Graph.replays += 1
+        _REPLAYED_POOLS.add(self.memory)
         launch(partial(self._run, self.operations))
 
     def _run(self, operations: list[CapturedCall]) -> None:

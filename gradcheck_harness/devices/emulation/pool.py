@@ -52,6 +52,11 @@ class MemoryPool:
         weakref.finalize(lease, free.append, block)
         return _view(torch.frombuffer(lease, dtype=torch.uint8).untyped_storage(), tensor)
 
+    def used_blocks(self) -> list[MemoryBlock]:
+        """Return the blocks that some tensor uses now."""
+        free = set(self.free_blocks())
+        return [block for block in self._blocks if block not in free]
+
     def free_blocks(self) -> list[MemoryBlock]:
         """Return the blocks that no tensor uses now."""
         return [block for blocks in self._free.values() for block in blocks]

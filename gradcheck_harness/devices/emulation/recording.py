@@ -1,6 +1,6 @@
 """What a capture does with each operation: refuse it, or run it without effect and record it."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import waits
-from .errors import EmulationGap, HostReadRefused, Refused
+from .errors import HostReadRefused, Refused
 from .hosts import Sides, is_dense
 from .pool import Allocation, MemoryPool, address, allocation_of, in_pool
 from .trees import leaves, mapped
 
 _aten = torch.ops.aten
+_FUNCTIONAL_COLLECTIVES = "_c10d_functional"
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
@@ -59,6 +60,8 @@ class CaptureMode(TorchDispatchMode):
         return False  # or the first operation imports the compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # A wrapper, such as a DTensor, turns into plain operations.
         if _is_written_in_python(func):  # its Python runs now, and its operations go on record
             with self, self._sides:
                 return func.redispatch(_CPU_KERNEL, *args, **(kwargs or {}))
@@ -67,7 +70,7 @@ class CaptureMode(TorchDispatchMode):
 
     def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func.namespace == "c10d":
-            raise EmulationGap("communication between ranks inside a graph")
+            return self._record_collective(func, args, kwargs)
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         if func is _aten.lift_fresh.default:  # a list or a number of Python's, as in x[[1, 2]]
@@ -101,9 +104,31 @@ class CaptureMode(TorchDispatchMode):
             fixed = {name: mapped(self._fix, value) for name, value in kwargs.items()}
             self.operations.append(
                 CapturedCall(
-                    func, mapped(self._fix, args), fixed, destinations, torch.is_grad_enabled()
+                    _to_its_end(func),
+                    mapped(self._fix, args),
+                    fixed,
+                    destinations,
+                    torch.is_grad_enabled(),
                 )
             )
+        return result
+
+    def _record_collective(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Record communication between ranks. A replay waits for it, as a stream would.
+
+        The call is made now too, since the caller needs its handle, and its writes are undone.
+        """
+        if "barrier" in func.__name__:
+            raise HostReadRefused("barrier")
+        tensors = [leaf for leaf in leaves(args) if isinstance(leaf, Tensor) and not in_pool(leaf)]
+        saved = [tensor.clone() for tensor in tensors]
+        result = _communicate(func, *args, **kwargs)
+        for tensor, values in zip(tensors, saved, strict=True):
+            tensor.copy_(values)
+        unused: list[Tensor | None] = [None] * len(leaves(result))
+        self.operations.append(
+            CapturedCall(_to_its_end(func), mapped(self._fix, args), kwargs, unused, False)
+        )
         return result
 
     def _is_host(self, leaf: Any) -> bool:
@@ -152,6 +177,22 @@ class CaptureMode(TorchDispatchMode):
         return address(leaf)
 
 
+def _to_its_end(func: Any) -> Any:
+    """Return the operation, changed to wait for its result if it communicates between ranks."""
+    communicates = func.namespace in ("c10d", _FUNCTIONAL_COLLECTIVES)
+    return partial(_communicate, func) if communicates else func
+
+
+def _communicate(func: Any, *args: Any, **kwargs: Any) -> Any:
+    result = func(*args, **kwargs)
+    for leaf in leaves(result):
+        if isinstance(leaf, torch.ScriptObject):
+            torch.distributed.Work.unbox(leaf).wait()
+        elif isinstance(leaf, Tensor) and func.namespace == _FUNCTIONAL_COLLECTIVES:
+            torch.ops._c10d_functional.wait_tensor(leaf)
+    return result
+
+
 def _move_to(tensor: Tensor, place: Tensor) -> Tensor:
     return tensor.set_(place.untyped_storage(), place.storage_offset(), place.shape, place.stride())
 
@@ -179,7 +220,7 @@ def _rehearse(func: Any, args: Any, kwargs: Any) -> tuple[Any, dict[int, Tensor]
             kwargs[name] = mapped(lambda leaf: shield(leaf, True), kwargs[name])
     generator = kwargs.get("generator") or torch.default_generator
     state = generator.get_state() if torch.Tag.nondeterministic_seeded in func.tags else None
-    result = func(*args, **kwargs)
+    result = _to_its_end(func)(*args, **kwargs)
     if state is not None:
         generator.set_state(state)
     for copy in copies:

@@ -121,7 +121,9 @@ class Runs:
             # After a rank's traceback, its launcher prints a long report of its own.
             trace = listener.traces.get(failure.rank) if listener.world_size > 1 else None
             shown = trace or listener.recording.output
-            raise Raised(replace(failure, run=order.run.name), shown, listener.world_size)
+            raise Raised(
+                replace(failure, run=failure.run or order.run.name), shown, listener.world_size
+            )
         return listener.recording
 
     def _add_writes(self, writes: Writes) -> None:

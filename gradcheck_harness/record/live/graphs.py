@@ -110,6 +110,8 @@ class Capture:
     """Functions that the recorder calls just before each replay."""
     actions: list[Callable[[], None]] = field(default_factory=list)
     """Functions that record, after each replay, what Python would have recorded without a graph."""
+    stand_in: Callable[[], None] | None = None
+    """What the eager run does in place of a replay."""
 
     @property
     def label(self) -> str:
@@ -257,12 +259,6 @@ class Graphs:
             self._link.refuse(
                 f"The eager run captures a graph at {capture.place}. It must train without one."
             )
-        if not order.run.graphs:
-            self._link.refuse(
-                f"The script captures a graph by hand at {capture.place}, which cannot be turned "
-                "off from outside. Give the same training without graphs as "
-                '--eager "COMMAND".'
-            )
         if not order.emulated and not torch.cuda.memory_allocated():
             self._link.refuse(
                 f"The script captures a graph at {capture.place} with no tensor on the GPU. Move "
@@ -283,6 +279,9 @@ class Graphs:
         capture: Capture | None = vars(graph).get("gradcheck_capture")
         if capture is None or capture.maker == "tuner":
             return replay()
+        if capture.stand_in:
+            capture.use.replays += 1
+            return capture.stand_in()
         if not self._link.order.run.graphs:
             self._link.refuse(
                 "The script's torch.compile replays graphs in a way that cannot be turned off from "

@@ -16,6 +16,7 @@ import torch
 from ...core.failure import Exceptional, Failure, Unusable
 from ...core.gaps import Gap
 from ...core.patches import refuse_with
+from ...core.reference import GRAPHED
 from ...core.results import AT_END
 from ...devices.engine import StrayWrite
 from ..exceptions import as_data
@@ -49,6 +50,8 @@ class Link:
     def __init__(self, folder: Path, order: Order) -> None:
         self._folder, self.order = folder, order
         self._channel: Connection | None = None
+        self.is_capturing = False
+        """Whether the eager run has begun a capture that has not succeeded yet."""
         self.reset()
         refuse_with(self.refuse)
         hangs.answer_when_asked(folder)
@@ -125,7 +128,7 @@ class Link:
     def report(self, error: BaseException) -> None:
         """Send an exception to the worker as this run's failure."""
         raised = as_data(error, self.order.run, rank=self.rank)
-        failure = raised.failure
+        failure = replace(raised.failure, run=GRAPHED.name) if self.is_capturing else raised.failure
         if isinstance(failure, Exceptional):
             if _is_ours(error):
                 text = (
@@ -138,8 +141,12 @@ class Link:
         self._fail(failure, raised.trace)
 
     def refuse(self, text: str) -> NoReturn:
-        """End the run with a usage failure. It exits, since the script could catch an exception."""
-        self._fail(Unusable(rank=self.rank, message=text), "")
+        """End the run with a usage failure."""
+        self.stop(Unusable(rank=self.rank, message=text), "")
+
+    def stop(self, failure: Failure, trace: str) -> NoReturn:
+        """End the run with a failure. It exits, since the script could catch an exception."""
+        self._fail(failure, trace)
         os._exit(1)
 
     def lack(self, text: str) -> NoReturn:

@@ -55,6 +55,11 @@ class Order(NamedTuple):
     """The number of first steps that are a warm-up, whose updates the script undoes."""
     by_hand: ByHand = "never"
 
+    @property
+    def reruns_captures(self) -> bool:
+        """Whether a graph that is captured by hand runs its Python in place of each replay."""
+        return not self.run.graphs and not self.two_commands
+
 
 class FirstInventory(NamedTuple):
     """A request for the first run's inventory, from a process that has not yet taken a step."""

@@ -38,8 +38,8 @@ class ScriptCase(Case):
         "",
         COMMAND,
         "feature",
-        "A shell command for the same training without graphs. It is needed only if the script "
-        "captures its graphs by hand",
+        "A shell command for the same training without graphs. By default, that run is "
+        "derived from `command`",
         shrinks=never,
     )
 

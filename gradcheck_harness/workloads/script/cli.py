@@ -30,8 +30,8 @@ def run(
         str | None,
         typer.Option(
             metavar='"COMMAND"',
-            help="A command for the same training without graphs. It is needed only if the "
-            "script captures its graphs by hand.",
+            help="A command for the same training without graphs. By default the run without "
+            "graphs is derived from the script itself.",
         ),
     ] = None,
     device: Device = "auto",

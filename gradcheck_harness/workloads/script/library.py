@@ -2,10 +2,11 @@
 
 import inspect
 import io
+import linecache
 import marshal
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import CodeType
 
@@ -13,12 +14,13 @@ from ...api import Results, run_for_results
 from ...core.config import read_axes
 from ...core.errors import UsageError
 from ...core.grid import Grid, plan
+from ...core.launch import Function
 from ...core.limits import DEFAULT_TIMEOUT
 from ...process.pool import Pool
 
 
 def verify_training(
-    train: Callable[[bool], object],
+    train: Callable[[bool], object] | Callable[[], object],
     *,
     device: str = "auto",
     steps: int | None = None,
@@ -31,6 +33,8 @@ def verify_training(
 ) -> Results:
     """Compare `train(True)`, which uses graphs, with `train(False)`, as `gradcheck run` would.
 
+    A function that takes no argument is checked as a script is without `--eager`.
+
     Each call is made in a new process, on a copy of the function and of all that it refers to.
     What it writes is thrown away, unless `in_place` is set.
     """
@@ -38,11 +42,32 @@ def verify_training(
     axes = {"command": f"{name}()", "steps": steps, "tolerance": tolerance, "seed": seed}
     given = {axis: value for axis, value in axes.items() if value is not None}
     planned = plan([Grid(read_axes(given, Path.cwd()))])
-    pool = Pool(device, 1, timeout, function=_pickled(train), in_place=in_place)
+    takes_graphs = _takes_graphs(train)
+    function = Function(_pickled(train), takes_graphs)
+    pool = Pool(device, 1, timeout, function=function, in_place=in_place)
     return run_for_results(planned, pool, out, strict, {"function": True})
 
 
-def _pickled(train: Callable[[bool], object]) -> bytes:
+def _takes_graphs(train: Callable[..., object]) -> bool:
+    for arguments in ([True], []):
+        with suppress(TypeError, ValueError):
+            inspect.signature(train).bind(*arguments)
+            return bool(arguments)
+    raise UsageError(
+        f"{train!r} cannot be called with one argument or with none. Give a function of "
+        "`graphs: bool`, or a function without arguments."
+    )
+
+
+def _code_with_source(marshalled: bytes, lines: list[str]) -> CodeType:
+    """Unpickle code, and make its source readable even if it is a notebook's cell."""
+    code: CodeType = marshal.loads(marshalled)
+    if lines:
+        linecache.cache[code.co_filename] = (0, None, lines, code.co_filename)
+    return code
+
+
+def _pickled(train: Callable[..., object]) -> bytes:
     """Pickle the function, with its own module by value.
 
     Another process could not import that module if it is a notebook or a test file.
@@ -51,17 +76,12 @@ def _pickled(train: Callable[[bool], object]) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: object) -> object:
-            """Keep the file name in code, which cloudpickle drops, so that lines can be named."""
+            """Keep the source of code, and the file name that cloudpickle would drop."""
             if isinstance(value, CodeType):
-                return marshal.loads, (marshal.dumps(value),)
+                lines = linecache.getlines(value.co_filename)
+                return _code_with_source, (marshal.dumps(value), lines)
             return super().reducer_override(value)
 
-    try:
-        inspect.signature(train).bind(True)
-    except (TypeError, ValueError):
-        raise UsageError(
-            f"{train!r} cannot be called with one argument. Give a function of `graphs: bool`."
-        ) from None
     home = inspect.getmodule(getattr(train, "func", train))
     with ExitStack() as stack:
         if home and home.__name__ not in cloudpickle.list_registry_pickle_by_value():

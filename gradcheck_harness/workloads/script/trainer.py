@@ -7,16 +7,19 @@ import pickle
 import signal
 import sys
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from ...core.failure import Unusable
+from ...core.failure import Failure, NoGradient, Unusable
 from ...core.gaps import Gap
-from ...core.launch import Launch
+from ...core.launch import Function, Launch
 from ...core.limits import MAX_SCRIPT_BYTES, MAX_STEPS
 from ...core.reference import Run
+from ...core.results import CaseResult
+from ...core.wording import some_of
+from ...judge.compare import Difference
 from ...judge.trainer import Assignment
 from ...process.command.forked import as_new_python
 from ...process.command.inside import UNLESS_SET
@@ -60,14 +63,15 @@ def _become(
     os.execve("/bin/sh", ["sh", "-c", case.command], environment)
 
 
-def _call(function: bytes, graphs: bool, environment: dict[str, str]) -> NoReturn:
+def _call(function: Function, graphs: bool, environment: dict[str, str]) -> NoReturn:
     """Call the user's pickled function as if it were a script, and exit."""
     as_new_python(environment)
     sys.argv = ["verify_training"]
     startup.start()
     code = 0
     try:
-        pickle.loads(function)(graphs)
+        train = pickle.loads(function.pickled)
+        train(graphs) if function.takes_graphs else train()
     except SystemExit as end:
         code = end.code if isinstance(end.code, int) else int(end.code is not None)
     except BaseException as error:
@@ -76,6 +80,23 @@ def _call(function: bytes, graphs: bool, environment: dict[str, str]) -> NoRetur
     sys.stdout.flush()
     atexit._run_exitfuncs()
     os._exit(code)
+
+
+def _has_two_commands(case: ScriptCase, launch: Launch) -> bool:
+    return bool(case.eager_command or (launch.function and launch.function.takes_graphs))
+
+
+def _reference_of(case: ScriptCase, launch: Launch, eager: Recording) -> str:
+    """Return the end of the sentence that says what the graphed run was compared with."""
+    if _has_two_commands(case, launch):
+        return "your function with `graphs=False`." if launch.function else "your --eager command."
+    if places := sorted({place for rank in eager.remarks for place in rank.rerun_places}):
+        more = "A function of `graphs: bool`" if launch.function else "--eager"
+        return (
+            f"the same script, with the code captured at {some_of(places)} run again in Python at "
+            f"each replay. {more} also compares the code that runs only when graphs are on."
+        )
+    return "the same script, with its graphs turned off."
 
 
 @dataclass
@@ -95,7 +116,7 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
 
     def begin(self, case: ScriptCase, assignment: Assignment) -> None:
         super().begin(case, assignment)
-        self._learned = _Learned()
+        self._learned, self._reference = _Learned(), ""
         self.runs = Runs("none" if assignment.launch.in_place else best_method())
 
     def record(self, case: ScriptCase, run: Run, request: Request) -> Recording:
@@ -111,11 +132,30 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
             return self.record(case, run, request)
         if not run.graphs and not run.is_repeat and self._learn_who_updates(recording):
             return self.record(case, run, request)
+        if not run.graphs and not run.is_repeat:
+            reference = _reference_of(case, self.assignment.launch, recording)
+            self._reference = f"The reference is {reference}"
         recording.remarks[0].notes += self._notes()
         if not case.steps and len(recording.steps) == MAX_STEPS:
             text = f"The script was ended at the limit of {MAX_STEPS:,} steps."
             recording.remarks[0].gaps.append(Gap("step limit", text))
         return recording
+
+    def why_worthless(
+        self, reference: Recording, graphed: Recording, first: Difference | None
+    ) -> Failure | None:
+        """Also fail equal runs in which a graph's parameters never learn."""
+        for rank, remarks in enumerate(reference.remarks if first is None else ()):
+            if names := list(remarks.untrained):
+                place = remarks.untrained[names[0]]
+                return NoGradient(rank=rank, place=place, parameters=some_of(names))
+        return super().why_worthless(reference, graphed, first)
+
+    def finish(self, result: CaseResult) -> CaseResult:
+        """Name the reference of a failure. A pass names it among its notes."""
+        if result.status == "fail":
+            result = replace(result, reason=f"{result.reason} {self._reference}")
+        return super().finish(result)
 
     def _learn_who_updates(self, eager: Recording) -> bool:
         """Decide whether later runs watch for weight updates that no optimizer makes.
@@ -135,6 +175,7 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
     def _notes(self) -> list[str]:
         undone = self._learned.undone_steps
         notes = {
+            self._reference: True,
             _LENIENT: not self._learned.strict_kernels,
             f"The graphed run undoes {undone} warm-up steps, so they were left out.": undone,
         }
@@ -146,7 +187,7 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
             run,
             request,
             emulated=not launch.gpus,
-            two_commands=bool(case.eager_command or launch.function),
+            two_commands=_has_two_commands(case, launch),
             strict_kernels=learned.strict_kernels,
             undone_steps=learned.undone_steps if run.graphs else 0,
             by_hand=learned.by_hand,

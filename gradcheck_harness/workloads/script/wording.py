@@ -35,6 +35,8 @@ _MISTAKES: dict[kinds.Mistake, str] = {
     "repeated draw": "the generator is set back after each replay of the graph captured{at}, so "
     "the replays repeat their random numbers. Let it advance: remove the `fork_rng` or "
     "`set_rng_state` around the replay",
+    "overwritten output": "the script keeps an output of a graph, which {subject}{at}. "
+    "Call `.clone()` on the output right after its replay",
 }
 _FRESH_START = (
     "Each run must start afresh. Leave out --in-place, so that no run sees another's files. If the "
@@ -97,6 +99,26 @@ class ScriptWording(CommandWording):
         return (
             "The script replayed no graph before its last optimizer step, so eager was compared "
             f"with eager. {advice}"
+        )
+
+    def rerun_raised(self, failure: kinds.RerunRaised, result: CaseResult) -> str:
+        """Quote the exception, and say what it usually means."""
+        return (
+            f"The code captured at {failure.capture} raised {failure.exception}{at(failure.place)} "
+            f"when it was run again without its graph: {failure.message.rstrip('.')}. A replay "
+            "runs no Python, so the graph may be skipping a change of Python state that this code "
+            "depends on. If the script is right as it is, give the same training without graphs as "
+            '--eager "COMMAND".'
+        )
+
+    def no_gradient(self, failure: kinds.NoGradient, result: CaseResult) -> str:
+        """Name the parameters that do not learn, and both ways to put that right."""
+        return (
+            f"The graph captured at {failure.place} computes with "
+            f"{on_rank(failure.parameters, failure.rank, result.ranks)}. An optimizer holds them, "
+            "but they never get a gradient, because no backward pass goes through the graph. "
+            "Capture the backward pass too, as `torch.cuda.make_graphed_callables` does. If they "
+            "should stay as they are, call `requires_grad_(False)` on them."
         )
 
     def no_step(self, failure: kinds.NoStep, result: CaseResult) -> str:

@@ -74,3 +74,8 @@ def results_of(path, device="cpu", arguments=(), eager_arguments=None, **options
 def verdict(path, device="cpu", **options):
     [case] = results_of(path, device, **options).cases.itertuples()
     return case
+
+
+def alone(path, device="cpu", arguments=(), **options):
+    """Check a script with no second command, as `gradcheck run` does without `--eager`."""
+    return verify_training(partial(_run, str(path), arguments, (), True), device=device, **options)

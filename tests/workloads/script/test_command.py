@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from ...helpers import COMMAND, environment, read_csv
-from .scripts import EXAMPLES, edited, line_of, results_of, verdict, written
+from .scripts import EXAMPLES, SAMPLES, edited, line_of, results_of, verdict, written
 
 PYTHON = shlex.quote(sys.executable)
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
@@ -63,12 +63,10 @@ def test_a_wrapped_endless_script_is_ended_cleanly(cli, device, tmp_path, monkey
     assert (alive(sleep), Path("published").exists()) == ([], False)
 
 
-def test_a_capture_by_hand_needs_an_eager_command(cli, tmp_path):
-    path = written(tmp_path, "try: capture(mlp().zero_grad)\nexcept BaseException: pass")
-    finished = cli("run", "--device", "cpu", "--", sys.executable, path)
-    assert finished.code == 3
-    assert f"by hand at {line_of(path, 'torch.cuda.graph(')}" in finished.out
-    assert '--eager "COMMAND"' in finished.out
+def test_a_capture_by_hand_needs_no_second_command(cli):
+    finished = cli("run", "--device", "cpu", "--", sys.executable, SAMPLES / "whole_network.py")
+    assert (finished.code, "\nVERIFIED: 1 pass" in finished.out) == (0, True), finished
+    assert "--eager also compares the code that runs only when graphs are on." in finished.out
 
 
 def test_two_ranks_under_torchrun_pass(cli, device):

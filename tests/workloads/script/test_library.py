@@ -38,7 +38,7 @@ def test_a_closure_trains_a_copy_of_what_it_holds(device):
 def test_bad_functions_are_refused():
     lock = threading.Lock()
     with pytest.raises(UsageError, match="function of `graphs: bool`"):
-        verify_training(lambda: None)
+        verify_training(lambda model, graphs: None)
     with pytest.raises(UsageError, match="Make that object inside"):
         verify_training(lambda graphs: lock)
     with pytest.raises(UsageError, match="steps"):

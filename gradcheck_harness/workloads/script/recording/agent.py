@@ -20,6 +20,7 @@ from ....record.live.graphs import Graphs
 from ....record.live.link import Link
 from ....record.live.places import Place, is_users
 from ....record.recording import Packed
+from ..rerun.reruns import Reruns
 from ..seeds import process_seed
 from . import repeatable
 from .backwards import Backward, watch_backwards
@@ -77,6 +78,9 @@ class _Agent:
         self._reads.is_before_update = self._is_before_update
         graphs.onlookers += [sampler, Schedules(link)]
         self._add_onlookers(models)
+        if link.order.reruns_captures:
+            graphs.onlookers.append(reruns := Reruns(link, graphs, models))
+            state.is_left_out = reruns.is_left_out
         watch_backwards(link, graphs, self._backward_starts)
         watch_callables(graphs, replace=not link.order.run.graphs)
         parts = link, graphs, state, self._reads, steps, optimizers, self._by_hand
@@ -90,7 +94,7 @@ class _Agent:
         if request.question:
             graphs.onlookers.append(Shares(link, graphs, self._steps))
         if request.question == "mistakes":
-            graphs.onlookers.append(Mistakes(link, self._steps))
+            graphs.onlookers.append(Mistakes(link, graphs, self._steps))
         if link.order.emulated:
             from ....devices.emulation.everywhere import bear_witness
             from .freed import FreedTensors

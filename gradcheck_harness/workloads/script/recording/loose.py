@@ -22,6 +22,8 @@ from ....record.recorder import Role
 from .reachable import Found, Variable, members, reachable, script_variables
 
 Route = tuple[str, ...]
+LeftOut = Callable[[Route, Tensor, Role], bool]
+"""Tells whether a tensor has no counterpart in the other run at this moment."""
 _FIRST_SEARCHES = 4
 _MOST_REPLACED = 16  # of one object or list
 _TENSORS_PER_WEIGHT = 4  # A longer list is a history or a data set, and no copy of the model.
@@ -38,8 +40,8 @@ class _Candidate(NamedTuple):
 class LooseTensors:
     """Finds the loose tensors in the first run, and reads them in every run."""
 
-    def __init__(self, link: Link) -> None:
-        self._link, self._looks = link, 0
+    def __init__(self, link: Link, is_left_out: LeftOut) -> None:
+        self._link, self._is_left_out, self._looks = link, is_left_out, 0
         self._candidates: dict[Route, _Candidate] = {}
         self._frames: list[FrameType] = []
         """The frames in which the routes start. Holding one keeps its variables after it returns.
@@ -66,7 +68,11 @@ class LooseTensors:
             if route[0] in variables
         }
         self._frames = list(dict.fromkeys(v.frame for v in variables.values() if v.frame in in_use))
-        return {("".join(route), routes[route]): tensor for route, tensor in found.items()}
+        return {
+            ("".join(route), routes[route]): tensor
+            for route, tensor in found.items()
+            if not self._is_left_out(route, tensor, routes[route])
+        }
 
     def _is_search_due(self) -> bool:
         """Return True for each of the first few steps, and then at doubling intervals."""

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from ....core.failure import Mistake
-from ....record.live.graphs import Capture, Onlooker, Samples
+from ....record.live.graphs import Capture, Graphs, Onlooker, Samples
 from ....record.live.link import Link
 from ....record.live.places import Place, here, is_users, user_frames
 from ....record.live.tensors import has_values, local
@@ -44,8 +44,8 @@ class _Fixed:
 class Mistakes(Onlooker):
     """Compares what each graph fixed at capture with what the script holds at each replay."""
 
-    def __init__(self, link: Link, steps: StepBoundaries) -> None:
-        self._link, self._steps = link, steps
+    def __init__(self, link: Link, graphs: Graphs, steps: StepBoundaries) -> None:
+        self._link, self._steps, self._accesses = link, steps, partial(Accesses, graphs)
         self._graphs: dict[Capture, _Fixed] = {}
         self._mode = ExitStack()
         self._graphed_weights: set[int] = set()
@@ -92,7 +92,7 @@ class Mistakes(Onlooker):
                 self._suspect("sample without gradient", subject, place)
 
     def capturing(self, capture: Capture) -> None:
-        fixed = self._graphs[capture] = _Fixed(Accesses(), _in_autocast())
+        fixed = self._graphs[capture] = _Fixed(self._accesses(), _in_autocast())
         fixed.accesses.read |= self._graphed_weights if capture.maker == "callables" else set()
         self._mode.enter_context(fixed.accesses)
 

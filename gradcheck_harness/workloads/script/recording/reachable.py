@@ -22,8 +22,8 @@ _MOST_OBJECTS = 50_000
 _MOST_TENSORS, _MOST_OTHER_ITEMS = 4096, 64  # of one list or dict, which could be a whole data set
 _PLAIN_VALUES = (str, bytes, int, float, complex, type(None), type)
 _BOOKKEEPING = frozenset(vars(Module()))
-_LIBRARIES = {"torch", "transformer_engine", "numpy", "gradcheck_harness", *sys.stdlib_module_names}
-_WRAPPERS = ("torch.distributed", "torch.nn.parallel", "transformer_engine")
+LIBRARIES = {"torch", "transformer_engine", "numpy", "gradcheck_harness", *sys.stdlib_module_names}
+WRAPPERS = ("torch.distributed", "torch.nn.parallel", "transformer_engine")
 
 
 class Variable(NamedTuple):
@@ -124,7 +124,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     if issubclass(kind, Module):
         own = own_attributes(value)
         parts = {**own.get("_modules", {}), **own.get("_parameters", {})}
-        if kind.__module__.startswith(_WRAPPERS):  # Their caches differ under graphs, by design.
+        if kind.__module__.startswith(WRAPPERS):  # Their caches differ under graphs, by design.
             return parts
         return parts | {name: item for name, item in own.items() if name not in _BOOKKEEPING}
     if kind is MethodType:
@@ -137,11 +137,11 @@ def _attributes(value: Any) -> dict[str, Any]:
     if kind in (Tensor, Parameter):  # A script may keep an average as `parameter.ema`.
         return {name: item for name, item in own_attributes(value).items() if name[0] != "_"}
     if issubclass(kind, Tensor) or (
-        kind is not Namespace and str(kind.__module__).partition(".")[0] in _LIBRARIES
+        kind is not Namespace and str(kind.__module__).partition(".")[0] in LIBRARIES
     ):
         return {}
     attributes = own_attributes(value)
-    for name, slot in _slots(kind):
+    for name, slot in slot_descriptors(kind):
         with suppress(AttributeError):
             attributes[name] = slot.__get__(value)
     return attributes
@@ -155,6 +155,7 @@ def _closure(function: FunctionType) -> dict[str, Any]:
     return variables
 
 
-def _slots(kind: type) -> list[tuple[str, MemberDescriptorType]]:
+def slot_descriptors(kind: type) -> list[tuple[str, MemberDescriptorType]]:
+    """Return the attributes that a class and its bases declare in `__slots__`."""
     owners = (owner for owner in kind.__mro__ if "__slots__" in vars(owner))
     return [(n, s) for o in owners for n, s in vars(o).items() if type(s) is MemberDescriptorType]

@@ -51,8 +51,7 @@ class Sampler(Onlooker):
         if not (capture := self._graphs.current):
             return self.passing(read())
         inside = {key: t for key, t in read().items() if t is not None and self._is_on_device(t)}
-        with self._graphs.unseen():
-            captured = self._take(inside, in_graph=True)
+        captured = self._take(inside, in_graph=True)
         addresses = {key: address(tensor) for key, tensor in inside.items()}
         self._keep_mapped(capture, inside)
         del inside
@@ -84,7 +83,7 @@ class Sampler(Onlooker):
 
     def _take(self, tensors: Tensors, in_graph: bool) -> Snapshot:
         plain: dict[Key, Tensor | None] = {}
-        with torch._C._DisableFuncTorch(), torch.no_grad():
+        with torch._C._DisableFuncTorch(), torch.no_grad(), self._graphs.unseen():
             for key, tensor in tensors.items():
                 try:
                     plain[key] = tensor if tensor is None else local(tensor)

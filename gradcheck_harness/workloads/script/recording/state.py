@@ -12,7 +12,7 @@ from ....record.live.link import Link
 from ....record.live.messages import Registered
 from ....record.live.tensors import Named, has_values
 from ....record.recorder import Key, Role
-from .loose import LooseTensors
+from .loose import LeftOut, LooseTensors
 from .models import Models, named_parts, own_tensors
 from .names import expressions_by_id, prefix_of, trained_models, unique
 
@@ -107,12 +107,13 @@ class TrainingState:
         self.trained: list[Callable[[], Named]] = []
         """Functions that return the weights which are recorded with their updates."""
         self.optimizer_state: Callable[[], list[Tensor]] = list
+        self.is_left_out: LeftOut = lambda *_: False
         self.reset()
 
     def reset(self) -> None:
         """Forget all tensors, as a forked child must."""
         self._registered = RegisteredTensors(self._link, self._models)
-        self._loose = LooseTensors(self._link)
+        self._loose = LooseTensors(self._link, lambda *found: self.is_left_out(*found))
 
     def read(self, with_trained: bool, at_end: bool = False) -> dict[Key, Tensor]:
         """Return the state as it is now. `with_trained` adds the trained weights."""

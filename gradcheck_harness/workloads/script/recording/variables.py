@@ -12,6 +12,7 @@ from torch.nn import Module, Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ....record.live.graphs import Graphs
 from ....record.live.places import user_frames, variables_of
 from .reachable import own_attributes
 
@@ -23,8 +24,9 @@ _MOST_ITEMS = 64  # of one list or dict, which could be a whole dataset
 class Accesses(TorchDispatchMode):
     """A dispatch mode that notes the addresses of each operation's operands and results."""
 
-    def __init__(self) -> None:
+    def __init__(self, graphs: Graphs) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._graphs = graphs
         self.read: set[int] = set()
         """The addresses of the operands that existed before the capture."""
         self.made: set[int] = set()
@@ -37,7 +39,9 @@ class Accesses(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Run one operation, and note its memory."""
+        """Run one operation, and note its memory unless it is the recorder's own."""
+        if self._graphs.is_unseen:
+            return func(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():
             operands = {address_of(operand): operand for operand in tree_leaves((args, kwargs))}
             for address in operands.keys() - self.made - {0}:
