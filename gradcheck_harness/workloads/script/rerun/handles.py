@@ -16,7 +16,7 @@ from ..recording.variables import address_of
 from .blocks import positions
 from .slots import Slot
 from .survey import Survey
-from .writes import Output, Replaced, is_tensor
+from .writes import BlockOutput, Replaced, is_tensor
 
 Substitute = Callable[[Tensor], Tensor]
 
@@ -24,7 +24,7 @@ Substitute = Callable[[Tensor], Tensor]
 class Handles:
     """The handles of one graph's outputs."""
 
-    def __init__(self, outputs: list[Output]) -> None:
+    def __init__(self, outputs: list[BlockOutput]) -> None:
         self._outputs = outputs
         self.slots: set[Slot] = set()
         self._variables: set[tuple[CodeType, str]] = set()

@@ -11,7 +11,7 @@ from .handles import substituted
 from .slots import Slot
 from .stand_in import StandIn
 from .survey import Survey
-from .writes import Output, is_tensor
+from .writes import BlockOutput, is_tensor
 
 
 class Registry:
@@ -65,7 +65,7 @@ class Registry:
             and self._used_since.get(other, len(self._stand_ins)) > captured_before
         ]
 
-    def maker_of(self, value: Any) -> tuple[StandIn, Output] | None:
+    def maker_of(self, value: Any) -> tuple[StandIn, BlockOutput] | None:
         """Return the graph and the output that a tensor is, or once was."""
         reference, index = self._outputs.get(value, (None, 0)) if is_tensor(value) else (None, 0)
         stand_in = reference and reference()

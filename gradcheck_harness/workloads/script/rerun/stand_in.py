@@ -18,7 +18,7 @@ from .scope import HostGenerators, Modes, execute
 from .slots import MISSING, Slot
 from .survey import Survey
 from .untrained import Computations
-from .writes import Output, Replaced, Resize, Write, follow, is_tensor, tensors_in, version_of
+from .writes import BlockOutput, Replaced, Resize, Write, follow, is_tensor, tensors_in, version_of
 
 _LOCK = "_is_locked"  # tensordict locks a graph's output after the capture, and the block sets it.
 
@@ -36,7 +36,7 @@ class StandIn:
     writes: list[Write]
     runs: int = 0
     kept: KeptOutputs = field(default_factory=KeptOutputs)
-    carried: set[Output] = field(default_factory=set)
+    carried: set[BlockOutput] = field(default_factory=set)
     """The outputs that the next run reads, such as a running average."""
     _read_first: set[str] = field(default_factory=set)
     _replay_lines: set[object] = field(default_factory=set)
@@ -166,7 +166,7 @@ class StandIn:
         self.handles.redirect(replaced)
         self.inputs.note_versions()
 
-    def _collect(self, write: Write) -> Iterator[tuple[Output, Tensor]]:
+    def _collect(self, write: Write) -> Iterator[tuple[BlockOutput, Tensor]]:
         """Take in what a run has assigned to a slot. Yield each output and its previous tensor."""
         value = write.collect()
         for output in write.outputs:

@@ -27,7 +27,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 @dataclass(eq=False)
-class Output:
+class BlockOutput:
     """A tensor that the capture made and that the script still holds."""
 
     path: Path
@@ -51,7 +51,7 @@ class Output:
                 target.copy_(source)
 
 
-Replaced = list[tuple[Output, Tensor]]
+Replaced = list[tuple[BlockOutput, Tensor]]
 """The outputs of one run, each with the tensor that it was before that run."""
 
 
@@ -65,7 +65,7 @@ class Write:
     """The value before the capture."""
     last: Any
     """The value that the block left there when it last ran."""
-    outputs: list[Output] = field(default_factory=list)
+    outputs: list[BlockOutput] = field(default_factory=list)
     restarts: bool = False
     """Whether each run starts from `before`, as `x = layer(x)` does from the graph's input."""
 
@@ -156,7 +156,7 @@ def writes_between(
                 slot, before.name(slot), before.value(slot), assigned := after.value(slot)
             )
         write.outputs = [
-            Output(path, tensor, address_of(tensor) not in old_memory, tensor)
+            BlockOutput(path, tensor, address_of(tensor) not in old_memory, tensor)
             for path, tensor in tensors_in(assigned, lambda value: value not in before)
         ]
         writes.append(write)
