@@ -250,7 +250,7 @@ class OtherSteps(Failure):
 
 @dataclass(frozen=True, kw_only=True)
 class OtherTraining(Failure):
-    """The runs differ before any graph is captured."""
+    """The runs differ before any graph is captured, or a line makes them different trainings."""
 
     kind, is_about_graphs = "other training", False
     tensor_kind: TensorKind | None = None
@@ -258,6 +258,9 @@ class OtherTraining(Failure):
     step: int = _detail(0)
     optimizer_settings: str = _detail("")
     """The optimizer settings that differ, each with its value in both runs."""
+    drawn_from: str = _detail("")
+    """The generator or the loader from which only `run` draws at `place`."""
+    source_line: str = _detail("")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -76,7 +76,7 @@ PATCHES: dict[str, Patch] = {
                 "torch._C",
                 "_current_graph_task_id _are_functorch_transforms_active _DisableFuncTorch "
                 "DisableTorchFunction _set_deterministic_algorithms "
-                "_set_deterministic_fill_uninitialized_memory",
+                "_set_deterministic_fill_uninitialized_memory TensorBase.item",
             ),
             *_in("torch", "Tensor._is_view Tensor._version _guards.TracingContext.try_get"),
             "torch.utils._python_dispatch:TorchDispatchMode",

@@ -71,17 +71,7 @@ def other_training(reference: Recording, graphed: Recording, first: Difference) 
     if any(0 < rank.first_capture <= _latest_step(first) for rank in graphed.remarks):
         return None
     row = first.row
-    ours, theirs = (run.remarks[row.rank].optimizer_settings for run in (reference, graphed))
-    changed = (
-        f"{n} ({ours[n]} and {theirs[n]})" for n in ours if theirs.get(n, ours[n]) != ours[n]
-    )
-    return OtherTraining(
-        tensor_kind=row.kind,
-        tensor=row.tensor,
-        step=row.step,
-        rank=row.rank,
-        optimizer_settings=", ".join(changed),
-    )
+    return OtherTraining(tensor_kind=row.kind, tensor=row.tensor, step=row.step, rank=row.rank)
 
 
 def streams_differ(reference: Recording, graphed: Recording, first: Difference) -> bool:

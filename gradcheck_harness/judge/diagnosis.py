@@ -1,8 +1,9 @@
 """Diagnosing each wrong tensor, and the case as a whole, from the numbers alone."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -114,6 +115,8 @@ class Explainer:
     """Reruns the graphs up to a given step, and records which gradients get overwritten."""
     given_eps: float | None
     """The relative size of one rounding, or None to use that of each tensor's dtype."""
+    _alike: dict[int, defaultdict[object, list[Key]]] = field(default_factory=dict)
+    """For each step, its tensors grouped by kind, rank, role and length."""
 
     def explain(self, key: Key, row: TensorRow, upstream: TensorRow | None) -> Diagnosis:
         """Diagnose one tensor. `upstream` is a wrong tensor of the same step that fed it."""
@@ -213,11 +216,19 @@ class Explainer:
 
     def _peers(self, key: Key, step: int, length: int) -> list[tuple[str, Tensor]]:
         """Return this step's other tensors of the same kind and size; gradients by microbatch."""
+        tensors = self.reference.whole(step)
+        if step not in self._alike:
+            alike = self._alike[step] = defaultdict(list)
+            for other, value in tensors.items():
+                if value is not None and other.kind != "state":
+                    alike[other[1:], value.numel() * (2 if value.is_complex() else 1)].append(other)
+        group = self._alike[step][key[1:], length]
+        if len(group) > _MOST_PARTS + 1 or len(group) + 3 > length:  # No mix could be told apart.
+            return []
         peers = [
             (other.name, part)
-            for other, value in self.reference.whole(step).items()
-            if other[1:] == key[1:] and other != key and key.kind != "state"
-            if value is not None and value.numel() * (2 if value.is_complex() else 1) == length
+            for other in group
+            if other != key and (value := tensors[other]) is not None
             for part in self._shares(other, step) or [wide(value)]
         ]
         return peers if len(peers) <= _MOST_PARTS else []

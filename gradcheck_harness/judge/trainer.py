@@ -18,6 +18,8 @@ from .compare import Difference
 
 Progress = Callable[[Run, int], None]
 """Called with 0 as each run starts, and then from time to time with the run's current step."""
+Ask = Callable[..., Recording | None]
+"""Repeats a run, given a `Run` and keywords that change its `Request`. Returns None if it fails."""
 CaseT = TypeVar("CaseT", bound=Case)
 
 
@@ -104,6 +106,12 @@ class Trainer(ABC, Generic[CaseT]):
     ) -> WrongNumbers:
         """Return the failure with whatever only this workload can tell of it."""
         return failure
+
+    def reconsider(
+        self, result: CaseResult, runs: tuple[Recording, Recording], ask: Ask
+    ) -> Failure | None:
+        """Return a better explanation for runs that differ, in which graphs are not to blame."""
+        return None
 
     def describe_pass(
         self, result: CaseResult, reference: Recording, graphed: Recording, reseeded: bool

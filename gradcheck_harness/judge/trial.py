@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -125,14 +125,11 @@ class Trial:
     def _record(self, run: Run, request: Request, **changes: Any) -> Recording:
         return self._trainer.record(self._case_of(run), run, replace(request, **changes))
 
-    def _ask(self, request: Request, **changes: Any) -> Recording | None:
-        """Rerun the graphs to gather evidence.
-
-        If the rerun fails, the verdict stands without it.
-        """
+    def _ask(self, request: Request, run: Run = GRAPHED, **changes: Any) -> Recording | None:
+        """Repeat a run to gather evidence. If it fails, the verdict stands without it."""
         if changes["question"] in self._trainer.questions:
             try:
-                return self._record(GRAPHED, request, **changes)
+                return self._record(run, request, **changes)
             except (Raised, Unsupported):
                 self.poisoned = True
         return None
@@ -274,8 +271,11 @@ class Trial:
         if first.key.stem in self._unrepeatable and first.key.role in PAIRED_ROLES:
             return None
         if failure := trainer.why_other_training(*runs, first):
-            return failed(bare, failure)
-        return self._diagnosed(first, repeat, request, listed)
+            result = failed(bare, failure)
+        else:
+            result = self._diagnosed(first, repeat, request, listed)
+        other = trainer.reconsider(result, runs, partial(self._ask, self._request))
+        return failed(bare, other) if other else result
 
     def _only_freed_state(self, listed: list[int]) -> Failure | None:
         """Return the failure if all that differs is state whose memory a graph has written to."""

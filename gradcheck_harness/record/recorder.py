@@ -44,7 +44,7 @@ Two roles are only evidence, and are not compared. `shares` has one row for each
 rows sum to a gradient. `start` is a weight before its update.
 """
 
-Question = Literal["shares", "overwrites", "frees", "mistakes"]
+Question = Literal["shares", "overwrites", "frees", "mistakes", "draws"]
 """The extra evidence for which a failing case is rerun. A workload may ignore a question.
 
 `shares` also asks for `Remarks.varying_python` and `Remarks.unseeded`.
@@ -84,6 +84,8 @@ class Request:
     """For a program: whether error sizes matter, so that a checksum cannot replace the values."""
     skipped_graphs: str = ""
     """For a program: a site whose graphs do nothing when replayed, to see what depends on them."""
+    undone_draws: Container[tuple[str, int]] = ()
+    """For the question `draws`: the source and number of each draw after which to rewind."""
 
 
 class Suspicion(NamedTuple):
@@ -93,6 +95,32 @@ class Suspicion(NamedTuple):
     step: int
     """The step in which the sign first appeared."""
     subject: str
+    place: str
+    line: str
+
+
+class Draw(NamedTuple):
+    """One line's draw from a random generator, a data loader or another iterator."""
+
+    source: str
+    number: int
+    """Counts the draws from this source, from 1."""
+    step: int
+    state: int
+    """A number that stands for the source's state after the draw."""
+    lines: tuple[tuple[str, str], ...]
+    """The place and the text of the line, and then those of its callers."""
+    by_graph: bool
+    """Whether a capture, its warm-up or a replay made the draw."""
+    is_on_device: bool
+    """Whether the source is the one generator that a replay draws from again."""
+    can_be_undone: bool
+
+
+class OptimizerSettings(NamedTuple):
+    """The settings that an optimizer has at its first step, and the line that built it."""
+
+    settings: dict[str, str]
     place: str
     line: str
 
@@ -127,7 +155,9 @@ class Remarks:
     first_capture: int = 0
     """The step in which a graph was first captured."""
     replaying_steps: list[int] = field(default_factory=list)
-    optimizer_settings: dict[str, str] = field(default_factory=dict)
+    optimizers: dict[str, OptimizerSettings] = field(default_factory=dict)
+    """If the user gave two commands: each optimizer, by the name of one of its parameters."""
+    draws: list[Draw] = field(default_factory=list)
     depths: dict[str, int] = field(default_factory=dict)
     """Each parameter's position in the whole model, if ranks hold different layers."""
     suspicions: list[Suspicion] = field(default_factory=list)

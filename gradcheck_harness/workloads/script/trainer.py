@@ -20,7 +20,7 @@ from ...core.reference import Run
 from ...core.results import CaseResult
 from ...core.wording import some_of
 from ...judge.compare import Difference
-from ...judge.trainer import Assignment
+from ...judge.trainer import Ask, Assignment
 from ...process.command.forked import as_new_python
 from ...process.command.inside import UNLESS_SET
 from ...process.command.methods import best_method
@@ -30,7 +30,7 @@ from ...record.exceptions import Raised
 from ...record.live.messages import ByHand, Order
 from ...record.recorder import Request, Step
 from ...record.recording import Recording
-from . import startup
+from . import startup, two_commands
 from .case import ScriptCase
 
 _INJECT = str(Path(__file__).with_name("inject"))
@@ -112,11 +112,12 @@ class _Learned:
 class ScriptTrainer(CommandTrainer[ScriptCase]):
     """Runs a script, and restarts a run that shows that the recorder needs other settings."""
 
-    questions = frozenset(("shares", "mistakes"))
+    questions = frozenset(("shares", "mistakes", "draws"))
 
     def begin(self, case: ScriptCase, assignment: Assignment) -> None:
         super().begin(case, assignment)
         self._learned, self._reference = _Learned(), ""
+        self._two_commands = _has_two_commands(case, assignment.launch)
         self.runs = Runs("none" if assignment.launch.in_place else best_method())
 
     def record(self, case: ScriptCase, run: Run, request: Request) -> Recording:
@@ -150,6 +151,12 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
                 place = remarks.untrained[names[0]]
                 return NoGradient(rank=rank, place=place, parameters=some_of(names))
         return super().why_worthless(reference, graphed, first)
+
+    def reconsider(
+        self, result: CaseResult, runs: tuple[Recording, Recording], ask: Ask
+    ) -> Failure | None:
+        """Look for the line that makes the user's two commands different trainings."""
+        return two_commands.difference(result, runs, ask) if self._two_commands else None
 
     def finish(self, result: CaseResult) -> CaseResult:
         """Name the reference of a failure. A pass names it among its notes."""
@@ -187,7 +194,7 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
             run,
             request,
             emulated=not launch.gpus,
-            two_commands=_has_two_commands(case, launch),
+            two_commands=self._two_commands,
             strict_kernels=learned.strict_kernels,
             undone_steps=learned.undone_steps if run.graphs else 0,
             by_hand=learned.by_hand,

@@ -38,6 +38,7 @@ _MISTAKES: dict[kinds.Mistake, str] = {
     "overwritten output": "the script keeps an output of a graph, which {subject}{at}. "
     "Call `.clone()` on the output right after its replay",
 }
+_OR_ALONE = "or leave out --eager, so that the run without graphs is derived from the script."
 _FRESH_START = (
     "Each run must start afresh. Leave out --in-place, so that no run sees another's files. If the "
     "checkpoint is kept on a server, turn off resuming."
@@ -51,8 +52,7 @@ class ScriptWording(CommandWording):
         text = super().wrong_numbers(failure, result)
         if not failure.mistake:
             return text + self.other_draws(failure)
-        line = f" (`{failure.source_line}`)" if failure.source_line else ""
-        words = {"subject": failure.subject, "at": at(failure.place) + line}
+        words = {"subject": failure.subject, "at": _at_line(failure.place, failure.source_line)}
         return f"{text} Cause: {_MISTAKES[failure.mistake].format(**words)}."
 
     def unstable(self, failure: kinds.Unstable, result: CaseResult) -> str:
@@ -152,15 +152,25 @@ class ScriptWording(CommandWording):
         )
 
     def other_training(self, failure: kinds.OtherTraining, result: CaseResult) -> str:
-        """Name the first tensor that differs, and any setting of the optimizers that does."""
-        advice = (
-            f"Their optimizers differ in {failure.optimizer_settings}."
-            if failure.optimizer_settings
-            else "Give both the same data and settings. Take warm-up steps in both, or undo them "
-            "by restoring the weights and the optimizer."
-        )
+        """Name the first tensor that differs, and the line that sets the two runs apart."""
         first = tensor_name(failure.tensor, failure.tensor_kind, failure.rank, result.ranks)
+        text = f"The two runs are not the same training: {first} differs at step {failure.step}"
+        line = _at_line(failure.place, failure.source_line)
+        if failure.optimizer_settings:
+            return (
+                f"{text}. The optimizer that is built{line} differs in "
+                f"{failure.optimizer_settings}. Give it the same settings in both runs, {_OR_ALONE}"
+            )
+        if failure.drawn_from:
+            return (
+                f"{text}. Only the {failure.run} run draws from {failure.drawn_from}{line}, which "
+                f"changes what it draws later. Make that draw in both runs, {_OR_ALONE}"
+            )
         return (
-            f"The two runs are not the same training: {first} differs at step {failure.step}, "
-            f"before any graph was captured. {advice}"
+            f"{text}, before any graph was captured. Give both the same data and settings. Take "
+            "warm-up steps in both, or undo them by restoring the weights and the optimizer."
         )
+
+
+def _at_line(place: str, source_line: str) -> str:
+    return at(place) + (f" (`{source_line}`)" if source_line else "")

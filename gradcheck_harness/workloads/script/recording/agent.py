@@ -27,6 +27,7 @@ from .backwards import Backward, watch_backwards
 from .boundaries import StepBoundaries
 from .by_hand import UpdatesByHand
 from .callables import watch_callables
+from .draws import Draws
 from .mistakes import Mistakes
 from .models import Models
 from .optimizers import Optimizers
@@ -91,7 +92,9 @@ class _Agent:
         link, graphs, request = self._link, self._graphs, self._link.order.request
         if request.reseed:
             graphs.onlookers.append(repeatable.Reseeder(link, graphs))
-        if request.question:
+        if request.question == "draws":
+            graphs.onlookers.append(Draws(link, graphs, self._steps))
+        elif request.question:
             graphs.onlookers.append(Shares(link, graphs, self._steps))
         if request.question == "mistakes":
             graphs.onlookers.append(Mistakes(link, graphs, self._steps))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
@@ -13,8 +14,9 @@ from ....core.patches import patch
 from ....record.live.compiler import skipped, uncompiled
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
-from ....record.live.tensors import Named, gradient_in, state_of
-from ....record.recorder import Key, Role
+from ....record.live.places import Place, here
+from ....record.live.tensors import Named, gradient_in, has_values, state_of
+from ....record.recorder import Key, OptimizerSettings, Role
 from . import repeatable
 from .boundaries import StepBoundaries
 from .models import Models
@@ -32,7 +34,8 @@ class Optimizers:
     ) -> None:
         self._link, self._graphs, self._models = link, graphs, models
         self._sampler, self._steps = sampler, steps
-        self._alive: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._alive = weakref.WeakKeyDictionary[Optimizer, Place]()
+        """Each optimizer, with the line that built it."""
         self.any_built = False
         self.reset()
         patch(
@@ -49,7 +52,7 @@ class Optimizers:
         def add_param_group(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
             if not optimizer.param_groups:
                 self.any_built = True
-                self._alive.add(optimizer)
+                self._alive[optimizer] = here()
                 self._built_since_last_call.add(optimizer)
             add_group(optimizer, param_group)
             for onlooker in self._graphs.onlookers:
@@ -117,17 +120,18 @@ class Optimizers:
         if link.order.request.question == "shares" and not self.calls:
             link.remarks.unseeded += repeatable.unseeded_lines()
         self.calls += 1
-        self._alive.add(optimizer)  # An unpickled optimizer has not been noted yet.
+        self._alive.setdefault(optimizer, Place())  # An unpickled one has not been noted yet.
         for onlooker in graphs.onlookers:
             onlooker.optimizing(optimizer, graphs.current)
         if graphs.current:
             graphs.current.use.trains = True
         named = self.namer.named(_parameters(optimizer), self._trained, optimizer)
-        link.remarks.optimizer_settings |= {
-            name: str(value)
-            for name, value in optimizer.defaults.items()
-            if isinstance(value, int | float | str | tuple | None)
-        }
+        if link.order.two_commands and named and min(named) not in link.remarks.optimizers:
+            place = self._alive[optimizer]
+            settings = _settings(optimizer, may_wait=graphs.current is None)
+            link.remarks.optimizers[min(named)] = OptimizerSettings(
+                settings, str(place), place.source
+            )
         if optimizer in self._built_since_last_call and steps.updated:
             steps.updated |= set(named)  # A new optimizer starts a step of its own.
         self._built_since_last_call.clear()
@@ -196,6 +200,25 @@ class _Call:
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
     groups = vars(optimizer).get("param_groups") or getattr(optimizer, "param_groups", ())
     return list({id(p): p for group in groups for p in group["params"]}.values())
+
+
+def _settings(optimizer: Optimizer, may_wait: bool) -> dict[str, str]:
+    """Return an optimizer's class and settings as text.
+
+    A setting that is a tensor is left out unless `may_wait`, since reading it waits for the GPU.
+    """
+    found, groups = {"class": type(optimizer).__name__}, optimizer.param_groups
+    in_tensors = []
+    for name in getattr(optimizer, "defaults", ()):
+        values = tree_leaves([group.get(name) for group in groups])
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        in_tensors += [name] if tensors else []
+        if may_wait and all(has_values(tensor) and tensor.numel() == 1 for tensor in tensors):
+            # The method of the base class is not counted as a value that the script logs.
+            values = [torch._C.TensorBase.item(v) if isinstance(v, Tensor) else v for v in values]
+        if all(isinstance(value, int | float | str | None) for value in values):
+            found[name] = "/".join(f"{v:.6g}" if type(v) is float else str(v) for v in values)
+    return found | {"tensor settings": "/".join(in_tensors) or "none"}
 
 
 def _method(function: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:

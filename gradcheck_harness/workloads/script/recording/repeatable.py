@@ -60,7 +60,12 @@ def _states() -> list[Tensor]:
 
 def random_state_digest() -> int:
     """Return a checksum of torch's random states, on the host and on the GPU."""
-    return zlib.crc32(b"".join(ctypes.string_at(s.data_ptr(), s.nbytes) for s in _states()))
+    return checksum_of(_states())
+
+
+def checksum_of(states: list[Tensor]) -> int:
+    """Return a checksum of the states of some of torch's generators."""
+    return zlib.crc32(b"".join(ctypes.string_at(s.data_ptr(), s.nbytes) for s in states))
 
 
 class Reseeder(Onlooker):
