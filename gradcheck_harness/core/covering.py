@@ -22,12 +22,14 @@ def complete(
     fixed: Mapping[str, Any], values: Values, build: Build, draw: random.Random
 ) -> dict[str, Any] | None:
     """Choose the other axes so that the case can run and each fixed axis has an effect."""
+    defaults = {name: all_axes()[axis_in(name)].default for name in values}
+    defaults = {name: default for name, default in defaults.items() if default in values[name]}
     for attempt in range(_ATTEMPTS):
         # Defaults conflict with little, so later attempts lean on them more and more.
         boldness = 0.9 ** (attempt % 40)
         row = {
-            name: all_axes()[axis_in(name)].default
-            if all_axes()[axis_in(name)].default in options and draw.random() > boldness
+            name: defaults[name]
+            if name in defaults and draw.random() > boldness
             else draw.choice(options)
             for name, options in values.items()
         } | dict(fixed)
@@ -43,6 +45,8 @@ def covering_cases(
 
     Avoided cases are replaced only at the end, so that avoiding one case changes no other.
     """
+    # The search for a completion tries the same few rows again and again.
+    build = _remembering(build)
     varied = [name for name, options in values.items() if len(options) > 1]
     strength = min(strength, len(varied))
     wanted = [
@@ -64,6 +68,18 @@ def covering_cases(
     lost.difference_update(*(met_in(row, case) for row, case in kept))
     kept += _cover([c for c in wanted if c in lost], values, build_allowed, met_in)
     return [case for _, case in kept]
+
+
+def _remembering(build: Build) -> Build:
+    """Return a function that builds each row only once. All rows must list the axes alike."""
+    known: dict[tuple[Any, ...], Case | None] = {}
+
+    def remembered(row: dict[str, Any]) -> Case | None:
+        if (key := tuple(row.values())) not in known:
+            known[key] = build(row)
+        return known[key]
+
+    return remembered
 
 
 def _cover(

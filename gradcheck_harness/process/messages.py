@@ -1,11 +1,17 @@
 """What the controller, the fork server and the workers send each other."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from ..core.case import Case
 from ..core.reference import Run
 
 IN_WORKER = "GRADCHECK_IN_WORKER"
+BeforeImports = Callable[[], Callable[[], None]]
+"""Starts work in a new fork server, for the first worker to take over. It must be picklable.
+
+It returns a function that the server calls after each fork.
+"""
 
 
 class Fork(NamedTuple):

@@ -26,7 +26,7 @@ from ..sources.statements import Statement
 from ..sources.surroundings import unused_changes
 from .balance import batches, place_workers
 from .confirm import Confirmer, Outcome
-from .messages import Reply, Stepped, WorkerTask
+from .messages import BeforeImports, Reply, Stepped, WorkerTask
 from .processes import ForkServer, ServerDied, Spares, Worker, fork_server
 
 DEVICES = ("auto", "cuda", "cpu")
@@ -76,6 +76,7 @@ class Pool(AbstractContextManager["Pool"]):
         self.on_load: Callable[[str], None] = lambda file: None
         self.logs: Callable[[Case], Path | None] = lambda case: None
         """Returns the folder for the output of a case's program."""
+        self.before_imports: BeforeImports | None = None
         self._folder, self._function = folder or Path.cwd(), function
         self.unused_changes = cache(lambda source: list(unused_changes(source, self._folder)))
         """Returns the changed files beside a source's graph.py, which the check does not run."""
@@ -118,7 +119,7 @@ class Pool(AbstractContextManager["Pool"]):
         if not self._slots or (preload, variables) != (self._preload, self._variables):
             self.close()
             self._preload, self._variables = preload, variables
-            self._server = fork_server(self._device, preload, variables)
+            self._server = fork_server(self._device, preload, variables, self.before_imports)
             jobs = self._jobs or min(
                 filter(None, (w.default_jobs for w in workloads)), default=None
             )

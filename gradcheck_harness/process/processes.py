@@ -21,7 +21,7 @@ from ..core.errors import UsageError
 from ..core.failure import Crash, Failure, TimeOut
 from ..core.reference import Run
 from ..devices.machine import Gpu, numeric_environment
-from .messages import IN_WORKER, Ended, Fork, Kill, WorkerTask
+from .messages import IN_WORKER, BeforeImports, Ended, Fork, Kill, WorkerTask
 
 _LOG_TAIL_BYTES = 4000
 # glibc would otherwise map and unmap every large tensor, and a third of the time goes to faults.
@@ -35,7 +35,13 @@ class ServerDied(UsageError):
 class ForkServer:
     """Starts the fork server, and sends it requests. `server.py` is the other side."""
 
-    def __init__(self, device: str, preload: tuple[str, ...], variables: dict[str, str]) -> None:
+    def __init__(
+        self,
+        device: str,
+        preload: tuple[str, ...],
+        variables: dict[str, str],
+        before_imports: BeforeImports | None,
+    ) -> None:
         self._lock = threading.Lock()
         self._control, theirs = Pipe()
         home = str(Path(__file__).parents[2])
@@ -54,6 +60,7 @@ class ForkServer:
             )
             theirs.close()
             with self._exchange(lambda: f"importing torch and TE crashed:\n{_tail(log)}"):
+                self._control.send(before_imports)
                 answer = self._control.recv()
                 if isinstance(answer, UsageError):
                     raise answer
@@ -114,7 +121,12 @@ class ForkServer:
 _SERVERS: dict[str, ForkServer] = {}
 
 
-def fork_server(device: str, preload: tuple[str, ...], variables: dict[str, str]) -> ForkServer:
+def fork_server(
+    device: str,
+    preload: tuple[str, ...],
+    variables: dict[str, str],
+    before_imports: BeforeImports | None = None,
+) -> ForkServer:
     """Return a server that lasts as long as this process, so that TE is imported only once."""
     if os.environ.get(IN_WORKER):
         raise UsageError(
@@ -124,7 +136,7 @@ def fork_server(device: str, preload: tuple[str, ...], variables: dict[str, str]
     choosers = [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "PATH", "PYTHONPATH")]
     key = repr((device, preload, variables, numeric_environment(), choosers))
     if key not in _SERVERS or not _SERVERS[key].alive:
-        _SERVERS[key] = ForkServer(device, preload, variables)
+        _SERVERS[key] = ForkServer(device, preload, variables, before_imports)
         atexit.register(_SERVERS[key].close)
     return _SERVERS[key]
 

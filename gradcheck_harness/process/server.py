@@ -31,8 +31,13 @@ _PR_SET_PDEATHSIG = 1
 def main() -> None:
     """Import torch and TE, and then serve the controller's requests until it disconnects."""
     control = Connection(int(sys.argv[1]))
+    os.set_inheritable(control.fileno(), False)
     faulthandler.enable()
     gc.disable()
+    after_fork: Callable[[], None] | None = None
+    if before_imports := control.recv():
+        with suppress(OSError):  # The worker will meet the same error, and report it.
+            after_fork = before_imports()
     try:
         make_engine, gpus = load_engine(sys.argv[2], sys.argv[3:])
     except UsageError as error:
@@ -57,6 +62,8 @@ def main() -> None:
                     _become_worker(request, Connection(channel), log, serve)
                 os.close(channel)
                 os.close(log)
+                if after_fork:
+                    after_fork()
                 children.add(pid)
                 control.send(pid)
             elif isinstance(request, Ended):

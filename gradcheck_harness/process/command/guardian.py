@@ -57,6 +57,8 @@ class Guardian:
 
     def close(self) -> None:
         """Kill the command's processes, collect `writes`, and wait for the guardian to end."""
+        if self.channel.closed:
+            return
         # Closing alone is not enough: a run that was forked later holds a copy of the pipe.
         with suppress(OSError):
             self.channel.send(None)
@@ -64,7 +66,8 @@ class Guardian:
             while not isinstance(last := self.channel.recv(), dict):  # The exit code comes first.
                 pass
             self.writes = last
-        os.waitpid(self._pid, 0)
+        with suppress(ChildProcessError):  # The fork server has started this guardian.
+            os.waitpid(self._pid, 0)
 
 
 def _guard(

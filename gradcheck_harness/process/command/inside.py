@@ -42,7 +42,7 @@ def announce_secrets(folder: Path) -> None:
 
             known.update(new)
             remember(new)
-            tell(folder, Secrets(new))
+            tell(folder, Secrets(new), may_queue=True)
 
     def putenv(real_putenv: Callable[..., None], name: str | bytes, value: str | bytes) -> None:
         real_putenv(name, value)

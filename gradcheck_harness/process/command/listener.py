@@ -2,13 +2,11 @@
 
 import math
 import re
-import socket
 import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -18,7 +16,7 @@ from ...core.failure import Crash, Exceptional, Failure, TimeOut, Unusable
 from ...core.gaps import Gap
 from ...core.redaction import remember
 from ...core.wording import some_of
-from ...record.live.channel import NoProgram, Secrets, receive, send, socket_in
+from ...record.live.channel import NoProgram, Secrets, TorchLoaded, receive, send
 from ...record.live.hangs import culprit
 from ...record.live.messages import (
     Failed,
@@ -33,10 +31,11 @@ from ...record.live.messages import (
 from ...record.recorder import Remarks, Step
 from ...record.recording import Recording
 from .guardian import Guardian
+from .started import StartedRun
 from .wording import NO_PROGRAM
 
 _GRACE_SECONDS = 5.0  # for other ranks to follow the first, and for a script to tidy up
-_SECONDS_BETWEEN_PAUSES = 1.0
+_SECONDS_BETWEEN_STORES = 1.0
 _FOLLOWS_ANOTHER = re.compile(r"ChildFailedError|Dist\w*Error|gloo|NCCL|SignalException")
 Wait = tuple[list[Any], float]
 """The connections to wait for, and a deadline.
@@ -64,42 +63,40 @@ class Listener:
 
     def __init__(
         self,
-        folder: Path,
+        run: StartedRun,
         inventories: dict[tuple[int, int], Inventory],
         on_step: Callable[[Step], None],
         on_stepping: Callable[[int], None],
-        on_pause: Callable[[], None],
+        on_torch_loaded: Callable[[], None],
     ) -> None:
-        self._folder, self._inventories = folder, inventories
-        self._on_step, self._on_stepping, self._on_pause = on_step, on_stepping, on_pause
+        self._run, self._server, self._inventories = run, run.socket, inventories
+        self._on_step, self._on_stepping = on_step, on_stepping
+        self._on_torch_loaded = on_torch_loaded
+        self.has_loaded_torch = False
         self._of_other_processes: list[Remarks] = []
-        self._next_pause = 0.0
+        self._next_store = 0.0
         self.recording = Recording()
         self.world_size = 1
         self.traces: dict[int, str] = {}
         """The first traceback of each rank."""
-        self._server = socket.socket(socket.AF_UNIX)
-        with socket_in(folder) as address:
-            self._server.bind(address)
-        self._server.listen(socket.SOMAXCONN)
         self._channels: dict[Connection, int | None] = {}
         self._ranks: dict[int, _Rank] = {}
         self._failures: list[Failure] = []
         self._step, self._heard, self._end = 0, time.monotonic(), math.inf
 
     def close(self) -> None:
-        """Close the listening socket and all connections."""
-        self._server.close()
+        """Close all connections."""
         for channel in self._channels:
             channel.close()
 
-    def listen(self, guardian: Guardian, timeout: float) -> Generator[Wait, Any, Failure | None]:
+    def listen(self, timeout: float) -> Generator[Wait, Any, Failure | None]:
         """Receive messages until the command ends or must be stopped. Return the failure, if any.
 
         This generator yields a `Wait` whenever it would block, so that several runs can share a
         thread.
         """
         code: int | None = None
+        guardian = self._run.guardian
         while True:
             ranks = self._ranks.values()
             training = any(rank.training for rank in ranks)
@@ -109,12 +106,13 @@ class Listener:
                 len(ranks) >= self.world_size if at_limit else code is not None
             )
             sources = [self._server, *self._channels, *([guardian.channel] if code is None else [])]
-            if time.monotonic() >= self._next_pause:
-                self._next_pause = time.monotonic() + _SECONDS_BETWEEN_PAUSES
-                self._on_pause()
-            ready = yield sources, 0 if over else min(deadline, self._next_pause)
+            ready = yield sources, 0 if over else min(deadline, self._next_store)
             if not ready and (over or time.monotonic() >= deadline):
                 break
+            # Output is stored only when no message waits, since a message may name a secret in it.
+            if not ready and time.monotonic() >= self._next_store:
+                self._next_store = time.monotonic() + _SECONDS_BETWEEN_STORES
+                self._run.output.store()
             for source in ready:
                 if source is self._server:
                     self._channels[Connection(self._server.accept()[0].detach())] = None
@@ -147,6 +145,12 @@ class Listener:
         elif isinstance(message, Secrets | NoProgram | FirstInventory | Remarks):
             with suppress(OSError):
                 send(channel, self._answer(message))
+        elif isinstance(message, TorchLoaded):
+            with suppress(OSError):
+                send(channel, None)
+            if not self.has_loaded_torch:
+                self.has_loaded_torch = True
+                self._on_torch_loaded()
         elif isinstance(message, Failed):
             self._channels[channel] = None
             if not _FOLLOWS_ANOTHER.search(getattr(message.failure, "exception", "")):
@@ -251,7 +255,7 @@ class Listener:
 
     def _hang(self, guardian: Guardian, timeout: float) -> Failure:
         numbers = {rank.pid: number for number, rank in self._ranks.items()}
-        found = culprit(self._folder, guardian.processes(), numbers)
+        found = culprit(self._run.folder, guardian.processes(), numbers)
         return TimeOut(
             rank=found.rank, place=str(found.place), seconds=timeout, steps_taken=self._step
         )

@@ -13,13 +13,16 @@ _CHUNK_BYTES = 1 << 20
 class Output:
     """The standard output and error of one run."""
 
-    def __init__(self, log: Path | None) -> None:
-        """`log` is where the output is kept, if anywhere."""
+    def __init__(self) -> None:
         self._raw = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `close`
-        self._log, self._stored = log, 0
-        if log:
-            log.parent.mkdir(parents=True, exist_ok=True)
-            log.touch()
+        self._log: Path | None = None
+        self._stored = 0
+
+    def keep_in(self, log: Path) -> None:
+        """Choose the file in which all of the output is stored."""
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.touch()
+        self._log = log
 
     def fileno(self) -> int:
         """Return the descriptor to which the run's processes write."""

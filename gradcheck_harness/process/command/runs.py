@@ -6,35 +6,29 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from ...core.errors import Unsupported, no_space
 from ...core.failure import Unusable
 from ...judge.trainer import Assignment
 from ...record.exceptions import Raised
-from ...record.live import messages
+from ...record.live.channel import ORDER
 from ...record.live.messages import Inventory, Order
 from ...record.recorder import Step
 from ...record.recording import Recording
 from ..protection import Method, Writes
 from ..protection.caches import shared_caches
-from ..protection.shield import Shield
-from .guardian import Guardian
 from .listener import Listener, Wait
 from .methods import works
-from .output import Output
+from .started import Become, HeadStart, StartedRun
 
 Running = Generator[Wait, Any, Recording]
-Caches = dict[str, str] | None
-"""The folders that stay writable, by their variables. It is None if files are not protected."""
-Become = Callable[[Path, Caches], NoReturn]
-"""Turns a forked child into the program, given the run's private folder."""
 _MOST_WRITES = 500
 _LEAST_ROOM = 1 << 16  # bytes
 _SCRATCH_FOLDER = re.compile(r"pymp-\w+|torchelastic_\w+|tmp\w{8}")
@@ -61,6 +55,22 @@ class Runs:
     count: int = 0
     inventories: dict[tuple[int, int], Inventory] = field(default_factory=dict)
     writes: Writes = field(default_factory=dict)
+    may_overlap: bool = True
+    """False once a run has shown that it cannot start while another one is training."""
+    _waiting: HeadStart | None = None
+
+    def start(self, become: Become, environment: Mapping[str, str]) -> StartedRun:
+        """Start a run's processes."""
+        caches = None
+        if self.method not in (None, "none"):
+            caches = shared_caches(environment) | self.also_shared
+        return StartedRun(become, self.method or "none", caches)
+
+    def hold(self, head_start: HeadStart | None) -> None:
+        """Keep a run that has a head start until `running` needs it, and end any earlier one."""
+        earlier, self._waiting = self._waiting, head_start
+        if earlier:
+            earlier.run.close()
 
     def running(
         self,
@@ -68,11 +78,12 @@ class Runs:
         order: Order,
         assignment: Assignment,
         on_step: Callable[[Step], None] = lambda _: None,
+        on_torch_loaded: Callable[[], None] = lambda: None,
     ) -> Running:
-        """Start a run, and return its recording once it has ended."""
+        """Start a run, or continue one that is held. Return its recording once it has ended."""
         method = self.method
         try:
-            return (yield from self._running(become, order, assignment, on_step))
+            return (yield from self._running(become, order, assignment, on_step, on_torch_loaded))
         except Raised as raised:
             is_refused = _REFUSED_BY_OVERLAY.search(f"{raised.failure} {raised.trace}")
             if method != "overlay" or not is_refused or not works("redirect"):
@@ -80,43 +91,50 @@ class Runs:
         self.method = "redirect"
         raise Retry
 
+    def _take(self, become: Become) -> HeadStart | None:
+        """Return the run that is held, if it is the wanted one. Otherwise end it."""
+        held = self._waiting
+        if held and (held.become, held.method) == (become, self.method):
+            has_ended = held.run.guardian.channel.poll()
+            self.may_overlap &= not (held.overlaps and has_ended)
+            if self.may_overlap or not held.overlaps:
+                self._waiting = None
+                return held
+        self.hold(None)
+        return None
+
     def _running(
         self,
         become: Become,
         order: Order,
         assignment: Assignment,
         on_step: Callable[[Step], None],
+        on_torch_loaded: Callable[[], None],
     ) -> Running:
-        def start() -> NoReturn:
-            listener.close()
-            become(folder, caches)
-
-        launch, progress = assignment.launch, assignment.progress
+        launch, on_stepping = assignment.launch, partial(assignment.progress, order.run)
         self.count += 1
-        progress(order.run, 0)
-        caches = None
-        if self.method not in (None, "none"):
-            caches = shared_caches(launch.environment) | self.also_shared
+        on_stepping(0)
         name = f"{self.count}-{order.run.name.replace(' ', '-')}.log"
-        with ExitStack() as stack:
-            output = stack.enter_context(closing(Output(launch.logs and launch.logs / name)))
-            folder = Path(tempfile.mkdtemp(prefix="gradcheck-")).resolve()
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)  # if no guardian starts
-            (folder / messages.ORDER).write_bytes(pickle.dumps(order))
-            listener = Listener(
-                folder, self.inventories, on_step, partial(progress, order.run), output.store
-            )
-            stack.enter_context(closing(listener))
-            shield = Shield(self.method or "none", folder, list((caches or {}).values()))
-            guardian = Guardian(start, output.fileno(), shield)
-            stack.callback(lambda: self._add_writes(guardian.writes))
-            with closing(guardian):
-                failure = yield from listener.listen(guardian, launch.timeout)
+        held = self._take(become)
+        with closing(held.run if held else self.start(become, launch.environment)) as run:
+            if launch.logs:
+                run.output.keep_in(launch.logs / name)
+            (unfinished := run.folder / f"{ORDER}.part").write_bytes(pickle.dumps(order))
+            unfinished.rename(run.folder / ORDER)
+            listener = Listener(run, self.inventories, on_step, on_stepping, on_torch_loaded)
+            with ExitStack() as stack:
+                stack.enter_context(closing(listener))
+                stack.callback(lambda: self._add_writes(run.guardian.writes))
+                stack.enter_context(closing(run.guardian))
+                failure = yield from listener.listen(launch.timeout)
                 # Check for a full disk now: torch.save and others do not report it, and the space
                 # is freed when the run ends.
-                if failure and shutil.disk_usage(folder).free < _LEAST_ROOM:
+                if failure and shutil.disk_usage(run.folder).free < _LEAST_ROOM:
                     failure = Unusable(message=no_space())
-            listener.recording.output = output.tail()
+            listener.recording.output = run.output.tail()
+        if held and held.overlaps and not listener.has_loaded_torch:
+            self.may_overlap = False  # It may have needed a port or a lock that the other run had.
+            raise Retry
         if failure:
             # After a rank's traceback, its launcher prints a long report of its own.
             trace = listener.traces.get(failure.rank) if listener.world_size > 1 else None

@@ -8,6 +8,9 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+ORDER = "order.pickle"
+"""The file with a run's instructions. The worker writes it just before it starts to listen."""
+
 
 class Secrets(NamedTuple):
     """A process's secrets, which the worker must know before the process can print them."""
@@ -17,6 +20,10 @@ class Secrets(NamedTuple):
 
 class NoProgram(NamedTuple):
     """A report that Python was told to read its program from standard input, which is empty."""
+
+
+class TorchLoaded(NamedTuple):
+    """A report that a process has imported torch. A run with a head start waits for the answer."""
 
 
 def send(channel: Connection, message: object) -> None:
@@ -35,14 +42,16 @@ def connect(folder: Path) -> Connection:
         return Client(address)
 
 
-def tell(folder: Path, message: object) -> Any:
+def tell(folder: Path, message: object, may_queue: bool = False) -> Any:
     """Send one message on a connection of its own, and return the worker's answer.
 
-    The answer is None if the run is over.
+    The answer is None if the run is over. With `may_queue`, it is also None if the worker is not
+    listening yet. The worker then reads the message before it does anything else with the run.
     """
     with suppress(OSError, EOFError), connect(folder) as channel:
         send(channel, message)
-        return receive(channel)
+        if not may_queue or (folder / ORDER).exists():
+            return receive(channel)
     return None
 
 

@@ -10,8 +10,6 @@ from ..recorder import Remarks, Request, Role
 Names = list[tuple[str, tuple[int, ...]]]
 """Parameters and their shapes, in the order in which they were first updated."""
 
-ORDER = "order.pickle"
-
 ByHand = Literal["without an optimizer", "until an optimizer steps", "never"]
 """When to look for weights that are updated by hand."""
 

@@ -40,6 +40,17 @@ def is_users(filename: str) -> bool:
     return not is_framework(filename) and not any(map(_holds_packages, Path(filename).parents))
 
 
+def runs_users_code(frame: FrameType) -> bool:
+    """Return whether a frame runs one of the user's lines.
+
+    The methods that Python generates for dataclasses and named tuples have the same file name as a
+    program that is given with `python -c`.
+    """
+    file = frame.f_code.co_filename
+    is_generated = file == "<string>" and frame.f_globals.get("__name__") != "__main__"
+    return not is_generated and is_users(file)
+
+
 @cache
 def _holds_packages(folder: Path) -> bool:
     if folder.name in ("site-packages", "dist-packages"):
@@ -63,7 +74,7 @@ def user_frames(start: FrameType | None = None) -> list[FrameType]:
     those of Python, torch, TE and the harness.
     """
     outside = [frame for frame in frames(start) if not is_framework(frame.f_code.co_filename)]
-    return [frame for frame in outside if is_users(frame.f_code.co_filename)] or outside
+    return list(filter(runs_users_code, outside)) or outside
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """`gradcheck run`."""
 
+import os
 import re
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -17,6 +19,8 @@ from ...core.limits import DEFAULT_TIMEOUT
 from ...process.command.wording import NO_PROGRAM
 from ...process.pool import Pool
 from ...run import run_plan
+from .case import ScriptCase
+from .command import start_first_run
 
 _SHELL_WORDS = ("cd", "export", "source", ".", "exec", "unset", "set", "ulimit", "if", "for")
 
@@ -81,6 +85,9 @@ def run(
     }
     planned = plan([Grid(read_flags({k: [text] for k, text in texts.items() if text is not None}))])
     with Pool(device, 1, timeout, in_place=in_place) as pool, ProgressBar() as progress:
+        if not in_place:
+            case = cast(ScriptCase, planned[0].case)
+            pool.before_imports = partial(start_first_run, case, dict(os.environ), device)
         summary = run_plan(
             planned, pool, out, strict=strict, progress=progress, settings={"timeout": timeout}
         )

@@ -40,7 +40,11 @@ def start() -> None:
     def install(_: ModuleType) -> None:
         require("recorder")
         require("script recorder")
-        importlib.import_module(f"{__package__}.recording.agent").install(folder, shares_gpu)
+        from ...record.live.channel import TorchLoaded, tell
+
+        agent = importlib.import_module(f"{__package__}.recording.agent")
+        tell(folder, TorchLoaded())
+        agent.install(folder, shares_gpu)
 
     after_import("torch", install)
 

@@ -1,10 +1,8 @@
 """Running a script under the recorder."""
 
 import atexit
-import json
 import os
 import pickle
-import signal
 import sys
 import traceback
 from dataclasses import dataclass, field, replace
@@ -14,7 +12,7 @@ from typing import NoReturn
 
 from ...core.failure import Failure, NoGradient, Unusable
 from ...core.gaps import Gap
-from ...core.launch import Function, Launch
+from ...core.launch import Launch
 from ...core.limits import MAX_SCRIPT_BYTES, MAX_STEPS
 from ...core.reference import Run
 from ...core.results import CaseResult
@@ -22,9 +20,9 @@ from ...core.wording import some_of
 from ...judge.compare import Difference
 from ...judge.trainer import Ask, Assignment
 from ...process.command.forked import as_new_python
-from ...process.command.inside import UNLESS_SET
 from ...process.command.methods import best_method
-from ...process.command.runs import Caches, Retry, Runs, recordings
+from ...process.command.runs import Retry, Runs, recordings
+from ...process.command.started import Become, Caches, HeadStart
 from ...process.command.trainer import CommandTrainer
 from ...record.exceptions import Raised
 from ...record.live.messages import ByHand, Order
@@ -32,40 +30,18 @@ from ...record.recorder import Request, Step
 from ...record.recording import Recording
 from . import startup, two_commands
 from .case import ScriptCase
+from .command import Command, take_first_run
 
-_INJECT = str(Path(__file__).with_name("inject"))
-
+_BUSY_CORES = 2  # One runs the script, and one compares what it records.
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 _LENIENT = "An operation of the script has no deterministic kernel, so torch was told only to warn."
 
 
-def _become(
-    case: ScriptCase, launch: Launch, graphs: bool, folder: Path, caches: Caches
-) -> NoReturn:
-    """Run the command or the function, with the recorder in each of its Python processes."""
-    environment = UNLESS_SET | launch.environment
-    settings = {
-        "folder": str(folder),
-        "seed": case.seed,
-        "gpus": len(launch.gpus),
-        "caches": caches,
-    }
-    environment[startup.SETTINGS] = json.dumps(settings)
-    environment["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [_INJECT, environment.get("PYTHONPATH")])
-    )
-    if not launch.gpus:
-        environment["CUDA_VISIBLE_DEVICES"] = ""
-    if launch.function is not None:
-        _call(launch.function, graphs, environment)
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
-    os.execve("/bin/sh", ["sh", "-c", case.command], environment)
-
-
-def _call(function: Function, graphs: bool, environment: dict[str, str]) -> NoReturn:
+def _call(case: ScriptCase, launch: Launch, graphs: bool, folder: Path, caches: Caches) -> NoReturn:
     """Call the user's pickled function as if it were a script, and exit."""
-    as_new_python(environment)
+    function = launch.function
+    assert function is not None
+    as_new_python(Command.of(case, launch.environment, len(launch.gpus)).variables(folder, caches))
     sys.argv = ["verify_training"]
     startup.start()
     code = 0
@@ -119,6 +95,8 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
         self._learned, self._reference = _Learned(), ""
         self._two_commands = _has_two_commands(case, assignment.launch)
         self.runs = Runs("none" if assignment.launch.in_place else best_method())
+        self.runs.hold(take_first_run())
+        self._case = case
 
     def record(self, case: ScriptCase, run: Run, request: Request) -> Recording:
         learned = self._learned
@@ -159,7 +137,8 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
         return two_commands.difference(result, runs, ask) if self._two_commands else None
 
     def finish(self, result: CaseResult) -> CaseResult:
-        """Name the reference of a failure. A pass names it among its notes."""
+        """End any unused run, and name the reference of a failure. A pass has it in its notes."""
+        self.runs.hold(None)
         if result.status == "fail":
             result = replace(result, reason=f"{result.reason} {self._reference}")
         return super().finish(result)
@@ -199,10 +178,29 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
             undone_steps=learned.undone_steps if run.graphs else 0,
             by_hand=learned.by_hand,
         )
-        start = partial(_become, case, launch, run.graphs)
-        see = _Inspector(learned, order).see
-        [recording] = recordings(self.runs.running(start, order, self.assignment, see))
+        become: Become = Command.of(case, launch.environment, len(launch.gpus))
+        if launch.function:
+            become = partial(_call, case, launch, run.graphs)
+        see, start_next = _Inspector(learned, order).see, partial(self._start_next, run)
+        [recording] = recordings(self.runs.running(become, order, self.assignment, see, start_next))
         return recording
+
+    def _start_next(self, current: Run) -> None:
+        """Give a head start to the run that is likely to follow the current one.
+
+        A graphed run follows each eager run. An eager run follows only a graphed run that differs,
+        so that head start is usually wasted, and is given only if a core is idle.
+        """
+        launch, runs, case = self.assignment.launch, self.runs, self._case
+        if current.graphs:
+            case = replace(case, command=case.eager_command or case.command)
+        command = Command.of(case, launch.environment, len(launch.gpus))
+        is_worthwhile = not current.graphs or len(os.sched_getaffinity(0)) > _BUSY_CORES
+        # Only an overlay hides the files that one run creates from another.
+        is_safe = runs.may_overlap and runs.method == "overlay" and command.is_plain_python
+        if is_worthwhile and is_safe and not launch.function:
+            started = runs.start(command, launch.environment)
+            runs.hold(HeadStart(started, command, "overlay", overlaps=True))
 
 
 class _Inspector:

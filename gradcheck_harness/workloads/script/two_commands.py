@@ -41,7 +41,8 @@ def difference(
     if found.tensor_kind == "weight" or found.tensor in of_updates:
         errors = [row.rel_error for row in result.wrong[:1]]
         may_be_rounding = all(error is not None and error < _ROUNDING_ERROR for error in errors)
-        return _with_other_optimizer(other, *(run.remarks[rank] for run in runs), may_be_rounding)
+        eager, graphed = (run.remarks[rank] for run in runs)
+        return _with_other_optimizer(other, eager, graphed, may_be_rounding)
     return _with_surplus_draw(other, runs, ask, result.settings["tolerance"])
 
 
@@ -140,8 +141,8 @@ def _pairs(eager: Sequence[Draw], graphed: Sequence[Draw]) -> Iterator[Pair]:
         for draw in draws:
             by_step[draw.step][side].append(draw)
     for _, (ours, theirs) in sorted(by_step.items()):
-        texts = ([tuple(text for _, text in d.lines) for d in draws] for draws in (ours, theirs))
-        for _, start, end, their_start, their_end in SequenceMatcher(None, *texts).get_opcodes():
+        a, b = ([tuple(text for _, text in d.lines) for d in draws] for draws in (ours, theirs))
+        for _, start, end, their_start, their_end in SequenceMatcher(None, a, b).get_opcodes():
             left, right = ours[start:end], theirs[their_start:their_end]
             yield from zip(
                 [None] * (len(right) - len(left)) + [*left],

@@ -57,11 +57,12 @@ class ScriptWorkload(Workload):
     default_jobs = 1  # Commands may share ports, and each takes the whole machine.
 
     def preloaded_modules(self, has_function: bool) -> tuple[str, ...]:
-        """Preload `torch._dynamo` for a function, since creating an optimizer imports it.
+        """Preload what each run of a function would import. Any optimizer imports `torch._dynamo`.
 
         A command starts a new interpreter, and so gains nothing from preloading.
         """
-        return ("torch._dynamo",) if has_function else ()
+        own = (f"{__package__}.{module}" for module in ("library", "recording.agent"))
+        return ("torch._dynamo", *own) if has_function else ()
 
     def title(self, case_id: str, settings: Mapping[str, object]) -> str:
         return str(settings["command"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from .scripts import line_of, verdict, written
+from .scripts import SAMPLES, line_of, verdict, written
 
 STEP = """
     model, x = mlp(), torch.zeros(5, 8, device=device)
@@ -105,6 +105,12 @@ def test_a_draw_that_only_the_graphed_run_makes_is_named(source, device, tmp_pat
     case = verdict(path, device)
     assert (case.status, case.cause) == ("error", "other training"), case.reason
     assert f"graphed run draws from {source} at {line_of(path, '# surplus')}" in case.reason
+
+
+def test_a_sample_that_shifts_a_loaders_shuffle_is_named():
+    case = verdict(SAMPLES / "sample_from_loader.py")
+    assert case.cause == "other training"
+    assert "make_graphed_callables(model, (next(iter(loader)),))`)" in case.reason
 
 
 def test_a_draw_that_only_the_eager_run_makes_is_named(device, tmp_path):

@@ -160,3 +160,13 @@ def test_a_graph_that_uses_a_freed_tensor_does_not_pass_by_luck(tmp_path):
         train(model)
     """
     assert verdict(written(tmp_path, body)).cause == "freed memory"
+
+
+def test_a_variable_that_loops_over_the_parameters_is_not_taken_for_a_rebound_one(tmp_path):
+    body = """
+        model = graphed(mlp(nn.Linear(8, 8)))
+        for parameter in [model[0].weight, model[1].weight]:
+            parameter.grad = None
+        train(model, each=lambda step: loss(model).backward())
+    """
+    assert verdict(written(tmp_path, body)).cause == "aliased gradient"

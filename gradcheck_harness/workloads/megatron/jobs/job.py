@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from ....core.errors import UsageError
 from .options import options
@@ -98,11 +99,16 @@ class Job:
 def split(text: str) -> list[str]:
     """Split text into words as a shell would, without expanding anything."""
     try:
-        return shlex.split(text)
+        return list(_words_of(text))
     except ValueError as error:
         raise UsageError(
             f"{as_written(text)!r} cannot be read as a list of flags: {error}."
         ) from None
+
+
+@lru_cache(maxsize=4096)  # Planning a grid splits the same flags thousands of times.
+def _words_of(text: str) -> tuple[str, ...]:
+    return tuple(shlex.split(text))
 
 
 def spelling(name: str) -> str:

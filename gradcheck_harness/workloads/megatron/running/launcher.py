@@ -12,7 +12,7 @@ import torch
 from ....core.launch import Launch
 from ....process.command.forked import as_new_python
 from ....process.command.inside import UNLESS_SET, on_shared_gpu
-from ....process.command.runs import Caches
+from ....process.command.started import Caches
 from ....record.live.messages import Order
 from ....sources.files import GraphSource
 from ..case import MegatronCase

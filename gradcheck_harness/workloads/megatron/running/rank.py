@@ -12,7 +12,7 @@ from typing import NamedTuple, NoReturn
 from ....core.errors import Unsupported
 from ....core.patches import always, patch
 from ....process.command.inside import announce_secrets, protect_this_process
-from ....process.command.runs import Caches
+from ....process.command.started import Caches
 from ....record.exceptions import root_cause
 from ....record.live.link import Link
 from ....record.live.messages import Order

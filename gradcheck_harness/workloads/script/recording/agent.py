@@ -15,6 +15,7 @@ import torch
 from ....core.gaps import Gap
 from ....core.patches import patch
 from ....record.live import messages
+from ....record.live.channel import ORDER
 from ....record.live.compiler import skipped, watch_for_compiler
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
@@ -45,7 +46,7 @@ _inherited: list[object] = []
 def install(folder: Path, shares_gpu: bool) -> None:
     """Put the recorder into this process."""
     try:
-        order: messages.Order = pickle.loads((folder / messages.ORDER).read_bytes())
+        order: messages.Order = pickle.loads((folder / ORDER).read_bytes())
     except FileNotFoundError:  # the run is over
         return
     repeatable.make_repeatable(process_seed(), order.strict_kernels)

@@ -6,7 +6,8 @@ import random
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ....record.live.compiler import uncompiled
 from ....record.live.graphs import Capture, Graphs, Onlooker, Samples
 from ....record.live.link import Link
-from ....record.live.places import Place, is_users, user_frames, variables_of
+from ....record.live.places import Place, runs_users_code, user_frames, variables_of
 from ....record.recorder import Draw
 from .boundaries import StepBoundaries
 from .generators import State, state_of
@@ -43,13 +44,12 @@ class Draws(Onlooker):
         self._items_taken = WeakIdKeyDictionary()
         self._seconds = 0.0
         self._trace = uncompiled(self._on_event)
+        # A draw must be undone before another onlooker saves the generator's state.
+        graphs.onlookers.insert(0, _BeforeCallables(partial(self._look, by_graph=False)))
         os.register_at_fork(after_in_child=lambda: sys.settrace(None))
         for frame in user_frames():
             frame.f_trace = self._trace
         sys.settrace(self._trace)
-
-    def making_callables(self, samples: Samples) -> None:
-        self._look(by_graph=False)
 
     def made_callables(self) -> None:
         self._look(by_graph=True)
@@ -74,7 +74,7 @@ class Draws(Onlooker):
         code, started = frame.f_code, time.perf_counter()
         if event == "call" and code.co_name == "__next__":
             self._note_item(frame)
-        if not is_users(code.co_filename) or code.co_name == "<genexpr>":
+        if not runs_users_code(frame) or code.co_name == "<genexpr>":
             return None
         if event == "call" and code.co_flags & inspect.CO_GENERATOR:
             return self._resume(frame)
@@ -84,7 +84,7 @@ class Draws(Onlooker):
             frames = user_frames(running) if running else []
             self._lines = tuple(map(Place.of, frames))
             self._named = dict(_sources_named_in(frames[0])) if frames else {}
-            self._states = dict(self._read_states())
+            self._states |= _states_of(self._named)
         self._seconds += time.perf_counter() - started
         if self._seconds > _TRACING_SECONDS:
             sys.settrace(None)
@@ -114,7 +114,7 @@ class Draws(Onlooker):
 
     def _look(self, by_graph: bool) -> None:
         """Note each source whose state has changed since the last look."""
-        states = dict(self._read_states()) if sys.gettrace() else {}
+        states = _states_of(_shared_generators() | self._named) if sys.gettrace() else {}
         for source, state in states.items():
             before = self._states.get(source, state)
             if before.checksum != state.checksum:
@@ -142,20 +142,15 @@ class Draws(Onlooker):
                 )
             )
 
-    def _read_states(self) -> Iterator[tuple[str, State]]:
-        sources: dict[str, object] = {
-            "Python's `random`": random,
-            _TORCH_ON_HOST: torch.default_generator,
-            "numpy's random generator": sys.modules.get("numpy.random"),
-        }
-        if torch.cuda.is_initialized():
-            sources[_TORCH_ON_GPU] = torch.cuda.default_generators[torch.cuda.current_device()]
-        for description, source in (sources | self._named).items():
-            # CUDA does not let a capture read a generator's state.
-            is_on_gpu = isinstance(source, torch.Generator) and source.device.type != "cpu"
-            is_locked = is_on_gpu and torch.cuda.is_current_stream_capturing()
-            if not is_locked and (state := state_of(source)):
-                yield description, state
+
+class _BeforeCallables(Onlooker):
+    """Calls a function before each `make_graphed_callables`."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def making_callables(self, samples: Samples) -> None:
+        self._action()
 
 
 class _Resumptions:
@@ -168,8 +163,24 @@ class _Resumptions:
         return self._trace(frame, event, argument)
 
 
+def _shared_generators() -> dict[str, object]:
+    """Return the random generators that any code can draw from, by their descriptions."""
+    sources: dict[str, object] = {
+        "Python's `random`": random,
+        _TORCH_ON_HOST: torch.default_generator,
+        "numpy's random generator": sys.modules.get("numpy.random"),
+    }
+    if torch.cuda.is_initialized():
+        sources[_TORCH_ON_GPU] = torch.cuda.default_generators[torch.cuda.current_device()]
+    return sources
+
+
+def _states_of(sources: dict[str, object]) -> dict[str, State]:
+    return {name: state for name, source in sources.items() if (state := state_of(source))}
+
+
 def _is_called_by_user(frame: FrameType) -> bool:
-    return frame.f_back is not None and is_users(frame.f_back.f_code.co_filename)
+    return frame.f_back is not None and runs_users_code(frame.f_back)
 
 
 def _sources_named_in(frame: FrameType) -> Iterator[tuple[str, object]]:

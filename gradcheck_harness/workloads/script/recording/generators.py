@@ -24,10 +24,12 @@ class State(NamedTuple):
 def state_of(source: Any) -> State | None:
     """Return the state of a generator, of a module that holds one, or of an iterator.
 
-    Return None for any other value.
+    Return None for any other value, and if the state cannot be read now.
     """
     numpy, kind = sys.modules.get("numpy.random"), type(source)
     if kind is torch.Generator:
+        if source.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return None  # torch does not let a capture read the state.
         tensor = source.get_state()
         return State(checksum_of([tensor]), partial(source.set_state, tensor))
     if source is random or kind is random.Random:

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from ....core.failure import Mistake
 from ....record.live.graphs import Capture, Graphs, Onlooker, Samples
 from ....record.live.link import Link
-from ....record.live.places import Place, here, is_users, user_frames
+from ....record.live.places import Place, here, runs_users_code, user_frames
 from ....record.live.tensors import has_values, local
 from ....record.recorder import Suspicion
 from .boundaries import StepBoundaries
@@ -53,6 +53,8 @@ class Mistakes(Onlooker):
         self._buffers: list[tuple[torch.nn.Module, str, torch.Tensor]] = []
         self._used: dict[Label, Held] = {}
         """The tensor that each expression referred to when a graph read its memory."""
+        self._first_weights: dict[Label, int] = {}
+        self._loop_variables: set[Label] = set()
         self._versions: dict[Label, int] = {}
         self._replayed: set[Capture] = set()
         self._found: dict[Mistake, Suspicion] = {}
@@ -166,7 +168,7 @@ class Mistakes(Onlooker):
 
     def _look(self, frame: FrameType | None = None) -> dict[Label, Held]:
         """Return the script's tensors, and blame any change on the line that ran last."""
-        now = tensors_in_scope(frame or self._main_frame())
+        now = self._without_loop_variables(tensors_in_scope(frame or self._main_frame()))
         graphs = self._graphs.values()
         values: dict[Label, object] = {label: held.address for label, held in now.items()}
         values |= _hyperparameters([o for fixed in graphs for o in fixed.optimizers])
@@ -183,6 +185,20 @@ class Mistakes(Onlooker):
                 self._used[label] = held
                 self._versions[label] = getattr(held.tensor(), "_version", -1)
         return now
+
+    def _without_loop_variables(self, found: dict[Label, Held]) -> dict[Label, Held]:
+        """Leave out each variable that has moved from one of the script's parameters to another."""
+        weights = {
+            label: id(held.tensor())
+            for label, held in found.items()
+            if held.role == "weight" and held.tensor
+        }
+        in_use = set(weights.values())
+        for label, weight in weights.items():
+            first = self._first_weights.setdefault(label, weight)
+            if label.text.isidentifier() and first != weight and first in in_use:
+                self._loop_variables |= {label, label._replace(text=f"{label.text}.grad")}
+        return {label: held for label, held in found.items() if label not in self._loop_variables}
 
     def _main_frame(self) -> FrameType | None:
         """Return the main thread's frame, since a GPU's backward thread has none of the script's.
@@ -202,7 +218,7 @@ class Mistakes(Onlooker):
                 frame.f_trace = self._trace
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
-        if not is_users(frame.f_code.co_filename):
+        if not runs_users_code(frame):
             return None
         if event in ("line", "return"):
             started = time.perf_counter()
