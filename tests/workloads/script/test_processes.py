@@ -1,10 +1,13 @@
 """The recorder leaves a script's other processes and tools alone, and tells its ranks apart."""
 
+import shlex
 import sys
 
 import pytest
 
-from ...helpers import ROOT
+from gradcheck_harness.core.workload import make_case
+
+from ...helpers import ROOT, unconfirmed
 from .scripts import SAMPLES, results_of, written
 
 HEALTHY = {
@@ -68,12 +71,11 @@ def test_spawned_processes_get_seeds_of_their_own(cli, tmp_path):
     assert (len(draws), len(set(draws))) == (4, 4)
 
 
-def test_spawned_ranks_without_an_all_reduce_fail(cli):
-    script = sys.executable, SAMPLES / "spawn_no_allreduce.py"
-    finished = cli(
-        "run", "--device=cpu", "--eager", "{} {} eager".format(*script), *script, "graphs"
-    )
-    assert (finished.code, "First wrong at step 1" in finished.out) == (1, True), finished
+def test_spawned_ranks_without_an_all_reduce_fail():
+    script = shlex.join([sys.executable, str(SAMPLES / "spawn_no_allreduce.py")])
+    case = make_case({"command": f"{script} graphs", "eager_command": f"{script} eager"})
+    [result] = unconfirmed([case])
+    assert (result.status, result.wrong[0].step) == ("fail", 1), result.reason
 
 
 def test_each_launchers_ranks_get_seeds_of_their_own(cli, tmp_path):
