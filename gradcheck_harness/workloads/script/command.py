@@ -28,7 +28,7 @@ _first_run: list[HeadStart] = []
 
 
 @dataclass(frozen=True)
-class Command:
+class ScriptCommand:
     """All that a run's processes start from. Equal commands can stand in for each other."""
 
     text: str
@@ -37,7 +37,7 @@ class Command:
     gpus: int
 
     @classmethod
-    def of(cls, case: ScriptCase, environment: dict[str, str], gpus: int) -> "Command":
+    def of(cls, case: ScriptCase, environment: dict[str, str], gpus: int) -> "ScriptCommand":
         """Return the command of a case."""
         return cls(case.command, case.seed, environment, gpus)
 
@@ -77,7 +77,7 @@ def start_first_run(
 ) -> Callable[[], None]:
     """In the fork server, start a case's eager run. Return a function that lets go of that run."""
     gpus = 0 if device.lower() == "cpu" else len(visible_gpus())
-    command = Command(case.eager_command or case.command, case.seed, environment, gpus)
+    command = ScriptCommand(case.eager_command or case.command, case.seed, environment, gpus)
     if command.is_plain_python:
         run = StartedRun(command, best_method(), shared_caches(environment))
         _first_run.append(HeadStart(run, command, best_method(), overlaps=False))

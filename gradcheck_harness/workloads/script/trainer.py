@@ -30,7 +30,7 @@ from ...record.recorder import Request, Step
 from ...record.recording import Recording
 from . import startup, two_commands
 from .case import ScriptCase
-from .command import Command, take_first_run
+from .command import ScriptCommand, take_first_run
 
 _BUSY_CORES = 2  # One runs the script, and one compares what it records.
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
@@ -41,7 +41,9 @@ def _call(case: ScriptCase, launch: Launch, graphs: bool, folder: Path, caches: 
     """Call the user's pickled function as if it were a script, and exit."""
     function = launch.function
     assert function is not None
-    as_new_python(Command.of(case, launch.environment, len(launch.gpus)).variables(folder, caches))
+    as_new_python(
+        ScriptCommand.of(case, launch.environment, len(launch.gpus)).variables(folder, caches)
+    )
     sys.argv = ["verify_training"]
     startup.start()
     code = 0
@@ -178,7 +180,7 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
             undone_steps=learned.undone_steps if run.graphs else 0,
             by_hand=learned.by_hand,
         )
-        become: Become = Command.of(case, launch.environment, len(launch.gpus))
+        become: Become = ScriptCommand.of(case, launch.environment, len(launch.gpus))
         if launch.function:
             become = partial(_call, case, launch, run.graphs)
         see, start_next = _Inspector(learned, order).see, partial(self._start_next, run)
@@ -194,7 +196,7 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
         launch, runs, case = self.assignment.launch, self.runs, self._case
         if current.graphs:
             case = replace(case, command=case.eager_command or case.command)
-        command = Command.of(case, launch.environment, len(launch.gpus))
+        command = ScriptCommand.of(case, launch.environment, len(launch.gpus))
         is_worthwhile = not current.graphs or len(os.sched_getaffinity(0)) > _BUSY_CORES
         # Only an overlay hides the files that one run creates from another.
         is_safe = runs.may_overlap and runs.method == "overlay" and command.is_plain_python

@@ -43,6 +43,8 @@ def difference(
         may_be_rounding = all(error is not None and error < _ROUNDING_ERROR for error in errors)
         eager, graphed = (run.remarks[rank] for run in runs)
         return _with_other_optimizer(other, eager, graphed, may_be_rounding)
+    if isinstance(found, WrongNumbers) and found.symptom != "wrong values":
+        return None  # Other data does not give a gradient that is exactly scaled, stale or lost.
     return _with_surplus_draw(other, runs, ask, result.settings["tolerance"])
 
 

@@ -80,7 +80,7 @@ LOOP = """
     for step in range(3):
         optimizer.zero_grad(set_to_none=False)
         x = torch.as_tensor({draw}).float().to(device)
-        (model(x).square().mean() * {factor}).backward()
+        (model(x) - {target}).square().mean().backward()
         optimizer.step()
 """
 SOURCES = {
@@ -95,8 +95,8 @@ SOURCES = {
 }
 
 
-def drawing(tmp_path, setup, draw, only="graphs", factor="1"):
-    return written(tmp_path, LOOP.format(setup=setup, draw=draw, only=only, factor=factor))
+def drawing(tmp_path, setup, draw, only="graphs", target="0"):
+    return written(tmp_path, LOOP.format(setup=setup, draw=draw, only=only, target=target))
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -120,7 +120,7 @@ def test_a_draw_that_only_the_eager_run_makes_is_named(device, tmp_path):
 
 
 def test_a_draw_that_shifts_only_unused_numbers_does_not_excuse_a_fault(device, tmp_path):
-    path = drawing(tmp_path, "", "next(iter(DataLoader(data, 5)))", factor="(1 + graphs)")
+    path = drawing(tmp_path, "", "next(iter(DataLoader(data, 5)))", target="int(graphs)")
     assert verdict(path, device).status == "fail"
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gradcheck_harness.process.command.methods import best_method
-from gradcheck_harness.workloads.script.command import Command
+from gradcheck_harness.workloads.script.command import ScriptCommand
 
 from ...helpers import COMMAND, environment, run
 
@@ -95,4 +95,4 @@ def test_a_script_that_cannot_start_twice_at_once_is_started_again_alone(overlay
     ],
 )
 def test_only_a_plain_python_command_starts_early(text, expected):
-    assert Command(text, 0, {}, 0).is_plain_python == expected
+    assert ScriptCommand(text, 0, {}, 0).is_plain_python == expected
