@@ -110,7 +110,7 @@ class Trainer(ABC, Generic[CaseT]):
     def reconsider(
         self, result: CaseResult, runs: tuple[Recording, Recording], ask: Ask
     ) -> Failure | None:
-        """Return a better explanation for runs that differ, in which graphs are not to blame."""
+        """Return a better explanation for runs that differ, if further runs can find one."""
         return None
 
     def describe_pass(

@@ -275,7 +275,7 @@ class Trial:
         else:
             result = self._diagnosed(first, repeat, request, listed)
         other = trainer.reconsider(result, runs, partial(self._ask, self._request))
-        return failed(bare, other) if other else result
+        return failed(result if other.concerns_graphs else bare, other) if other else result
 
     def _only_freed_state(self, listed: list[int]) -> Failure | None:
         """Return the failure if all that differs is state whose memory a graph has written to."""

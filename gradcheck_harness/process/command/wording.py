@@ -26,7 +26,7 @@ class CommandWording(Wording):
         """Return a sentence to add if the runs had drawn different random numbers."""
         text = (
             " By then the runs had drawn different random numbers, even when seeded anew at each "
-            "step: look for a draw on the host inside the graph, or one that only one run makes."
+            "step: look for a draw on the host inside the graph, or a draw that only one run makes."
         )
         return text if failure.other_draws else ""
 

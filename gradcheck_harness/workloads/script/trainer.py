@@ -34,6 +34,9 @@ from .command import ScriptCommand, take_first_run
 
 _BUSY_CORES = 2  # One runs the script, and one compares what it records.
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
+_TRY_ALONE = (
+    "Check again without --eager. If that passes, the commands differ outside the captured code."
+)
 _LENIENT = "An operation of the script has no deterministic kernel, so torch was told only to warn."
 
 
@@ -142,7 +145,9 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
         """End any unused run, and name the reference of a failure. A pass has it in its notes."""
         self.runs.hold(None)
         if result.status == "fail":
-            result = replace(result, reason=f"{result.reason} {self._reference}")
+            has_cause = getattr(result.failure, "mistake", None)
+            advice = f" {_TRY_ALONE}" if self._case.eager_command and not has_cause else ""
+            result = replace(result, reason=f"{result.reason} {self._reference}{advice}")
         return super().finish(result)
 
     def _learn_who_updates(self, eager: Recording) -> bool:

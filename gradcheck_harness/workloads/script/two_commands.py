@@ -6,9 +6,10 @@ from dataclasses import replace
 from difflib import SequenceMatcher
 from functools import partial
 
-from ...core.failure import OtherTraining, WrongNumbers
+from ...core.failure import Failure, OtherTraining, WrongNumbers
 from ...core.reference import GRAPHED, Reference
 from ...core.results import CaseResult
+from ...judge.alignment import streams_differ
 from ...judge.compare import wrong_tensors
 from ...judge.trainer import Ask
 from ...record.recorder import Draw, Remarks
@@ -17,16 +18,14 @@ from ...record.recording import Recording
 _EAGER = Reference()
 _ROUNDING_ERROR = 2**-7
 """The relative size of one rounding in bf16, which is the coarsest type that is updated."""
-_ONLY_ROUNDING = frozenset(("capturable", "foreach", "fused", "differentiable", "tensor settings"))
+_ONLY_ROUNDING = ("`capturable`", "`foreach`", "`fused`", "`differentiable`", "the type of ")
 """The settings that choose how an update is computed, and so change only its rounding."""
 Pair = tuple[Draw | None, Draw | None]
 """A draw of the eager run, and its counterpart in the graphed run."""
 
 
-def difference(
-    result: CaseResult, runs: tuple[Recording, Recording], ask: Ask
-) -> OtherTraining | None:
-    """Return the line in which the commands differ, if it explains a failure that has no cause.
+def difference(result: CaseResult, runs: tuple[Recording, Recording], ask: Ask) -> Failure | None:
+    """Return a failure that names the line in which the commands differ, if that is the cause.
 
     An optimizer's settings explain only an update that is wrong although its gradient was right.
     """
@@ -45,7 +44,10 @@ def difference(
         return _with_other_optimizer(other, eager, graphed, may_be_rounding)
     if isinstance(found, WrongNumbers) and found.symptom != "wrong values":
         return None  # Other data does not give a gradient that is exactly scaled, stale or lost.
-    return _with_surplus_draw(other, runs, ask, result.settings["tolerance"])
+    explained, is_ruled_out = _with_surplus_draw(other, runs, ask, result.settings["tolerance"])
+    if is_ruled_out and isinstance(found, WrongNumbers):
+        return replace(found, other_draws=False)
+    return explained
 
 
 def _with_other_optimizer(
@@ -55,13 +57,13 @@ def _with_other_optimizer(
     for name, theirs in graphed.optimizers.items():
         ours = eager.optimizers.get(name, theirs)
         changed = [
-            f"{setting} ({ours.settings[setting]} without graphs, {value} with them)"
+            f"{setting} is {ours.settings[setting]} without graphs and {value} with them"
             for setting, value in theirs.settings.items()
             if ours.settings.get(setting, value) != value
-            if may_be_rounding or setting not in _ONLY_ROUNDING
+            if may_be_rounding or not setting.startswith(_ONLY_ROUNDING)
         ]
         if changed:
-            settings = ", ".join(changed)
+            settings = "; ".join(changed)
             return replace(
                 failure, optimizer_settings=settings, place=theirs.place, source_line=theirs.line
             )
@@ -70,36 +72,39 @@ def _with_other_optimizer(
 
 def _with_surplus_draw(
     failure: OtherTraining, runs: tuple[Recording, Recording], ask: Ask, tolerance: float
-) -> OtherTraining | None:
+) -> tuple[OtherTraining | None, bool]:
     """Return the failure with a draw that only one run makes, or None if no such draw matters.
 
     Another batch from a loader always matters. Other random numbers may go unused, as a loader's
-    seed for its workers does. So the run is repeated with its surplus draws undone.
+    seed for its workers does. So the run is repeated with its surplus draws undone. The
+    second result tells whether the runs then drew the same numbers and still differed.
     """
     # State is read as the next step begins, so it can depend on that step's data.
     last_step = failure.step + 1 if failure.tensor_kind == "state" else failure.step
     trace = partial(ask, question="draws", last_step=last_step)
     if not (eager := trace(_EAGER.repeat)) or not (graphed := trace(GRAPHED)):
-        return None
+        return None, False
     ours, theirs = (_draws_by_source(run, failure.rank, last_step) for run in (eager, graphed))
     surplus = [each for source in theirs for each in _surplus(ours[source], theirs[source])]
     if not surplus:
-        return None
+        return None, False
     is_graphed, culprit = next((each for each in surplus if not each[1].can_be_undone), surplus[0])
     if culprit.can_be_undone:
         undone = {(draw.source, draw.number) for side, draw in surplus if side == is_graphed}
         if not (rerun := trace(GRAPHED if is_graphed else _EAGER.repeat, undone_draws=undone)):
-            return None
+            return None, False
         rerun.ignored = runs[0].ignored
-        wrong = wrong_tensors(*((runs[0], rerun) if is_graphed else (rerun, runs[1])), tolerance)
-        if (first := next(wrong, None)) and first.row.step <= failure.step:
-            return None
+        pair = (runs[0], rerun) if is_graphed else (rerun, runs[1])
+        first = next(wrong_tensors(*pair, tolerance), None)
+        if first and first.row.step <= failure.step:
+            return None, not streams_differ(*pair, first)
     # If both runs draw in one helper function, then the call of that function is to blame.
     others = (ours if is_graphed else theirs)[culprit.source]
     shared = {text for draw in others for _, text in draw.lines}
     place, text = next((line for line in culprit.lines if line[1] not in shared), culprit.lines[0])
     run = GRAPHED.name if is_graphed else _EAGER.name
-    return replace(failure, run=run, drawn_from=culprit.source, place=place, source_line=text)
+    named = replace(failure, run=run, drawn_from=culprit.source, place=place, source_line=text)
+    return named, False
 
 
 def _draws_by_source(run: Recording, rank: int, last_step: int) -> defaultdict[str, list[Draw]]:

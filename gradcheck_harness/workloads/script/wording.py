@@ -38,7 +38,7 @@ _MISTAKES: dict[kinds.Mistake, str] = {
     "overwritten output": "the script keeps an output of a graph, which {subject}{at}. "
     "Call `.clone()` on the output right after its replay",
 }
-_OR_ALONE = "or leave out --eager, so that the run without graphs is derived from the script."
+_OR_ALONE = "Or leave out --eager: the eager run is then made from the graphed command."
 _FRESH_START = (
     "Each run must start afresh. Leave out --in-place, so that no run sees another's files. If the "
     "checkpoint is kept on a server, turn off resuming."
@@ -158,13 +158,14 @@ class ScriptWording(CommandWording):
         line = _at_line(failure.place, failure.source_line)
         if failure.optimizer_settings:
             return (
-                f"{text}. The optimizer that is built{line} differs in "
-                f"{failure.optimizer_settings}. Give it the same settings in both runs, {_OR_ALONE}"
+                f"{text}. The optimizer that is built{line} differs: "
+                f"{failure.optimizer_settings}. Give it the same settings in both. {_OR_ALONE}"
             )
         if failure.drawn_from:
             return (
-                f"{text}. Only the {failure.run} run draws from {failure.drawn_from}{line}, which "
-                f"changes what it draws later. Make that draw in both runs, {_OR_ALONE}"
+                f"{text}. Only the {failure.run} run draws from {failure.drawn_from}{line}, so the "
+                "runs get different batches or random numbers afterwards. Make that draw in both. "
+                f"{_OR_ALONE}"
             )
         return (
             f"{text}, before any graph was captured. Give both the same data and settings. Take "

@@ -22,9 +22,9 @@ STEP = """
         run()
 """
 OPTIMIZERS = {
-    "weight_decay (0 without graphs, 0.1 with them)": "SGD(P, 0.1, weight_decay=graphs * 0.1 or 0)",
-    "lr (0.1 without graphs, 0.2 with them)": "SGD(P, 0.2 if graphs else 0.1)",
-    "class (Adam without graphs, SGD with them)": "SGD(P, 0.1) if graphs else torch.optim.Adam(P)",
+    "`weight_decay` is 0 without graphs and 1 with them": "SGD(P, 0.1, weight_decay=int(graphs))",
+    "`lr` is 0.1 without graphs and 0.2 with them": "SGD(P, 0.2 if graphs else 0.1)",
+    "class is Adam without graphs and SGD": "SGD(P, 0.1) if graphs else torch.optim.Adam(P)",
 }
 
 
@@ -50,7 +50,7 @@ def test_another_setting_of_the_optimizer_is_named_with_its_line(
 def test_a_setting_that_only_rounds_otherwise_is_named(device, tmp_path):
     case = verdict(stepping(tmp_path, "Adam(P, 0.01, capturable=graphs)", 2), device)
     assert case.cause == "other training"
-    assert "capturable (False without graphs, True with them)" in case.reason
+    assert "`capturable` is False without graphs and True with them" in case.reason
 
 
 def test_a_setting_that_only_rounds_otherwise_does_not_excuse_a_wrong_update(device, tmp_path):
@@ -121,7 +121,8 @@ def test_a_draw_that_only_the_eager_run_makes_is_named(device, tmp_path):
 
 def test_a_draw_that_shifts_only_unused_numbers_does_not_excuse_a_fault(device, tmp_path):
     path = drawing(tmp_path, "", "next(iter(DataLoader(data, 5)))", target="int(graphs)")
-    assert verdict(path, device).status == "fail"
+    case = verdict(path, device)
+    assert (case.status, "random numbers" in case.reason) == ("fail", False), case.reason
 
 
 def test_a_draw_that_a_replay_skips_is_the_graphs_fault(device, tmp_path):

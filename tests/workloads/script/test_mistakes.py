@@ -2,7 +2,7 @@
 
 import pytest
 
-from .scripts import EXAMPLES, edited, line_of, results_of, verdict, written
+from .scripts import EXAMPLES, alone, edited, line_of, results_of, verdict, written
 
 STEP = "    optimizer.step()\n"
 SWAP = """\
@@ -170,3 +170,20 @@ def test_a_variable_that_loops_over_the_parameters_is_not_taken_for_a_rebound_on
         train(model, each=lambda step: loss(model).backward())
     """
     assert verdict(written(tmp_path, body)).cause == "aliased gradient"
+
+
+def test_a_gradient_is_dropped_where_it_is_cleared_and_not_where_it_is_made_again(tmp_path):
+    body = """
+        model, replays = mlp(), {}
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        inputs = {size: draw(size, 8) for size in (3, 5)}
+        for size in 3, 5, 3, 5:
+            if size not in replays:
+                optimizer.zero_grad()  # the bug
+                replays[size] = capture(lambda x=inputs[size]: model(x).sum().backward()).replay
+            optimizer.zero_grad(set_to_none=False)
+            replays[size]()
+            optimizer.step()
+    """
+    [case] = alone(path := written(tmp_path, body)).cases.itertuples()
+    assert (case.cause, line_of(path, "# the bug") in case.reason) == ("dropped gradient", True)

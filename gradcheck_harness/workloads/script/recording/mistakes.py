@@ -61,6 +61,8 @@ class Mistakes(Onlooker):
         self._values: dict[Label, object] = {}
         self._changed_at: dict[Label, Place] = {}
         self._cleared_at: dict[Label, Place] = {}
+        self._left_at: dict[tuple[Label, object], Place] = {}
+        """For an expression and a value that it once had: the line that changed that value."""
         self._line, self._seconds = Place(), 0.0
 
     def making_callables(self, samples: Samples) -> None:
@@ -158,7 +160,7 @@ class Mistakes(Onlooker):
     def _check_gradients(self, written: dict[Label, int], now: dict[Label, Held]) -> None:
         for label, address in written.items():
             if label in now and now[label].address != address:
-                self._suspect("dropped gradient", label.text, self._changed_at.get(label))
+                self._suspect("dropped gradient", label.text, self._left_at.get((label, address)))
 
     def _suspect(self, mistake: Mistake, subject: str, place: Place | None) -> None:
         place = place or Place()
@@ -174,7 +176,7 @@ class Mistakes(Onlooker):
         values |= _hyperparameters([o for fixed in graphs for o in fixed.optimizers])
         for label, value in values.items():
             if self._values.get(label, value) != value:
-                self._changed_at[label] = self._line
+                self._changed_at[label] = self._left_at[label, self._values[label]] = self._line
                 if not value:
                     self._cleared_at[label] = self._line
         self._values |= values

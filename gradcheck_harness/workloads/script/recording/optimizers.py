@@ -207,18 +207,19 @@ def _settings(optimizer: Optimizer, may_wait: bool) -> dict[str, str]:
 
     A setting that is a tensor is left out unless `may_wait`, since reading it waits for the GPU.
     """
-    found, groups = {"class": type(optimizer).__name__}, optimizer.param_groups
-    in_tensors = []
+    found, groups = {"its class": type(optimizer).__name__}, optimizer.param_groups
     for name in getattr(optimizer, "defaults", ()):
         values = tree_leaves([group.get(name) for group in groups])
         tensors = [value for value in values if isinstance(value, Tensor)]
-        in_tensors += [name] if tensors else []
+        found[f"the type of `{name}`"] = "a tensor" if tensors else "a Python value"
         if may_wait and all(has_values(tensor) and tensor.numel() == 1 for tensor in tensors):
             # The method of the base class is not counted as a value that the script logs.
             values = [torch._C.TensorBase.item(v) if isinstance(v, Tensor) else v for v in values]
         if all(isinstance(value, int | float | str | None) for value in values):
-            found[name] = "/".join(f"{v:.6g}" if type(v) is float else str(v) for v in values)
-    return found | {"tensor settings": "/".join(in_tensors) or "none"}
+            found[f"`{name}`"] = "/".join(
+                f"{v:.6g}" if type(v) is float else str(v) for v in values
+            )
+    return found
 
 
 def _method(function: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
