@@ -8,8 +8,8 @@ from typing import get_args
 from ..core.failure import Mistake, WrongNumbers
 from ..core.results import AT_END, TensorRow
 from ..core.wording import at
-from ..record.recorder import Remarks, Suspicion
 from ..record.recording import Recording
+from ..record.remarks import Remarks, Suspicion
 from .compare import wide
 
 _NEGLIGIBLE = 1e-3

@@ -1,6 +1,5 @@
 """The recorder that a workload hands its tensors to. It keeps full tensors only on request."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Container, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -10,12 +9,12 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from ..core.failure import Mistake, TensorKind
-from ..core.gaps import Gap
+from ..core.failure import TensorKind
 from ..core.limits import STEPS_IN_MEMORY, TIMED_STEPS
 from ..core.results import AT_END
-from ..devices.engine import DTYPES, StrayWrite
+from ..devices.engine import DTYPES
 from .digest import Digest, PendingDigests
+from .remarks import Remarks
 
 PairedRole = Literal[
     "optimizer", "buffer", "parameter", "copy", "loose", "replaced", "logged", "final"
@@ -86,108 +85,6 @@ class Request:
     """For a program: a site whose graphs do nothing when replayed, to see what depends on them."""
     undone_draws: Container[tuple[str, int]] = ()
     """For the question `draws`: the source and number of each draw after which to rewind."""
-
-
-class Suspicion(NamedTuple):
-    """The sign of a common mistake, which need not have changed any number."""
-
-    mistake: Mistake
-    step: int
-    """The step in which the sign first appeared."""
-    subject: str
-    place: str
-    line: str
-
-
-class Draw(NamedTuple):
-    """One line's draw from a random generator, a data loader or another iterator."""
-
-    source: str
-    number: int
-    """Counts the draws from this source, from 1."""
-    step: int
-    state: int
-    """A number that stands for the source's state after the draw."""
-    lines: tuple[tuple[str, str], ...]
-    """The place and the text of the line, and then those of its callers."""
-    by_graph: bool
-    """Whether a capture, its warm-up or a replay made the draw."""
-    is_on_device: bool
-    """Whether the source is the one generator that a replay draws from again."""
-    can_be_undone: bool
-
-
-class OptimizerSettings(NamedTuple):
-    """The settings that an optimizer has at its first step, and the line that built it."""
-
-    settings: dict[str, str]
-    place: str
-    line: str
-
-
-@dataclass
-class Remarks:
-    """What a workload knows of one rank's run, besides its tensors."""
-
-    kernels: dict[str, str] = field(default_factory=dict)
-    """For an axis that was left to the library, the value that it chose."""
-    stray_write: StrayWrite | None = None
-    varying_python: dict[str, str] = field(default_factory=dict)
-    """For each layer whose operations vary between calls, as a graph's cannot: where they vary."""
-    replays: Counter[str] = field(default_factory=Counter)
-    """Replay counts by part and direction, such as `chunk1.layer2 backward`.
-
-    A graphed run must have some.
-    """
-    unreplayed: Counter[str] = field(default_factory=Counter)
-    """By part and direction, the number of calls that replayed no graph."""
-    notes: list[str] = field(default_factory=list)
-    """Remarks for the reader of a pass. Unlike gaps, they leave nothing unchecked."""
-    gaps: list[Gap] = field(default_factory=list)
-    overwritten: set[tuple[int, str]] = field(default_factory=set)
-    """The steps and names of gradients that changed between one accumulation and the next."""
-
-    # Only programs have the rest.
-    random_states: list[int] = field(default_factory=list)
-    """A digest of torch's generators at each step."""
-    graph_safe_tracker: bool = False
-    """Whether Megatron's RNG tracker is of the kind that graphs need."""
-    first_capture: int = 0
-    """The step in which a graph was first captured."""
-    replaying_steps: list[int] = field(default_factory=list)
-    optimizers: dict[str, OptimizerSettings] = field(default_factory=dict)
-    """If the user gave two commands: each optimizer, by the name of one of its parameters."""
-    draws: list[Draw] = field(default_factory=list)
-    depths: dict[str, int] = field(default_factory=dict)
-    """Each parameter's position in the whole model, if ranks hold different layers."""
-    suspicions: list[Suspicion] = field(default_factory=list)
-    unseeded: list[str] = field(default_factory=list)
-    """The lines of the script that draw on the clock or the system's entropy."""
-    asks_for_gpu: list[str] = field(default_factory=list)
-    """The lines that call `torch.cuda.is_available()`, if graphs are emulated."""
-    read_after_replay: dict[str, int] = field(default_factory=dict)
-    """For each logged value, the first step in which a graph could have affected it."""
-    any_graph_trains: bool = False
-    """Whether a graph was seen to hold an update, or to pass gradients to a trained weight."""
-    unproved_graphs: list[str] = field(default_factory=list)
-    """The capture sites of the replayed graphs that were not seen to do either."""
-    updates_by_hand: bool = False
-    optimizer_unused: bool = False
-    """Whether the script built an optimizer and ran a backward pass, but never stepped."""
-    rewound_draws: dict[int, str] = field(default_factory=dict)
-    """The steps in which the generator was set back after a replay, with that graph's site."""
-    advanced_buffers: set[str] = field(default_factory=set)
-    """The attribute names of the buffers that the warm-up of a capture changed."""
-    rerun_places: set[str] = field(default_factory=set)
-    """The captures whose Python the eager run ran again in place of their replays."""
-    untrained: dict[str, str] = field(default_factory=dict)
-    """For each parameter that a graph computes with and that never got a gradient: the capture."""
-
-    def count_replays(self, part: str, count: int) -> None:
-        """Note one call that should have replayed a graph."""
-        self.replays[part] += count
-        if not count:
-            self.unreplayed[part] += 1
 
 
 class Step(NamedTuple):

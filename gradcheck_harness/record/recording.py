@@ -19,7 +19,8 @@ from ..core.failure import TensorKind
 from ..core.limits import STEPS_IN_MEMORY
 from ..core.results import Compared
 from .digest import Digest
-from .recorder import PAIRED_ROLES, Key, Remarks, Step
+from .recorder import PAIRED_ROLES, Key, Step
+from .remarks import Remarks
 
 Tensors = dict[Key, Tensor | None]
 

@@ -28,8 +28,9 @@ from ...record.live.messages import (
     Stepping,
     Welcome,
 )
-from ...record.recorder import Remarks, Step
+from ...record.recorder import Step
 from ...record.recording import Recording
+from ...record.remarks import Remarks
 from .guardian import Guardian
 from .started import StartedRun
 from .wording import NO_PROGRAM

@@ -119,8 +119,7 @@ class Runs:
         with closing(held.run if held else self.start(become, launch.environment)) as run:
             if launch.logs:
                 run.output.keep_in(launch.logs / name)
-            (unfinished := run.folder / f"{ORDER}.part").write_bytes(pickle.dumps(order))
-            unfinished.rename(run.folder / ORDER)
+            (run.folder / ORDER).write_bytes(pickle.dumps(order))
             listener = Listener(run, self.inventories, on_step, on_stepping, on_torch_loaded)
             with ExitStack() as stack:
                 stack.enter_context(closing(listener))

@@ -20,8 +20,9 @@ from ...core.reference import GRAPHED
 from ...core.results import AT_END
 from ...devices.engine import StrayWrite
 from ..exceptions import as_data
-from ..recorder import Key, Recorder, Remarks, Step
+from ..recorder import Key, Recorder, Step
 from ..recording import Packed
+from ..remarks import Remarks
 from . import channel, hangs
 from .messages import Failed, Finished, FirstInventory, Hello, Inventory, Lacks, Order, Welcome
 from .ranks import launched_rank, number_in

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 from ...core.failure import Failure, TensorKind
 from ...core.reference import Run
-from ..recorder import Remarks, Request, Role
+from ..recorder import Request, Role
+from ..remarks import Remarks
 
 Names = list[tuple[str, tuple[int, ...]]]
 """Parameters and their shapes, in the order in which they were first updated."""

@@ -1,6 +1,7 @@
 """The case of a script: the user's own command."""
 
-from dataclasses import dataclass
+import shlex
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,15 @@ def _command(text: str, _: Path) -> str:
     if not text or "\0" in text:
         raise UsageError(f"{text!r} is not a command. Write one such as `python train.py`.")
     return text
+
+
+def plain_words(command: str) -> list[str] | None:
+    """Return the words of a command, or None if it uses shell syntax such as `&&` or `$NAME`."""
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        return None
+    return words if shlex.join(words) == command else None
 
 
 COMMAND = Kind(_command, separator=None, holds_secrets=True)
@@ -42,6 +52,10 @@ class ScriptCase(Case):
         "derived from `command`",
         shrinks=never,
     )
+
+    def without_graphs(self) -> "ScriptCase":
+        """Return the case with the command that its eager run starts."""
+        return replace(self, command=self.eager_command or self.command)
 
     def settings(self) -> dict[str, Any]:
         return super(ScriptCase, self).settings() | {"steps": self.steps or None}

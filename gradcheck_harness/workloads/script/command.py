@@ -6,7 +6,6 @@ This module imports no torch, so that the first run can start while the fork ser
 import json
 import os
 import re
-import shlex
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from ...process.command.methods import best_method
 from ...process.command.started import Caches, HeadStart, StartedRun
 from ...process.protection.caches import shared_caches
 from . import startup
-from .case import ScriptCase
+from .case import ScriptCase, plain_words
 
 _INJECT = str(Path(__file__).with_name("inject"))
 _PLAIN_PYTHON = re.compile(r"(\w+=\S* )*(\S*/)?(python[\d.]*|torchrun) ")
@@ -47,11 +46,7 @@ class ScriptCommand:
 
         Any other may do things that must not happen early, such as stopping an earlier job.
         """
-        try:
-            words = shlex.split(self.text)
-        except ValueError:
-            return False
-        return shlex.join(words) == self.text and _PLAIN_PYTHON.match(self.text) is not None
+        return bool(plain_words(self.text) and _PLAIN_PYTHON.match(self.text))
 
     def variables(self, folder: Path, caches: Caches) -> dict[str, str]:
         """Return the environment of the run with this private folder."""
@@ -77,7 +72,7 @@ def start_first_run(
 ) -> Callable[[], None]:
     """In the fork server, start a case's eager run. Return a function that lets go of that run."""
     gpus = 0 if device.lower() == "cpu" else len(visible_gpus())
-    command = ScriptCommand(case.eager_command or case.command, case.seed, environment, gpus)
+    command = ScriptCommand.of(case.without_graphs(), environment, gpus)
     if command.is_plain_python:
         run = StartedRun(command, best_method(), shared_caches(environment))
         _first_run.append(HeadStart(run, command, best_method(), overlaps=False))

@@ -198,9 +198,8 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
         A graphed run follows each eager run. An eager run follows only a graphed run that differs,
         so that head start is usually wasted, and is given only if a core is idle.
         """
-        launch, runs, case = self.assignment.launch, self.runs, self._case
-        if current.graphs:
-            case = replace(case, command=case.eager_command or case.command)
+        launch, runs = self.assignment.launch, self.runs
+        case = self._case.without_graphs() if current.graphs else self._case
         command = ScriptCommand.of(case, launch.environment, len(launch.gpus))
         is_worthwhile = not current.graphs or len(os.sched_getaffinity(0)) > _BUSY_CORES
         # Only an overlay hides the files that one run creates from another.

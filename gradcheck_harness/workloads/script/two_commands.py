@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 from functools import partial
+from typing import Any
 
 from ...core.failure import Failure, OtherTraining, WrongNumbers
 from ...core.reference import GRAPHED, Reference
@@ -12,14 +13,16 @@ from ...core.results import CaseResult
 from ...judge.alignment import streams_differ
 from ...judge.compare import wrong_tensors
 from ...judge.trainer import Ask
-from ...record.recorder import Draw, Remarks
 from ...record.recording import Recording
+from ...record.remarks import Draw, Remarks
 
 _EAGER = Reference()
 _ROUNDING_ERROR = 2**-7
 """The relative size of one rounding in bf16, which is the coarsest type that is updated."""
 _ONLY_ROUNDING = ("`capturable`", "`foreach`", "`fused`", "`differentiable`", "the type of ")
 """The settings that choose how an update is computed, and so change only its rounding."""
+Mismatch = WrongNumbers | OtherTraining
+"""The failures of two runs that differ."""
 Pair = tuple[Draw | None, Draw | None]
 """A draw of the eager run, and its counterpart in the graphed run."""
 
@@ -30,28 +33,32 @@ def difference(result: CaseResult, runs: tuple[Recording, Recording], ask: Ask) 
     An optimizer's settings explain only an update that is wrong although its gradient was right.
     """
     found = result.failure
-    if not isinstance(found, WrongNumbers | OtherTraining) or getattr(found, "mistake", None):
+    if not isinstance(found, Mismatch) or getattr(found, "mistake", None):
         return None
-    rank = found.rank
-    other = OtherTraining(
-        tensor_kind=found.tensor_kind, tensor=found.tensor, step=found.step, rank=rank
-    )
     of_updates = {key.name for key in runs[1].digests(found.step) if key.role == "optimizer"}
     if found.tensor_kind == "weight" or found.tensor in of_updates:
         errors = [row.rel_error for row in result.wrong[:1]]
         may_be_rounding = all(error is not None and error < _ROUNDING_ERROR for error in errors)
-        eager, graphed = (run.remarks[rank] for run in runs)
-        return _with_other_optimizer(other, eager, graphed, may_be_rounding)
+        eager, graphed = (run.remarks[found.rank] for run in runs)
+        return _with_other_optimizer(found, eager, graphed, may_be_rounding)
     if isinstance(found, WrongNumbers) and found.symptom != "wrong values":
         return None  # Other data does not give a gradient that is exactly scaled, stale or lost.
-    explained, is_ruled_out = _with_surplus_draw(other, runs, ask, result.settings["tolerance"])
-    if is_ruled_out and isinstance(found, WrongNumbers):
-        return replace(found, other_draws=False)
-    return explained
+    return _with_surplus_draw(found, runs, ask, result.settings["tolerance"])
+
+
+def _other_training(failure: Mismatch, **cause: Any) -> OtherTraining:
+    """Return the failure's first wrong tensor as one of another training, with this cause."""
+    return OtherTraining(
+        tensor_kind=failure.tensor_kind,
+        tensor=failure.tensor,
+        step=failure.step,
+        rank=failure.rank,
+        **cause,
+    )
 
 
 def _with_other_optimizer(
-    failure: OtherTraining, eager: Remarks, graphed: Remarks, may_be_rounding: bool
+    failure: Mismatch, eager: Remarks, graphed: Remarks, may_be_rounding: bool
 ) -> OtherTraining | None:
     """Return the failure with the settings in which an optimizer differs, or None if none does."""
     for name, theirs in graphed.optimizers.items():
@@ -64,47 +71,50 @@ def _with_other_optimizer(
         ]
         if changed:
             settings = "; ".join(changed)
-            return replace(
+            return _other_training(
                 failure, optimizer_settings=settings, place=theirs.place, source_line=theirs.line
             )
     return None
 
 
 def _with_surplus_draw(
-    failure: OtherTraining, runs: tuple[Recording, Recording], ask: Ask, tolerance: float
-) -> tuple[OtherTraining | None, bool]:
+    failure: Mismatch, runs: tuple[Recording, Recording], ask: Ask, tolerance: float
+) -> Failure | None:
     """Return the failure with a draw that only one run makes, or None if no such draw matters.
 
     Another batch from a loader always matters. Other random numbers may go unused, as a loader's
-    seed for its workers does. So the run is repeated with its surplus draws undone. The
-    second result tells whether the runs then drew the same numbers and still differed.
+    seed for its workers does. So the run is repeated with its surplus draws undone. If the
+    runs then draw the same numbers and still differ, the failure loses its hint about draws.
     """
     # State is read as the next step begins, so it can depend on that step's data.
     last_step = failure.step + 1 if failure.tensor_kind == "state" else failure.step
     trace = partial(ask, question="draws", last_step=last_step)
     if not (eager := trace(_EAGER.repeat)) or not (graphed := trace(GRAPHED)):
-        return None, False
+        return None
     ours, theirs = (_draws_by_source(run, failure.rank, last_step) for run in (eager, graphed))
     surplus = [each for source in theirs for each in _surplus(ours[source], theirs[source])]
     if not surplus:
-        return None, False
+        return None
     is_graphed, culprit = next((each for each in surplus if not each[1].can_be_undone), surplus[0])
     if culprit.can_be_undone:
         undone = {(draw.source, draw.number) for side, draw in surplus if side == is_graphed}
         if not (rerun := trace(GRAPHED if is_graphed else _EAGER.repeat, undone_draws=undone)):
-            return None, False
+            return None
         rerun.ignored = runs[0].ignored
         pair = (runs[0], rerun) if is_graphed else (rerun, runs[1])
         first = next(wrong_tensors(*pair, tolerance), None)
         if first and first.row.step <= failure.step:
-            return None, not streams_differ(*pair, first)
+            if isinstance(failure, WrongNumbers) and not streams_differ(*pair, first):
+                return replace(failure, other_draws=False)
+            return None
     # If both runs draw in one helper function, then the call of that function is to blame.
     others = (ours if is_graphed else theirs)[culprit.source]
     shared = {text for draw in others for _, text in draw.lines}
     place, text = next((line for line in culprit.lines if line[1] not in shared), culprit.lines[0])
     run = GRAPHED.name if is_graphed else _EAGER.name
-    named = replace(failure, run=run, drawn_from=culprit.source, place=place, source_line=text)
-    return named, False
+    return _other_training(
+        failure, run=run, drawn_from=culprit.source, place=place, source_line=text
+    )
 
 
 def _draws_by_source(run: Recording, rank: int, last_step: int) -> defaultdict[str, list[Draw]]:

@@ -2,8 +2,6 @@
 
 import shlex
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
 
 from ...core.case import Case
 from ...core.failure import WrongNumbers
@@ -11,7 +9,7 @@ from ...core.reference import Reference
 from ...core.results import CaseResult, RunInfo
 from ...core.wording import rerun_flags
 from ...core.workload import KnownDefect, Workload
-from .case import ScriptCase
+from .case import ScriptCase, plain_words
 from .wording import ScriptWording
 
 _FLAGS = {
@@ -30,7 +28,7 @@ class EagerCommand(Reference):
 
     def case_for(self, case: Case) -> Case:
         assert isinstance(case, ScriptCase)
-        return replace(case, command=case.eager_command)
+        return case.without_graphs()
 
 
 class ScriptWorkload(Workload):
@@ -74,8 +72,5 @@ class ScriptWorkload(Workload):
         given = [word for flag, value in values.items() if value for word in (flag, str(value))]
         given += ["--in-place"] if result.file_protection == "none" else []
         command = result.settings["command"]
-        words = ["sh", "-c", command]
-        with suppress(ValueError):
-            if shlex.join(shlex.split(command)) == command:  # It uses no shell syntax.
-                words = shlex.split(command)
+        words = plain_words(command) or ["sh", "-c", command]
         return f"gradcheck run {rerun_flags(info)} {shlex.join([*given, '--', *words])}"

@@ -18,9 +18,9 @@ from ....record.live.compiler import uncompiled
 from ....record.live.graphs import Capture, Graphs, Onlooker, Samples
 from ....record.live.link import Link
 from ....record.live.places import Place, runs_users_code, user_frames, variables_of
-from ....record.recorder import Draw
+from ....record.remarks import Draw
 from .boundaries import StepBoundaries
-from .generators import State, state_of
+from .generators import State, state_of_source
 from .reachable import own_attributes
 
 _TRACING_SECONDS = 20.0
@@ -176,7 +176,7 @@ def _shared_generators() -> dict[str, object]:
 
 
 def _states_of(sources: dict[str, object]) -> dict[str, State]:
-    return {name: state for name, source in sources.items() if (state := state_of(source))}
+    return {name: state for name, source in sources.items() if (state := state_of_source(source))}
 
 
 def _is_called_by_user(frame: FrameType) -> bool:
@@ -191,5 +191,5 @@ def _sources_named_in(frame: FrameType) -> Iterator[tuple[str, object]]:
         attributes = own_attributes(value) if name == "self" else {}
         named = {f"{name}.{key}": attributes[key] for key in code.co_names if key in attributes}
         for text, candidate in {name: value, **named}.items():
-            if not inspect.ismodule(candidate) and state_of(candidate):
+            if not inspect.ismodule(candidate) and state_of_source(candidate):
                 yield f"`{text}`", candidate

@@ -21,7 +21,7 @@ class State(NamedTuple):
     """Puts a random generator back into this state. An iterator cannot be put back."""
 
 
-def state_of(source: Any) -> State | None:
+def state_of_source(source: Any) -> State | None:
     """Return the state of a generator, of a module that holds one, or of an iterator.
 
     Return None for any other value, and if the state cannot be read now.

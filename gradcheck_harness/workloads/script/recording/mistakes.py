@@ -22,7 +22,7 @@ from ....record.live.graphs import Capture, Graphs, Onlooker, Samples
 from ....record.live.link import Link
 from ....record.live.places import Place, here, runs_users_code, user_frames
 from ....record.live.tensors import has_values, local
-from ....record.recorder import Suspicion
+from ....record.remarks import Suspicion
 from .boundaries import StepBoundaries
 from .variables import Accesses, Held, Label, address_of, tensors_in_scope
 

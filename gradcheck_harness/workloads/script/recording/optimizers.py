@@ -16,7 +16,8 @@ from ....record.live.graphs import Graphs
 from ....record.live.link import Link
 from ....record.live.places import Place, here
 from ....record.live.tensors import Named, gradient_in, has_values, state_of
-from ....record.recorder import Key, OptimizerSettings, Role
+from ....record.recorder import Key, Role
+from ....record.remarks import OptimizerSettings
 from . import repeatable
 from .boundaries import StepBoundaries
 from .models import Models

@@ -19,7 +19,8 @@ from ....record.exceptions import as_data, is_framework
 from ....record.live.graphs import Capture, Graphs, Onlooker
 from ....record.live.link import Link
 from ....record.live.places import Place
-from ....record.recorder import Role, Suspicion
+from ....record.recorder import Role
+from ....record.remarks import Suspicion
 from ..recording.models import Models
 from ..recording.repeatable import random_state_digest
 from ..recording.variables import address_of

@@ -24,7 +24,8 @@ from ....core.errors import UsageError
 from ....core.gaps import Gap
 from ....core.wording import some_of
 from ....devices.engine import Engine
-from ....record.recorder import Recorder, Remarks
+from ....record.recorder import Recorder
+from ....record.remarks import Remarks
 from .layers import Modules, Parameters, named_modules
 from .observer import Observer
 from .setup import Setup
