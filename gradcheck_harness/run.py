@@ -127,7 +127,8 @@ def run_plan(
                     result = bare.placed(to_do[case])
                     folder.journal.append(result)
                     progress.finished(result)
-                    if result.status in ("fail", "error") and len(failures) < SHOWN_FAILURES:
+                    is_named = result.status in ("fail", "error", "xfail")
+                    if is_named and len(failures) < SHOWN_FAILURES:
                         failures.append((case, result))
                     if fail_fast and result.status in TROUBLE:
                         break

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, ClassVar, Literal, cast, get_args
 
+from .origin import Origin
 from .reference import GRAPHED
 
 TensorKind = Literal["param_grad", "input_grad", "output", "state", "weight"]
@@ -35,8 +36,24 @@ Mistake = Literal[
     "freed tensor",
     "repeated draw",
     "overwritten output",
+    "host draw",
+    "frozen number",
+    "frozen branch",
+    "frozen mode",
+    "missing update",
+    "no gradient",
+    "second forward",
+    "captured unscale",
+    "other stream",
+    "missing wait",
 ]
 """The common mistakes in a script. An earlier one can cause the symptoms of a later one."""
+NoOrigin = Literal["changed", "vanished", "unprobed", "no difference"]
+"""Why the probes found no origin.
+
+With them, the wrong values `changed` or `vanished`. A run is `unprobed` if it raised under them,
+gave other eager numbers, or was too long for their log.
+"""
 
 
 def _detail(default: object) -> Any:
@@ -91,6 +108,10 @@ class WrongNumbers(Failure):
     symptom: Symptom | None = None
     mistake: Mistake | None = None
     """A common mistake that explains the difference. `place` is then the line that makes it."""
+    origin: Origin | None = _detail(None)
+    no_origin: NoOrigin | None = field(default=None, compare=False)
+    is_origin_tolerated: bool = _detail(False)
+    """Whether the origin is that of an earlier difference, which is within the tolerance."""
     step: int = _detail(0)
     tensor: str = _detail("")
     knock_on_effects: int = _detail(0)
@@ -101,12 +122,20 @@ class WrongNumbers(Failure):
     source_line: str = _detail("")
     other_draws: bool = _detail(False)
     """Whether the runs had drawn different random numbers by the first difference."""
+    is_of_te_graphs: bool = _detail(False)
+    """Whether a script makes its graphs with TE's function."""
     other_tracker: bool = _detail(False)
     """Whether the runs differed until then only in the RNG tracker that graphs need."""
 
     @property
     def cause(self) -> str:
         return self.mistake or f"{self.tensor_kind} {self.symptom}"
+
+    def has_cause(self, cause: str) -> bool:
+        """Also accept the label that this failure has when its mistake is not known."""
+        return super().has_cause(cause) or plain(cause) == plain(
+            f"{self.tensor_kind} {self.symptom}"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,6 +222,7 @@ class NoGradient(Failure):
 
     kind = "no gradient"
     parameters: str = _detail("")
+    source_line: str = _detail("")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -315,6 +345,8 @@ def failure_from_json(data: dict[str, Any]) -> Failure:
     kind, values = _BY_KIND[data["kind"]], dict(data)
     for old, names in _IN_FORMAT_2.items() if "amount" in data else ():
         values |= {name: data[old] for name in names.split() if data[old] is not None}
+    if values.get("origin"):
+        values["origin"] = Origin.from_json(values["origin"])
     return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})
 
 

@@ -101,6 +101,25 @@ PATCHES: dict[str, Patch] = {
             "set_capture_start set_capture_end is_graph_capturing",
         ),
     ),
+    # The probes, in the runs that repeat a failure.
+    "probes": Patch(
+        TORCH,
+        "The probes attribute each operation of a backward pass to the line of its forward pass.",
+        private=_in(
+            "torch._C",
+            "_current_autograd_node _autograd._get_sequence_nr _len_torch_dispatch_stack _DisableTorchDispatch",
+        ),
+    ),
+    "module probes": Patch(
+        TORCH,
+        "Each call of a module is probed. A hook would not do, since a capture refuses hooks.",
+        ("torch.nn:Module._call_impl",),
+    ),
+    "compiled regions": Patch(
+        TORCH,
+        "Compiled code is probed from outside, so that its kernels stay the same.",
+        ("torch._inductor.output_code:CompiledFxGraph.__call__",),
+    ),
     # The engines.
     "device count": Patch(
         TORCH,

@@ -9,8 +9,10 @@ from typing import Any, Literal, NamedTuple
 
 from .case import COUNTS, Expectation, Planned
 from .catalog import DEFAULT_WORKLOAD, load_workload
-from .failure import Failure, TensorKind, failure_from_cause, failure_from_json
+from .explanation import Explanation
+from .failure import Failure, TensorKind, WrongNumbers, failure_from_cause, failure_from_json
 from .gaps import Gap, distinct, gaps_from_json
+from .origin import Origin
 
 FORMAT_VERSION = 3
 AT_END = "@end"
@@ -84,6 +86,8 @@ class CaseResult:
     """The failure in words, or why the case was skipped, or a remark on a pass."""
     settings: dict[str, Any] = field(default_factory=dict)
     failure: Failure | None = None
+    explanation: Explanation | None = None
+    """The failure in parts. Reports of formats 1 and 2 have none."""
     tensors: list[Compared] = field(default_factory=list)
     """The compared tensors, in the order in which the run produced them."""
     differences: list[TensorRow] = field(default_factory=list)
@@ -110,6 +114,9 @@ class CaseResult:
     attempted_writes: dict[str, str] = field(default_factory=dict)
     """For each path that a program wrote: `created`, `changed` or `removed`."""
 
+    losses: list[tuple[int, float | None, float | None]] = field(default_factory=list)
+    """For a failing program: steps, each with its eager and its graphed loss, where finite."""
+
     def with_gaps(self, gaps: Iterable[Gap]) -> "CaseResult":
         """Return the result with these gaps too, whose texts are added to its reason."""
         new = [gap for gap in distinct(gaps) if gap not in self.gaps]
@@ -120,6 +127,22 @@ class CaseResult:
     def cause(self) -> str:
         """The label of the failure, or an empty string if there is none."""
         return self.failure.cause if self.failure else ""
+
+    @property
+    def location(self) -> str:
+        """The line to look at first, as `FILE:LINE`, or an empty string."""
+        return self.failure.place if self.failure else ""
+
+    @property
+    def origin(self) -> Origin | None:
+        """The first module and operation that go wrong, if the probes have found them."""
+        return self.failure.origin if isinstance(self.failure, WrongNumbers) else None
+
+    def explained(self) -> tuple[Explanation, str]:
+        """Return the explanation, and what the reason says besides."""
+        if self.explanation and self.reason.startswith(self.explanation.paragraph):
+            return self.explanation, self.reason.removeprefix(self.explanation.paragraph).strip()
+        return Explanation(self.reason), ""
 
     @property
     def cell(self) -> tuple[Any, ...] | None:
@@ -211,7 +234,9 @@ class CaseResult:
         """Return the result as the journal stores it."""
         data = {field.name: getattr(self, field.name) for field in fields(self)}
         failure = self.failure and self.failure.to_json()
-        return data | {"failure": failure, "gaps": list(map(asdict, self.gaps))}
+        explanation = self.explanation and asdict(self.explanation)
+        gaps = list(map(asdict, self.gaps))
+        return data | {"failure": failure, "explanation": explanation, "gaps": gaps}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "CaseResult":
@@ -224,6 +249,8 @@ class CaseResult:
             failure = failure_from_cause(data["cause"])
         typed = {
             "failure": failure,
+            "explanation": data.get("explanation") and Explanation.from_json(data["explanation"]),
+            "losses": list(map(tuple, data.get("losses", ()))),
             "settings": _default_settings() | data["settings"],
             "tensors": [Compared(*tensor) for tensor in data["tensors"]],
             "differences": [TensorRow(*row) for row in data["differences"]],

@@ -5,44 +5,78 @@ import zlib
 from collections.abc import Sequence
 
 from . import failure as kinds
+from .explanation import Explanation
 from .failure import Failure, TensorKind
+from .origin import COMPILED, Origin, Phase, SourceLine
 from .results import AT_END, LOGGED, CaseResult, RunInfo
 
 OVERWRITTEN = "overwritten after it was returned"
 ROUNDING_DRIFT = 0.01
 """Two runs that differ by less may only round differently."""
+UNEXPLAINED = "unexplained"
+"""The diagnosis of a tensor whose values alone do not show how it is wrong."""
+_PHASES: dict[Phase, str] = {
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "recomputation": "the recomputed forward pass",
+    "update": "the update",
+    "": "",
+}
+_LIFETIME_OR_RACE = "That points to a race, or to memory that is used after it has been freed."
+_NO_ORIGIN: dict[kinds.NoOrigin, str] = {
+    "changed": f"No origin is claimed, because the probes change the wrong values. {_LIFETIME_OR_RACE}",
+    "vanished": f"No origin is claimed, because the probes make the failure vanish. {_LIFETIME_OR_RACE}",
+    "unprobed": "No origin was found, because the probes cannot follow this training without disturbing it.",
+    "no difference": "No origin was found: every module and operation that was probed gave equal results.",
+}
+_TOLERATED = "That is the first difference of any size, and it is still within the tolerance."
 
 
 class Wording:
-    """Turns failures into sentences. Each kind of failure has a method named after the kind."""
+    """Explains failures. Each kind of failure has a method named after the kind.
 
-    def sentence(self, failure: Failure, result: CaseResult) -> str:
-        """Return the reason of a result with this failure."""
+    A method returns an `Explanation`, or a string if it has only one part.
+    """
+
+    call_noun = "microbatch"
+    """What one of a step's several calls of a module is called."""
+
+    def explanation(self, failure: Failure, result: CaseResult) -> Explanation:
+        """Return the explanation of a result with this failure."""
         describe = getattr(self, failure.kind.replace(" ", "_").replace("-", "_"), None)
-        return describe(failure, result) if describe else f"No verdict: {failure.cause}."
+        found = describe(failure, result) if describe else f"No verdict: {failure.cause}."
+        return found if isinstance(found, Explanation) else Explanation(found)
 
-    def wrong_numbers(self, failure: kinds.WrongNumbers, result: CaseResult) -> str:
-        """Name the first wrong tensor, and say how far the damage goes."""
-        wrong, ranks = result.wrong, result.ranks
-        first = wrong[0]
-        name = tensor_name(first.tensor, first.kind, first.rank, ranks)
-        error = "" if first.rel_error is None else f"; relative error {first.rel_error:.2g}"
-        text = f"First wrong at step {first.step}: {name} ({first.diagnosis}{error})"
-        if (failure.tensor, failure.rank) != (first.tensor, first.rank):
-            culprit = on_rank(failure.tensor, failure.rank, ranks)
-            text += f", while the gradient of {culprit} was {OVERWRITTEN}"
-        if others := len(wrong) - 1:
-            scope = " in the steps listed" if result.listed_steps else ""
-            effects = failure.knock_on_effects
-            text += f"; {others} more differ{scope}"
-            text += f", {effects:.0f} as knock-on effects" if effects else ""
-        if bad := next((row for row in wrong if row.status == "nan"), None):
-            later = f"{tensor_name(bad.tensor, bad.kind, bad.rank, ranks)} at step {bad.step}"
-            text += f"; {'it' if bad is first else later} is the first to turn non-finite"
-        if failure.only_state:
-            within = " within the tolerance" if result.settings.get("tolerance") else ""
-            text += f". The gradients and the trained weights are equal{within}"
-        return text + "."
+    def wrong_numbers(self, failure: kinds.WrongNumbers, result: CaseResult) -> Explanation:
+        """Name the first wrong tensor, and say where the difference begins."""
+        what = _first_wrong(failure, result)
+        if not (origin := failure.origin):
+            return Explanation(what, _NO_ORIGIN[failure.no_origin] if failure.no_origin else "")
+        where = self._where(origin, result.ranks)
+        where += f" {_TOLERATED}" if failure.is_origin_tolerated else ""
+        return Explanation(what, where, origin.lines, origin.evidence)
+
+    def _where(self, origin: Origin, ranks: int) -> str:
+        module = origin.module
+        if origin.module_class not in ("", module):
+            module += f" ({origin.module_class})"
+        part = " of ".join(filter(None, (_PHASES[origin.phase], module)))
+        parts = [f"in {part}"] if part else []
+        if origin.operation == COMPILED:
+            parts.append(f"in {COMPILED}")
+        elif origin.operation:
+            parts.append(f"at `{origin.operation}`")
+        if origin.call and origin.calls > 1:
+            parts.append(f"in {self.call_noun} {origin.call} of {origin.calls}")
+        text = f"It begins {', '.join(parts)}"
+        text += f", on rank {origin.rank}." if ranks > 1 else "."
+        if origin.is_forward_right:
+            text += " Its forward pass is right, and its backward pass is not."
+        if origin.also_on:
+            text += f" It also arises on {_ranks(origin.also_on)}."
+        if origin.receivers:
+            text += f" The wrong values then reach {_ranks(origin.receivers)}."
+        return text
 
     def unstable(self, failure: kinds.Unstable, result: CaseResult) -> str:
         """Say how far two eager runs differ, and whether a tolerance could be the answer."""
@@ -103,13 +137,14 @@ class Wording:
         run = the_run(failure, result)
         return f"{run} raised {failure.exception}{at(failure.place)}: {failure.message}"
 
-    def host_read(self, failure: kinds.HostRead, result: CaseResult) -> str:
+    def host_read(self, failure: kinds.HostRead, result: CaseResult) -> Explanation:
         """Quote the captured line that waits for the device."""
-        return (
-            f"Host read during capture{at(failure.place)} (`{failure.source_line}`): a graph "
-            "cannot wait for the device, as .item(), `if tensor:`, a copy from the host and some "
-            "operations do. Keep the value on the device."
+        why = (
+            "A graph cannot wait for the device, as .item(), `if tensor:`, a copy from the host and "
+            "some operations do."
         )
+        what = f"Host read during capture{at(failure.place)}."
+        return Explanation(what, "", line_of(failure), (why,), "Keep the value on the device.")
 
     def emulation_gap(self, failure: kinds.NotEmulated, result: CaseResult) -> str:
         """Name what the CPU engine lacks."""
@@ -138,6 +173,53 @@ class Wording:
         memory = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
         name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
         return f"{who} crashed with {name} ({signal.strsignal(-code)}){place}{memory}."
+
+
+def _first_wrong(failure: kinds.WrongNumbers, result: CaseResult) -> str:
+    """Name the first wrong tensor, and say how far the damage goes."""
+    wrong, ranks = result.wrong, result.ranks
+    first = wrong[0]
+    details = [first.diagnosis] if first.diagnosis not in ("", UNEXPLAINED) else []
+    details += ["not finite"] if first.status == "nan" else []
+    details += [] if first.rel_error is None else [f"relative error {first.rel_error:.2g}"]
+    name = tensor_name(first.tensor, first.kind, first.rank, ranks)
+    text = f"First wrong at step {first.step}: {name}"
+    text += f" ({'; '.join(details)})" if details else ""
+    if (failure.tensor, failure.rank) != (first.tensor, first.rank):
+        culprit = on_rank(failure.tensor, failure.rank, ranks)
+        text += f", while the gradient of {culprit} was {OVERWRITTEN}"
+    if others := len({(row.tensor.removesuffix(AT_END), row.kind, row.rank) for row in wrong}) - 1:
+        text += f". {counted(others, 'more tensor')} {'goes' if others == 1 else 'go'} wrong"
+    if (bad := next((row for row in wrong if row.status == "nan"), first)) is not first:
+        later = f"{tensor_name(bad.tensor, bad.kind, bad.rank, ranks)} at step {bad.step}"
+        text += f"; {later} is the first to turn non-finite"
+    if failure.only_state:
+        within = " within the tolerance" if result.settings.get("tolerance") else ""
+        text += f". The gradients and the trained weights are equal{within}"
+    return text + "."
+
+
+def _ranks(numbers: Sequence[int]) -> str:
+    return f"rank{'s' if numbers[1:] else ''} {some_of(list(map(str, numbers)), 8)}"
+
+
+def line_of(failure: Failure) -> tuple[SourceLine, ...]:
+    """Return the failure's own source line, or nothing if its place is not known."""
+    text = getattr(failure, "source_line", "")
+    return (SourceLine(failure.place, text),) if failure.place else ()
+
+
+def told_apart(left: float, right: float) -> tuple[str, str]:
+    """Return two numbers with as few digits as show that they differ, and at least three."""
+    for digits in range(3, 18):
+        texts = f"{left:.{digits}g}", f"{right:.{digits}g}"
+        # "1" for 0.99999998 would be taken for the exact value.
+        looks_exact = (
+            t.isdigit() and float(t) != x for t, x in zip(texts, (left, right), strict=True)
+        )
+        if texts[0] != texts[1] and not any(looks_exact):
+            break
+    return texts
 
 
 def at(place: str) -> str:

@@ -10,7 +10,7 @@ from .axis import axis_in
 from .case import Case, Change, Misfit
 from .catalog import DEFAULT_WORKLOAD, WORKLOADS, all_axes, load_workload
 from .failure import Failure, NoGradient, Unstable, WrongNumbers
-from .reference import Reference
+from .reference import Reference, Run
 from .results import CaseResult, RunInfo, Status
 from .wording import Wording, verify_command
 
@@ -55,6 +55,8 @@ class Workload:
     """Its own subcommands of `gradcheck`, each as `module:function`."""
     references: ClassVar[Sequence[Reference]] = (Reference(),)
     """A case is compared with the first of these that applies to it."""
+    other_runs: ClassVar[Sequence[Run]] = ()
+    """The runs that it makes besides the graphed one and those of its references."""
     wording: ClassVar[Wording] = Wording()
     known_defects: ClassVar[Sequence[KnownDefect]] = ()
     trains_in_worker: ClassVar[bool] = True
@@ -138,8 +140,10 @@ def _with_parts_joined(values: Mapping[str, Any]) -> dict[str, Any]:
 def failed(result: CaseResult, failure: Failure) -> CaseResult:
     """Return the result with the failure, and with the status and reason that follow from it."""
     status = _STATUSES.get(type(failure), "error")
-    reason = workload_of(result).wording.sentence(failure, result)
-    return replace(result, status=status, failure=failure, reason=reason)
+    found = workload_of(result).wording.explanation(failure, result)
+    return replace(
+        result, status=status, failure=failure, explanation=found, reason=found.paragraph
+    )
 
 
 def fails_alike(one: CaseResult, other: CaseResult) -> bool:

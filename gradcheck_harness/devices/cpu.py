@@ -17,7 +17,7 @@ class CpuEngine(Engine):
     """Runs cases without a GPU, by emulating capture and replay."""
 
     def __init__(self) -> None:
-        self.device = torch.device("cpu")
+        self.device, self.graph_class = torch.device("cpu"), Graph
 
     def replays(self) -> int:
         return Graph.replays

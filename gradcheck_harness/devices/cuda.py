@@ -23,7 +23,7 @@ class CudaEngine(Engine):
     """Runs cases on a GPU, with the installed torch and TE."""
 
     def __init__(self) -> None:
-        self.device = torch.device("cuda")
+        self.device, self.graph_class = torch.device("cuda"), torch.cuda.CUDAGraph
         # Backward then runs on the calling thread, with the same kernels but no thread switches.
         torch.autograd.set_multithreading_enabled(False)
         self._replays = 0

@@ -51,6 +51,7 @@ class Engine(ABC):
     """A device on which graphs are captured and replayed: a real GPU, or the CPU emulation."""
 
     device: torch.device
+    graph_class: type[Any]
 
     @abstractmethod
     def graph_function(self, source: GraphSource) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import get_args
 
 from ..core.failure import Mistake, WrongNumbers
+from ..core.origin import Origin
 from ..core.results import AT_END, TensorRow
 from ..core.wording import at
 from ..record.recording import Recording
@@ -74,6 +75,14 @@ def with_mistake(
     )
 
 
+def with_origin(failure: WrongNumbers, origin: Origin, is_tolerated: bool) -> WrongNumbers:
+    """Return the failure with its origin, whose line is its place unless a mistake has given one."""
+    failure = replace(failure, origin=origin, is_origin_tolerated=is_tolerated)
+    if failure.place or not origin.lines:
+        return failure
+    return replace(failure, place=origin.lines[0].place, source_line=origin.lines[0].text)
+
+
 def _timely(run: Recording, rank: int, steps: tuple[int, int]) -> list[Suspicion]:
     """Return the rank's suspicions that arose at the right time to explain the difference."""
     return [
@@ -85,6 +94,8 @@ def _can_cause(suspicion: Suspicion, failure: WrongNumbers, remarks: Remarks) ->
     if suspicion.mistake == "advanced buffer":
         attribute = failure.tensor.removesuffix(AT_END).rpartition(".")[2]
         return failure.tensor_kind == "state" and attribute in remarks.advanced_buffers
+    if suspicion.mistake == "host draw":
+        return True
     if suspicion.mistake in ("rebound input", "overwritten output"):
         return failure.tensor_kind in ("param_grad", "output")
     if suspicion.mistake == "frozen hyperparameter":

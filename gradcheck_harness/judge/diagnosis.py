@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.failure import Symptom, WrongNumbers
 from ..core.results import TensorRow
-from ..core.wording import OVERWRITTEN, tensor_name
+from ..core.wording import OVERWRITTEN, UNEXPLAINED, tensor_name, told_apart
 from ..record.recorder import PAIRED_ROLES, Key
 from ..record.recording import Recording
 from .compare import compare, same_form, wide
@@ -75,14 +75,6 @@ def diagnose(
             if feeds_others and diagnoses[row] != _OVERWRITTEN:
                 upstream.setdefault((row.step, row.rank), row)
 
-    varying = explainer.asked.remarks[first.rank].varying_python
-    variation = next(
-        (v for layer, v in varying.items() if first.tensor.startswith(f"{layer}.")), ""
-    )
-    if first.kind == "output" and variation:
-        diagnoses[first] = Diagnosis(
-            "frozen Python", f"Python state or control flow was frozen at capture: {variation}"
-        )
     # Adding to a gradient that aliases a graph's buffer damages whatever lives there by then.
     aliased = (
         row
@@ -146,7 +138,7 @@ class Explainer:
             return Diagnosis("hooks", f"an accumulation hook fired {theirs} times, not {ours}")
         if key.role == "logged":
             index = int((actual - expected).abs().nan_to_num(math.inf).argmax())
-            ours, theirs = _told_apart(float(expected[index]), float(actual[index]))
+            ours, theirs = told_apart(float(expected[index]), float(actual[index]))
             return Diagnosis("wrong values", f"{theirs} with graphs against {ours} without")
 
         own_eps = torch.finfo(expected.dtype).eps if expected.is_floating_point() else 0.0
@@ -172,7 +164,7 @@ class Explainer:
 
     def _unexplained(self, row: TensorRow) -> Diagnosis:
         is_tiny = row.rel_error is not None and row.rel_error <= max(self._eps, _LONG_SUM_ERROR)
-        text = "a rounding-sized difference" if is_tiny else "unexplained"
+        text = "a rounding-sized difference" if is_tiny else UNEXPLAINED
         return Diagnosis("wrong values", row.diagnosis or text)
 
     def _update(self, key: Key, row: TensorRow, actual: Tensor, expected: Tensor) -> Diagnosis:
@@ -189,7 +181,7 @@ class Explainer:
         shares = self._shares(key, step)
         own = shares or [expected]
         counts = _whole_mix(actual, expected, own, self._eps)
-        if counts and shares and (len(set(counts)) > 1 or counts[0] == 0):
+        if counts and shares[1:] and (len(set(counts)) > 1 or counts[0] == 0):
             return _miscount(counts)
         if not actual.any():
             return Diagnosis("lost", "all zeros")
@@ -232,12 +224,6 @@ class Explainer:
             for part in self._shares(other, step) or [wide(value)]
         ]
         return peers if len(peers) <= _MOST_PARTS else []
-
-
-def _told_apart(left: float, right: float) -> tuple[str, str]:
-    """Return two numbers with as few digits as show that they differ, and at least three."""
-    digits = next((n for n in range(3, 17) if f"{left:.{n}g}" != f"{right:.{n}g}"), 17)
-    return f"{left:.{digits}g}", f"{right:.{digits}g}"
 
 
 def _digits(factor: float) -> int:

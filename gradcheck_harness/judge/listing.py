@@ -1,10 +1,11 @@
 """Choosing the steps of a long case that get rows in its report. All steps are still compared."""
 
+import math
 from collections.abc import Iterable
 from itertools import islice
 
 from ..core.failure import TensorKind
-from ..core.limits import MAX_LISTED_STEPS, MEASURED_BYTES
+from ..core.limits import MAX_LISTED_STEPS, MAX_PLOTTED_LOSSES, MEASURED_BYTES
 from ..core.results import TensorRow, severity
 from ..record.recording import Recording
 from .compare import suspects
@@ -40,6 +41,23 @@ def listed_steps(steps: range, rows: Iterable[TensorRow]) -> list[int]:
     if start := firsts.get("wrong", firsts.get("differs")):
         chosen |= {start + 2**power for power in range(len(steps).bit_length())}
     return sorted(step for step in chosen if step in steps)
+
+
+def losses_of(
+    reference: Recording, graphed: Recording
+) -> list[tuple[int, float | None, float | None]]:
+    """Return the latest steps with both runs' losses, from the last rank that has any."""
+    for ours, theirs in zip(reversed(reference.remarks), reversed(graphed.remarks), strict=False):
+        if steps := [s for s in reference.steps if s in ours.losses and s in theirs.losses]:
+            return [
+                (step, _if_finite(ours.losses[step]), _if_finite(theirs.losses[step]))
+                for step in steps[-MAX_PLOTTED_LOSSES:]
+            ]
+    return []
+
+
+def _if_finite(loss: float) -> float | None:
+    return loss if math.isfinite(loss) else None
 
 
 def measured_part(

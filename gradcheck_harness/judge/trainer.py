@@ -1,20 +1,23 @@
 """The interface through which the judge trains a workload's cases."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from ..core.case import Case
 from ..core.failure import Failure, WrongNumbers
 from ..core.launch import Launch
 from ..core.reference import Run
 from ..core.results import CaseResult
+from ..core.workload import failed
 from ..devices.engine import Engine
+from ..record.probes.events import Depth
 from ..record.recorder import Question, Request
 from ..record.recording import Recording
 from . import compare
 from .compare import Difference
+from .origin.locate import Located
 
 Progress = Callable[[Run, int], None]
 """Called with 0 as each run starts, and then from time to time with the run's current step."""
@@ -33,6 +36,14 @@ class Assignment:
     progress: Progress
 
 
+class PlannedRun(NamedTuple):
+    """The arguments of `Trainer.record`."""
+
+    case: Any
+    run: Run
+    request: Request
+
+
 class Trainer(ABC, Generic[CaseT]):
     """The part of a workload that runs in a worker. A worker uses one for all its cases.
 
@@ -42,6 +53,8 @@ class Trainer(ABC, Generic[CaseT]):
 
     questions: ClassVar[frozenset[Question]] = frozenset()
     """The questions that this trainer's runs can answer."""
+    has_slow_runs: ClassVar[bool] = False
+    """Whether the runs that confirm a failure should also carry the probes, to save two runs."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -54,11 +67,17 @@ class Trainer(ABC, Generic[CaseT]):
         Raise `Raised` if the run fails or hangs, and `Unsupported` if the case cannot run here.
         """
 
-    def record_all(
-        self, runs: list[tuple[CaseT, Run]], request: Request
-    ) -> Generator[Recording, None, None]:
+    def record_all(self, runs: list[PlannedRun]) -> Generator[Recording, None, None]:
         """Yield the recordings of several runs in their order. They may train side by side."""
-        return (self.record(case, run, request) for case, run in runs)
+        return (self.record(*run) for run in runs)
+
+    def can_overlap_runs(self) -> bool:
+        """Return whether `record_all` would train two runs side by side now."""
+        return False
+
+    def probe_depths(self, case: CaseT, first: Difference) -> Sequence[Depth]:
+        """Return how finely to probe a failure. A depth is tried if those before it do not work."""
+        return ()
 
     def begin(self, case: CaseT, assignment: Assignment) -> None:
         """Prepare for a case, and forget what the runs of an earlier one have shown."""
@@ -106,6 +125,10 @@ class Trainer(ABC, Generic[CaseT]):
     ) -> WrongNumbers:
         """Return the failure with whatever only this workload can tell of it."""
         return failure
+
+    def with_origin(self, result: CaseResult, failure: WrongNumbers, found: Located) -> CaseResult:
+        """Return the result of a failure whose origin is known, and may prove a mistake."""
+        return failed(result, failure)
 
     def reconsider(
         self, result: CaseResult, runs: tuple[Recording, Recording], ask: Ask

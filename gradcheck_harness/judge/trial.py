@@ -35,8 +35,10 @@ from ..sources.surroundings import file_needed
 from . import alignment, blame, compare, pairing
 from .compare import Difference
 from .diagnosis import Explainer, diagnose
-from .listing import listed_steps
-from .trainer import Assignment, Trainer
+from .listing import listed_steps, losses_of
+from .origin.locate import Located
+from .repeats import Failing, Repeats
+from .trainer import Assignment, PlannedRun, Trainer
 
 _MOST_SITES = 4  # Each place of capture that is tested costs one more run.
 
@@ -135,8 +137,9 @@ class Trial:
         return None
 
     def _comparable_runs(self) -> tuple[Recording, Recording]:
-        runs = [(self._case_of(run), run) for run in (self._method.run, GRAPHED)]
-        with closing(self._trainer.record_all(runs, self._request)) as recordings:
+        parts = self._method.run, GRAPHED
+        runs = [PlannedRun(self._case_of(run), run, self._request) for run in parts]
+        with closing(self._trainer.record_all(runs)) as recordings:
             reference = next(recordings)
             _raise_if(None if reference.steps else NoStep(run=self._method.name), reference)
             graphed = next(recordings)
@@ -263,16 +266,17 @@ class Trial:
             failure = trainer.why_other_training(*runs, first) or wrong
             return failed(replace(bare, differences=[row]), failure)
         request, listed = trainer.plan_repeat(self._request, runs, listed, row.step)
-        repeat = self._record(self._method.repeat, request, question="shares")
-        self._leave_out_unrepeatable(repeat)
-        if failure := self._instability(repeat, request):
+        failing = Failing(self._case, self._method, *runs, first)
+        repeats = Repeats(trainer, failing, request, partial(setattr, self, "poisoned", True))
+        self._leave_out_unrepeatable(repeats.reference)
+        if failure := self._instability(repeats.reference, request):
             return failed(self._compared(listed)[0] if self._request.whole else bare, failure)
         if first.key.role in PAIRED_ROLES and self._is_unrepeatable(first):
             return None
         if failure := trainer.why_other_training(*runs, first):
             result = failed(bare, failure)
         else:
-            result = self._diagnosed(first, repeat, request, listed)
+            result = self._diagnosed(first, repeats, request, listed)
         other = trainer.reconsider(result, runs, partial(self._ask, self._request))
         return failed(result if other.concerns_graphs else bare, other) if other else result
 
@@ -332,10 +336,10 @@ class Trial:
         )
 
     def _diagnosed(
-        self, first: Difference, repeat: Recording, request: Request, listed: list[int]
+        self, first: Difference, repeats: Repeats, request: Request, listed: list[int]
     ) -> CaseResult:
         """Return the result of wrong numbers, with each tensor's diagnosis and any known cause."""
-        watched, step = self._ask(request, question="mistakes"), first.row.step
+        repeat, watched, step = repeats.reference, repeats.graphed, first.row.step
         if not self._request.whole:  # Only digests were kept, so take the tensors from the reruns.
             watched = watched or self._record(GRAPHED, request)
             self._reference = self._reference.with_tensors_of(repeat)
@@ -374,7 +378,11 @@ class Trial:
             other_draws=alignment.streams_differ(reference, graphed, first),
         )
         failure = self._trainer.explain(failure, reference, graphed, first)
-        return failed(replace(result, differences=rows), failure)
+        result = replace(result, differences=rows, losses=losses_of(repeat, watched))
+        if not isinstance(outcome := repeats.origin(failure.rank), Located):
+            return failed(result, replace(failure, no_origin=outcome))
+        failure = blame.with_origin(failure, outcome.origin, repeats.is_onset_tolerated)
+        return self._trainer.with_origin(result, failure, outcome)
 
 
 def _raise_if(failure: Failure | None, run: Recording) -> None:

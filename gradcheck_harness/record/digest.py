@@ -45,7 +45,7 @@ class PendingDigests:
         alike: defaultdict[object, list[int]] = defaultdict(list)
         large: defaultdict[torch.device, list[int]] = defaultdict(list)
         for index, tensor in enumerate(tensors):
-            if tensor.is_cuda and tensor.numel() >= _FUSED_FROM and _can_fuse(tensor):
+            if _is_for_fused_kernel(tensor):
                 large[tensor.device].append(index)
             else:
                 alike[tensor.device, self._forms[index]].append(index)
@@ -97,6 +97,16 @@ def fetch_checksum(tensor: Tensor) -> int:
     return digest.checksum
 
 
+def checksum_on_device(tensor: Tensor) -> Tensor:
+    """Return the checksum of a tensor's digest as a tensor of one element, without waiting."""
+    tensor = unpacked(tensor.detach().resolve_conj().resolve_neg())
+    with torch._C._DisableAutocast():
+        if _is_for_fused_kernel(tensor):
+            return _digest_fused([tensor])[0]
+        rows = _as_real(tensor.reshape(1, -1))
+        return _checksums((rows + 0 if rows.is_floating_point() else rows).contiguous())
+
+
 def unpacked(tensor: Tensor) -> Tensor:
     """Return a tensor of 4-bit floats as one of bytes, since torch has no operations for it."""
     return tensor.view(torch.uint8) if tensor.dtype is _FLOAT4 else tensor
@@ -107,8 +117,9 @@ def prepare_for_capture(device: torch.device) -> None:
     _weights(device)
 
 
-def _can_fuse(tensor: Tensor) -> bool:
-    return tensor.dtype in _FUSED_TYPES and _triton_works(tensor.device)
+def _is_for_fused_kernel(tensor: Tensor) -> bool:
+    is_large = tensor.is_cuda and tensor.numel() >= _FUSED_FROM
+    return is_large and tensor.dtype in _FUSED_TYPES and _triton_works(tensor.device)
 
 
 @cache
@@ -129,14 +140,23 @@ def _digest_fused(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 def _digest_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's checksum and peak. The rows are a copy, which this may change."""
-    if rows.is_complex():
-        rows = torch.view_as_real(rows).flatten(1)
-    if rows.is_floating_point() and rows.itemsize == 1:
-        rows = rows.float()  # exact, and FP8 has no arithmetic
+    rows = _as_real(rows)
     if rows.is_floating_point() and rows.numel():
         peaks = rows.add_(0).abs().amax(1).double()  # adding zero turns -0 into 0
     else:
         peaks = rows.new_zeros(len(rows), dtype=torch.float64)
+    return _checksums(rows), peaks
+
+
+def _as_real(rows: Tensor) -> Tensor:
+    if rows.is_complex():
+        rows = torch.view_as_real(rows).flatten(1)
+    if rows.is_floating_point() and rows.itemsize == 1:
+        rows = rows.float()  # exact, and FP8 has no arithmetic
+    return rows
+
+
+def _checksums(rows: Tensor) -> Tensor:
     words = rows.view(_WORDS.get(rows.itemsize, torch.int32)) if rows.numel() else rows.int()
     of_places, of_pieces = _weights(rows.device)
     sums = [
@@ -144,8 +164,8 @@ def _digest_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
     ]
     # Beyond 2^34 words, the weights of the pieces repeat.
     terms = (total.mul_(of_pieces[index % _PIECE]) for index, total in enumerate(sums))
-    checksums = reduce(Tensor.add_, terms)
-    return checksums, peaks
+    checksums: Tensor = reduce(Tensor.add_, terms)
+    return checksums
 
 
 @cache

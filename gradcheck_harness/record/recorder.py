@@ -14,6 +14,7 @@ from ..core.limits import STEPS_IN_MEMORY, TIMED_STEPS
 from ..core.results import AT_END
 from ..devices.engine import DTYPES
 from .digest import Digest, PendingDigests
+from .probes.events import Probing
 from .remarks import Remarks
 
 PairedRole = Literal[
@@ -43,11 +44,13 @@ Two roles are only evidence, and are not compared. `shares` has one row for each
 rows sum to a gradient. `start` is a weight before its update.
 """
 
-Question = Literal["shares", "overwrites", "frees", "mistakes", "draws", "settings", "unwritten"]
+Question = Literal[
+    "shares", "overwrites", "frees", "mistakes", "draws", "settings", "unwritten", "waits"
+]
 """The extra evidence for which a failing case is rerun. A workload may ignore a question.
 
-`shares` also asks for `Remarks.varying_python` and `Remarks.unseeded`. `unwritten` fills new memory
-with NaN, which shows the tensors that a program has only partly written.
+`shares` also asks for `Remarks.unseeded`. `unwritten` fills new memory with NaN, which shows the
+tensors that a program has only partly written. `waits` waits for the GPU around each replay.
 """
 
 
@@ -74,6 +77,7 @@ class Request:
     question: Question | None = None
     about: Container[int] = ()
     """The steps that the question is about."""
+    probing: Probing | None = None
     keys: Container[tuple[str, TensorKind, int]] | None = None
     """For a program: the names, kinds and ranks of the tensors to keep, if not all."""
     last_step: int = 0

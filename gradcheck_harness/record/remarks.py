@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from ..core.failure import Mistake
 from ..core.gaps import Gap
+from ..core.origin import SourceLine
 from ..devices.engine import StrayWrite
+from .probes.events import Trace
 
 
 class Suspicion(NamedTuple):
@@ -69,8 +71,8 @@ class Remarks:
     kernels: dict[str, str] = field(default_factory=dict)
     """For an axis that was left to the library, the value that it chose."""
     stray_write: StrayWrite | None = None
-    varying_python: dict[str, str] = field(default_factory=dict)
-    """For each layer whose operations vary between calls, as a graph's cannot: where they vary."""
+    trace: Trace | None = None
+    """What the probes have logged, if the run had any."""
     replays: Counter[str] = field(default_factory=Counter)
     """Replay counts by part and direction, such as `chunk1.layer2 backward`.
 
@@ -120,7 +122,16 @@ class Remarks:
     """The attribute names of the buffers that the warm-up of a capture changed."""
     rerun_places: set[str] = field(default_factory=set)
     """The captures whose Python the eager run ran again in place of their replays."""
-    untrained: dict[str, str] = field(default_factory=dict)
+    losses: dict[int, float] = field(default_factory=dict)
+    """The loss of each step, in a run that repeats a failure."""
+    calls_te: bool = False
+    """Whether a script has called TE's `make_graphed_callables`."""
+    share_of_gpu: float = 0.0
+    """The largest fraction of its GPU's memory that the process has reserved."""
+    replay_line: SourceLine | None = None
+    replays_on_side_stream: bool = False
+    """Whether `replay_line` replays a graph on another stream than the default one."""
+    untrained: dict[str, SourceLine] = field(default_factory=dict)
     """For each parameter that a graph computes with and that never got a gradient: the capture."""
 
     def count_replays(self, part: str, count: int) -> None:

@@ -101,6 +101,7 @@ class OutputFolder(AbstractContextManager["OutputFolder"]):
         logs = (self.path / LOGS).rglob("*.log")
         references = [r for workload in all_workloads() for r in workload.references]
         runs = [GRAPHED, *(run for r in references for run in (r.run, r.repeat))]
+        runs += [run for workload in all_workloads() for run in workload.other_runs]
         names = "|".join(re.escape(run.name.replace(" ", "-")) for run in runs)
         return [log for log in logs if re.fullmatch(rf"\d+-({names})", log.stem)]
 

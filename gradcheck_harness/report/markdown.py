@@ -1,5 +1,6 @@
 """summary.md, for a CI job's summary page."""
 
+from ..core.results import CaseResult
 from .summary import SHOWN_TENSORS, Summary
 from .text import (
     bullets,
@@ -7,12 +8,28 @@ from .text import (
     first_few,
     last_output,
     markdown,
+    quoted,
     rerun_command,
     tensor_lines,
     title,
 )
 
 _SHOWN_NOTES = 30
+
+
+def answer_blocks(result: CaseResult) -> list[str]:
+    """Return a bad result's explanation as blocks of Markdown."""
+    found, notes = result.explained()
+    blocks = [
+        markdown(found.what),
+        bullets(tensor_lines(result, SHOWN_TENSORS)),
+        markdown(found.where),
+        fenced("\n".join(quoted(found.lines)), "text") if found.lines else "",
+        *map(markdown, found.why),
+        found.fix and f"**Fix:** {markdown(found.fix)}",
+        markdown(notes),
+    ]
+    return list(filter(None, blocks))
 
 
 def render(summary: Summary) -> str:
@@ -31,9 +48,7 @@ def render(summary: Summary) -> str:
         table = header, ["---"] * len(header), *rows
         blocks.append("\n".join(f"| {' | '.join(row)} |" for row in table))
     for result in summary.troubles:
-        blocks += [f"## {result.status.upper()} {markdown(title(result))}", markdown(result.reason)]
-        if lines := tensor_lines(result, SHOWN_TENSORS):
-            blocks.append(bullets(lines))
+        blocks += [f"## {result.status.upper()} {markdown(title(result))}", *answer_blocks(result)]
         for text, language in (last_output(result), "text"), (rerun_command(result, info), "sh"):
             blocks += [fenced(text, language)] if text else []
     if summary.unshown_troubles:

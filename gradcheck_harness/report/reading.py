@@ -5,12 +5,14 @@ import io
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 from ..core.errors import UsageError, error_prefix
-from ..core.failure import TensorKind, failure_from_cause
+from ..core.failure import Failure, TensorKind, WrongNumbers, failure_from_cause
 from ..core.ids import parse_id
+from ..core.origin import Origin
 from ..core.results import CaseResult, Compared, Status, TensorRow, TensorStatus
 from ..core.text import decode
 from .text import FORMULA_STARTS
@@ -71,7 +73,7 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
                 cells.word("status", Status),
                 cells.text("reason"),
                 settings,
-                failure=failure_from_cause(cells.text("cause")),
+                failure=_failure(cells),
                 tensors=[
                     Compared(name, kind, last, rank, first)
                     for (name, kind, rank), (first, last) in tensors[case].items()
@@ -90,6 +92,14 @@ def read_tables(folder: Path, counts: dict[str, int]) -> list[CaseResult]:
             f"{cases_path} holds {dict(tally)}, but run.json says {counts}. {_RESTORE}"
         )
     return results
+
+
+def _failure(cells: "_Cells") -> Failure | None:
+    """Return as much of a case's failure as its row holds."""
+    failure = failure_from_cause(cells.text("cause"))
+    if isinstance(failure, WrongNumbers) and cells.text("module"):
+        failure = replace(failure, origin=Origin(module=cells.text("module")))
+    return failure and replace(failure, place=cells.text("location"))
 
 
 class _Cells:

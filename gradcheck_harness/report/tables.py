@@ -12,7 +12,7 @@ from .text import spreadsheet_safe
 CASE_COLUMNS = (
     *("case", "status", "reason", *all_axes()),
     *("tensors", "mismatch", "nan", "missing", "max_abs_error", "rel_error", "worst_tensor"),
-    *("cause", "expected", "seconds", "replays"),
+    *("cause", "expected", "seconds", "replays", "location", "module"),
 )
 GRADIENT_COLUMNS = ("case", *TensorRow._fields)
 _TYPES: dict[str, Any] = {"max_abs_error": float, "rel_error": float, "replays": "Int64"}
@@ -35,6 +35,8 @@ def case_row(result: CaseResult) -> tuple[Any, ...]:
         worst.tensor if worst else "",
         *(result.cause, result.expected, result.seconds),
         None if result.replays is None else sum(result.replays.values()),
+        result.location,
+        result.origin.module if result.origin else "",
     )
 
 

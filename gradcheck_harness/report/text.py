@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from ..core.origin import SourceLine
 from ..core.redaction import redact
 from ..core.results import CaseResult, RunInfo, TensorRow
-from ..core.wording import on_rank
+from ..core.wording import UNEXPLAINED, on_rank
 from ..core.workload import workload_of
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -73,9 +74,31 @@ def label(name: str, kind: str, rank: int, ranks: int) -> str:
 def tensor_lines(result: CaseResult, most: int) -> list[str]:
     """Return a line for each of the worst tensors, with its step, error and diagnosis."""
     return [
-        f"{label(row.tensor, row.kind, row.rank, result.ranks)}, step {row.step}: "
-        f"{_error_size(row)}; {row.diagnosis}"
+        f"{label(row.tensor, row.kind, row.rank, result.ranks)}, step {row.step}: {_error_size(row)}"
+        + ("" if row.diagnosis in ("", UNEXPLAINED) else f"; {row.diagnosis}")
         for row in result.worst_parameters(most)
+    ]
+
+
+def line_heading(line: SourceLine) -> str:
+    """Return the line above a quoted source line, such as `train.py:19 in update`."""
+    function, caption = (
+        line.function and f" in {line.function}",
+        line.caption and f" ({line.caption})",
+    )
+    return f"{line.place}{function}{caption}"
+
+
+def quoted(lines: Sequence[SourceLine]) -> list[str]:
+    """Return source lines as a compiler prints them, each under its heading."""
+    return [
+        text
+        for line in lines
+        for text in (
+            line_heading(line),
+            line.text and f"{line.place.rpartition(':')[2]:>5} | {line.text}",
+        )
+        if text
     ]
 
 
@@ -87,8 +110,16 @@ def last_output(result: CaseResult) -> str:
 
 def failure_message(result: CaseResult, info: RunInfo, most: int = 5) -> str:
     """Describe a bad result in full. The last line is the command that checks the case again."""
-    lines = [f"{result.status.upper()} {title(result)}", f"  {result.reason}"]
-    lines += [f"    {line}" for line in tensor_lines(result, most) if result.status != "unstable"]
-    if output := last_output(result):
-        lines += ["  Its last output:", *(f"    | {line}" for line in output.splitlines())]
-    return printable("\n".join([*lines, f"  {rerun_command(result, info)}"]).rstrip())
+    found, notes = result.explained()
+    worst = [f"  {line}" for line in tensor_lines(result, most) if result.status != "unstable"]
+    output = [f"  | {line}" for line in last_output(result).splitlines()]
+    blocks = [
+        [found.what, *worst],
+        [found.where, *quoted(found.lines), *found.why],
+        [found.fix and f"Fix: {found.fix}"],
+        ["Its last output:", *output] if output else [],
+        [notes, rerun_command(result, info)],
+    ]
+    texts = ("\n".join(f"  {line}" for line in block if line) for block in blocks)
+    heading = f"{result.status.upper()} {title(result)}"
+    return printable(f"{heading}\n" + "\n\n".join(filter(None, texts)))

@@ -11,10 +11,10 @@ from ..core.results import CaseResult, RunInfo
 from ..core.workload import workload_of
 from ..process.confirm import Outcome
 from ..process.pool import Pool
-from ..report.text import bullets, fenced, markdown, tensor_lines
+from ..report.markdown import answer_blocks
+from ..report.text import bullets, fenced
 from ..sources.files import SWAPPED_FILE, GraphSource
 
-_SHOWN_TENSORS = 8
 Setting = tuple[str, Any]
 
 
@@ -76,8 +76,7 @@ def as_files(texts: Mapping[str, str | None], source: GraphSource | None) -> dic
 
 def symptom_blocks(failure: CaseResult) -> list[str]:
     """Return the Markdown that describes a failure."""
-    lines, trace = tensor_lines(failure, _SHOWN_TENSORS), failure.traceback
-    return list(filter(None, [markdown(failure.reason), bullets(lines), trace and fenced(trace)]))
+    return [*answer_blocks(failure), *([fenced(failure.traceback)] if failure.traceback else [])]
 
 
 def environment_blocks(info: RunInfo, source: GraphSource | None) -> list[str]:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 import torch
 
 from ...core.patches import always, patch
+from .draws import HostDraws, OnDraw
 from .errors import FreedMemory
 from .graph import Graph
+from .hosts import Sides
 from .loader import CUDA_GRAPHS, torch_function
 from .pool import Allocation, MemoryPool
 from .recording import CaptureMode, Witness
@@ -40,6 +42,11 @@ def emulate_graphs(on_freed_memory: Callable[[Allocation], None]) -> None:
             {"Graph": always(_AcceleratorGraph), "synchronize": always(CUDA_GRAPHS["synchronize"])},
         )
     bear_witness(Witness(), on_freed_memory)
+
+
+def allow_host_draws(on_draw: OnDraw) -> None:
+    """Let a capture read the random numbers that a GPU machine would draw on its host."""
+    Sides.host_draws = HostDraws(on_draw)
 
 
 def bear_witness(witness: Witness, on_freed_memory: Callable[[Allocation], None]) -> None:

@@ -22,6 +22,7 @@ from torch.utils import _device
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...core.patches import Make, always, patch
+from .draws import HostDraws
 from .errors import HostReadRefused, Refused
 from .trees import leaves
 
@@ -41,6 +42,7 @@ class Sides(TorchFunctionMode):
 
     current: ClassVar["Sides | None"] = None
     capturing: ClassVar[bool] = False
+    host_draws: ClassVar[HostDraws | None] = None
 
     def __init__(self, tracking: bool = False, seed: int = 0) -> None:
         super().__init__()
@@ -68,9 +70,11 @@ class Sides(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not self.tracking:
+            draws = self.host_draws if self.capturing else None
             if self.capturing and getattr(func, "__name__", "") in (*_READS, "cpu"):
-                raise HostReadRefused(func.__name__)
-            return func(*args, **kwargs)
+                if not (draws and draws.allows_read(func, args)):
+                    raise HostReadRefused(func.__name__)
+            return draws.call(func, args, kwargs) if draws else func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             tensors = [t for t in leaves((args, tuple(kwargs.values()))) if isinstance(t, Tensor)]
             hosts = [tensor for tensor in tensors if self.is_host(tensor)]

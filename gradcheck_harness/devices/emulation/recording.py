@@ -1,11 +1,12 @@
 """What a capture does with each operation: refuse it, or run it without effect and record it."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from . import waits
 from .errors import HostReadRefused, Refused
@@ -15,6 +16,7 @@ from .trees import leaves, mapped
 
 _aten = torch.ops.aten
 _FUNCTIONAL_COLLECTIVES = "_c10d_functional"
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
@@ -65,6 +67,11 @@ class CaptureMode(TorchDispatchMode):
         if _is_written_in_python(func):  # its Python runs now, and its operations go on record
             with self, self._sides:
                 return func.redispatch(_CPU_KERNEL, *args, **(kwargs or {}))
+        if func.is_view and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            # Where autograd is off, as in inference mode, `to` and `reshape` arrive whole, although
+            # they may copy.
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():  # the pool reads its own blocks
             return self._record(func, args, kwargs or {})
 
@@ -175,6 +182,20 @@ class CaptureMode(TorchDispatchMode):
             self.borrowed[allocation := allocation_of(leaf.untyped_storage())] = leaf.shape
             self.witness.borrowed(allocation, leaf)
         return address(leaf)
+
+
+def observe(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Record a function that only reads, and return the tensor that gets its result at each replay.
+
+    Unlike an operation, it takes no memory from the graph's pool.
+    """
+    [mode] = (own for own in _get_current_dispatch_mode_stack() if isinstance(own, CaptureMode))
+    with torch._C._DisableTorchDispatch():
+        result = function(*tensors)
+        mode.operations.append(
+            CapturedCall(function, mapped(mode._fix, tensors), {}, [result], False)
+        )
+    return result
 
 
 def _to_its_end(func: Any) -> Any:

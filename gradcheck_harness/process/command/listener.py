@@ -73,7 +73,9 @@ class Listener:
         self._run, self._server, self._inventories = run, run.socket, inventories
         self._on_step, self._on_stepping = on_step, on_stepping
         self._on_torch_loaded = on_torch_loaded
-        self.has_loaded_torch = False
+        self.has_loaded_torch = self.has_network_socket = False
+        self.share_of_memory = 0.0
+        """The fraction of the host's memory that the processes held as the first rank began."""
         self._of_other_processes: list[Remarks] = []
         self._next_store = 0.0
         self.recording = Recording()
@@ -200,11 +202,19 @@ class Listener:
                 hello.rank,
             )
             return
+        if not self._ranks[hello.rank].steps and hello.world_size == 1:
+            self._note_resources()
         self._channels[channel] = hello.rank
         self.world_size = max(self.world_size, hello.world_size)
         rank.pid, rank.training, rank.first_step = hello.pid, True, rank.steps + 1
         with suppress(OSError):  # its death shows at the next read
             send(channel, Welcome(rank.first_step, rank.remarks, self._inventory_of(hello.rank)))
+
+    def _note_resources(self) -> None:
+        for process in self._run.guardian.processes():
+            with suppress(psutil.Error):
+                self.share_of_memory += process.memory_percent() / 100
+                self.has_network_socket |= bool(process.net_connections())
 
     def _fail(self, failure: Failure, rank: int | None) -> None:
         """Note a failure. A rank's failure ends the run, but a helper process's may be harmless."""

@@ -30,6 +30,7 @@ from .started import Become, HeadStart, StartedRun
 
 Running = Generator[Wait, Any, Recording]
 _MOST_WRITES = 500
+_SMALL_SHARE = 0.1  # Two runs that each take no more of the memory may train side by side.
 _LEAST_ROOM = 1 << 16  # bytes
 _SCRATCH_FOLDER = re.compile(r"pymp-\w+|torchelastic_\w+|tmp\w{8}")
 # An overlay refuses some things that the real file system allows, such as renaming a folder or
@@ -57,6 +58,8 @@ class Runs:
     writes: Writes = field(default_factory=dict)
     may_overlap: bool = True
     """False once a run has shown that it cannot start while another one is training."""
+    needs_the_machine: bool = False
+    """Whether a run had several ranks, a network socket, or much of the memory."""
     _waiting: HeadStart | None = None
 
     def start(self, become: Become, environment: Mapping[str, str]) -> StartedRun:
@@ -141,6 +144,9 @@ class Runs:
             raise Raised(
                 replace(failure, run=failure.run or order.run.name), shown, listener.world_size
             )
+        shares = [listener.share_of_memory, *(r.share_of_gpu for r in listener.recording.remarks)]
+        is_large = max(shares) > _SMALL_SHARE or listener.world_size > 1
+        self.needs_the_machine |= is_large or listener.has_network_socket
         return listener.recording
 
     def _add_writes(self, writes: Writes) -> None:

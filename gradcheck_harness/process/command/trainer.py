@@ -1,22 +1,26 @@
 """The trainer for a user's program, whose runs are slow and may not be repeatable."""
 
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Generator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from ...core.failure import Failure, NoReference
 from ...core.gaps import Gap
 from ...core.limits import MAX_STEPS
 from ...core.redaction import redacted
+from ...core.reference import Run
 from ...core.results import LOGGED, CaseResult
 from ...core.wording import counted, some_of
 from ...judge import alignment, compare, pairing
 from ...judge.compare import Difference
 from ...judge.listing import measured_part
-from ...judge.trainer import CaseT, Trainer
+from ...judge.trainer import Assignment, CaseT, PlannedRun, Trainer
+from ...record.probes.events import Depth
 from ...record.recorder import Request
 from ...record.recording import Recording, compared_spans
-from .runs import Runs
+from .runs import Retry, Running, Runs, recordings
 
 _REPLAYING_STEPS = 3  # A stale copy of the weights shows only in the third.
 _NOUNS = {
@@ -33,11 +37,40 @@ _RESEEDED = (
 class CommandTrainer(Trainer[CaseT]):
     """A trainer that first checks that both runs are the same training.
 
-    Subclasses start the runs.
+    Subclasses start the runs, in `running`.
     """
 
+    has_slow_runs = True
     runs: Runs
     """The runs of the current case. A subclass sets this in `begin`."""
+
+    def record(self, case: CaseT, run: Run, request: Request) -> Recording:
+        while True:
+            with suppress(Retry):
+                [recording] = recordings(
+                    self.running(PlannedRun(case, run, request), self.assignment)
+                )
+                return recording
+
+    @abstractmethod
+    def running(self, planned: PlannedRun, assignment: Assignment) -> Running:
+        """Start a run. It raises `Retry` if it has shown that it needs other settings."""
+
+    def record_all(self, runs: list[PlannedRun]) -> Generator[Recording, None, None]:
+        left, assignment = list(runs), self.assignment
+        if self.can_overlap_runs():
+            quiet = replace(assignment, progress=lambda *_: None)
+            together = recordings(
+                *(self.running(p, assignment if p.run.graphs else quiet) for p in runs)
+            )
+            with suppress(Retry), closing(together):
+                for recording in together:
+                    left.pop(0)
+                    yield recording
+        yield from super().record_all(left)
+
+    def probe_depths(self, case: CaseT, first: Difference) -> Sequence[Depth]:
+        return "operations", "modules"
 
     def finish(self, result: CaseResult) -> CaseResult:
         """Add what the runs wrote, and hide the secrets that only this worker has been told of."""

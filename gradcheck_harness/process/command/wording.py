@@ -1,6 +1,9 @@
 """The sentences for runs that are processes of their own. Imports no torch."""
 
+from dataclasses import replace
+
 from ...core import failure as kinds
+from ...core.explanation import Explanation
 from ...core.results import CaseResult
 from ...core.wording import Wording, at, counted, the_run
 
@@ -22,13 +25,15 @@ class CommandWording(Wording):
             "uses, and change it only in place."
         )
 
-    def other_draws(self, failure: kinds.WrongNumbers) -> str:
-        """Return a sentence to add if the runs had drawn different random numbers."""
-        text = (
-            " By then the runs had drawn different random numbers, even when seeded anew at each "
+    def wrong_numbers(self, failure: kinds.WrongNumbers, result: CaseResult) -> Explanation:
+        found = super().wrong_numbers(failure, result)
+        if not failure.other_draws or failure.mistake:
+            return found
+        draws = (
+            "By then the runs had drawn different random numbers, even when seeded anew at each "
             "step: look for a draw on the host inside the graph, or a draw that only one run makes."
         )
-        return text if failure.other_draws else ""
+        return replace(found, why=(*found.why, draws))
 
     def time_out(self, failure: kinds.TimeOut, result: CaseResult) -> str:
         return (

@@ -1,8 +1,10 @@
 """Keeping the recorder out of what `torch.compile` compiles, without importing the compiler."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
+
+import torch
 
 from ...core.patches import require
 from .imports import after_import
@@ -14,6 +16,7 @@ _dynamo: list[Any] = []
 _waiting: list[Callable[[Any], object]] = []
 
 
+@cache
 def watch_for_compiler() -> None:
     """Make `skipped` and `uncompiled` take effect as soon as the compiler is imported."""
 
@@ -41,6 +44,11 @@ def uncompiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters
         return current[-1](*args, **kwargs)
 
     return wraps(function)(skipped(call))
+
+
+def is_tracing() -> bool:
+    """Return whether the compiler is tracing, with modules and backward passes of its own."""
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def _with_compiler(action: Callable[[Any], object]) -> None:

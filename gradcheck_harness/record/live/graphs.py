@@ -205,11 +205,11 @@ class Graphs:
     @contextmanager
     def unseen(self) -> Iterator[None]:
         """Mark the recorder's own work in a capture, whose reads are not the script's."""
-        self.is_unseen = True
+        was_unseen, self.is_unseen = self.is_unseen, True
         try:
             yield
         finally:
-            self.is_unseen = False
+            self.is_unseen = was_unseen
 
     def now_or_at_replay(self, action: Callable[[], None]) -> None:
         """Run the action now or, during a capture, after each replay of that graph."""
@@ -267,7 +267,7 @@ class Graphs:
 
     def _capture_end(self, graph: Any, end: Callable[[], None]) -> None:
         capture, self.current = self.current, None
-        for onlooker in self.onlookers if capture else ():
+        for onlooker in reversed(self.onlookers) if capture else ():  # They leave nested modes.
             onlooker.closing(graph.gradcheck_capture)
         end()
         if capture and capture.maker == "callables" and capture.use.leaves:

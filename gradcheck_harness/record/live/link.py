@@ -120,6 +120,9 @@ class Link:
         if self.order.run.graphs and not self.remarks.replays:
             text = f"Rank {self.recorder.rank} replayed no graph."
             self.remarks.gaps.append(Gap("idle graph", text))
+        if torch.cuda.is_initialized():
+            reserved = torch.cuda.memory_stats().get("reserved_bytes.all.peak", 0)
+            self.remarks.share_of_gpu = reserved / torch.cuda.get_device_properties().total_memory
         self.send(Finished(self.recorder.finish(), self.inventory, at_limit))
         if at_limit and self._channel:
             _flush_output()

@@ -1,8 +1,6 @@
 """Running a Megatron job under the recorder."""
 
 import hashlib
-from collections.abc import Generator
-from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -10,15 +8,13 @@ from pathlib import Path
 
 from ...core.errors import UsageError
 from ...core.failure import Failure, WrongNumbers
-from ...core.reference import Run
 from ...judge import alignment
 from ...judge.compare import Difference
-from ...judge.trainer import Assignment
+from ...judge.trainer import Assignment, PlannedRun
 from ...process.command.methods import best_method
-from ...process.command.runs import Retry, Running, Runs, recordings
+from ...process.command.runs import Running, Runs
 from ...process.command.trainer import CommandTrainer
 from ...record.live.messages import Order
-from ...record.recorder import Request
 from ...record.recording import Recording
 from .case import MegatronCase
 from .running.launcher import become_launcher
@@ -38,32 +34,12 @@ class MegatronTrainer(CommandTrainer[MegatronCase]):
         built = {"megatron": str(helper)} if (helper / "Makefile").exists() else {}
         self.runs = Runs(best_method(), built) if case.entry else Runs()
 
-    def record(self, case: MegatronCase, run: Run, request: Request) -> Recording:
-        try:
-            [recording] = recordings(self._running(case, run, request, self.assignment))
-        except Retry:
-            return self.record(case, run, request)
-        return recording
+    def can_overlap_runs(self) -> bool:
+        """Neither run may see the other's new files, which takes an overlay."""
+        return self.assignment.launch.has_room_for_both and self.runs.method in (None, "overlay")
 
-    def record_all(
-        self, runs: list[tuple[MegatronCase, Run]], request: Request
-    ) -> Generator[Recording, None, None]:
-        left, assignment = list(runs), self.assignment
-        # Run both at once only if neither can see the other's new files, which takes an overlay.
-        if assignment.launch.has_room_for_both and self.runs.method in (None, "overlay"):
-            quiet = replace(assignment, progress=lambda *_: None)
-            together = recordings(
-                *(self._running(c, r, request, assignment if r.graphs else quiet) for c, r in runs)
-            )
-            with suppress(Retry), closing(together):
-                for recording in together:
-                    left.pop(0)
-                    yield recording
-        yield from super().record_all(left, request)
-
-    def _running(
-        self, case: MegatronCase, run: Run, request: Request, assignment: Assignment
-    ) -> Running:
+    def running(self, planned: PlannedRun, assignment: Assignment) -> Running:
+        case, run, request = planned
         order = Order(run, request, emulated=not assignment.launch.gpus, two_commands=True)
         become = partial(become_launcher, case, assignment.source, order, assignment.launch)
         return self.runs.running(become, order, assignment)

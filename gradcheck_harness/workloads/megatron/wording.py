@@ -1,6 +1,9 @@
 """The messages that explain the failures of a Megatron job."""
 
+from dataclasses import replace
+
 from ...core import failure as kinds
+from ...core.explanation import Explanation
 from ...core.results import CaseResult
 from ...core.wording import on_rank
 from ...process.command.wording import CommandWording
@@ -9,27 +12,28 @@ from ...process.command.wording import CommandWording
 class MegatronWording(CommandWording):
     """Gives advice in terms of Megatron's flags, since a user cannot edit the job's loop."""
 
-    def sentence(self, failure: kinds.Failure, result: CaseResult) -> str:
+    def explanation(self, failure: kinds.Failure, result: CaseResult) -> Explanation:
         """Explain a failure. If a run without graphs did not finish, also say what is to blame."""
-        text = super().sentence(failure, result)
+        found = super().explanation(failure, result)
         did_not_end = isinstance(failure, kinds.Exceptional | kinds.Crash | kinds.TimeOut)
         if not did_not_end or failure.concerns_graphs:
-            return text
+            return found
         blame = (
             ". Free the GPU, or use fewer --ranks or --jobs."
-            if "out of memory" in text
+            if "out of memory" in found.what
             else ", so the fault is Megatron's or the flags'."
         )
-        return f"{text.rstrip('. ')}. That is without any graph{blame}"
+        return replace(found, what=f"{found.what.rstrip('. ')}. That is without any graph{blame}")
 
-    def wrong_numbers(self, failure: kinds.WrongNumbers, result: CaseResult) -> str:
-        text = super().wrong_numbers(failure, result)
-        if failure.other_tracker:
-            return (
-                f"{text} No graph had run yet. Graphs turn on an RNG tracker that recomputation "
-                "does not rewind, so it draws other random numbers than the forward did."
-            )
-        return text + self.other_draws(failure)
+    def wrong_numbers(self, failure: kinds.WrongNumbers, result: CaseResult) -> Explanation:
+        if not failure.other_tracker:
+            return super().wrong_numbers(failure, result)
+        found = super().wrong_numbers(replace(failure, other_draws=False), result)
+        tracker = (
+            "No graph had run yet. Graphs turn on an RNG tracker that recomputation does not "
+            "rewind, so it draws other random numbers than the forward did."
+        )
+        return replace(found, why=(*found.why, tracker))
 
     def no_replay(self, failure: kinds.NoReplay, result: CaseResult) -> str:
         return (

@@ -8,7 +8,11 @@ from typing import Any
 from ...core.axis import axis, never, refined
 from ...core.case import Case
 from ...core.errors import UsageError
+from ...core.reference import Run
 from ...core.values import Kind
+
+GRAPHS_OFF = Run("graphs-off", is_repeat=True)
+"""The graphed command with its graphs turned off, although the user gave an eager command."""
 
 
 def _command(text: str, _: Path) -> str:

@@ -10,18 +10,20 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from ...core.failure import Failure, NoGradient, Unusable
+from ...core.failure import Failure, NoGradient, Unusable, WrongNumbers
 from ...core.gaps import Gap
 from ...core.launch import Launch
 from ...core.limits import MAX_SCRIPT_BYTES, MAX_STEPS
 from ...core.reference import Run
 from ...core.results import CaseResult
 from ...core.wording import some_of
+from ...core.workload import failed
 from ...judge.compare import Difference
-from ...judge.trainer import Ask, Assignment
+from ...judge.origin.locate import Located
+from ...judge.trainer import Ask, Assignment, PlannedRun
 from ...process.command.forked import as_new_python
 from ...process.command.methods import best_method
-from ...process.command.runs import Retry, Runs, recordings
+from ...process.command.runs import Retry, Running, Runs
 from ...process.command.started import Become, Caches, HeadStart
 from ...process.command.trainer import CommandTrainer
 from ...record.exceptions import Raised
@@ -29,12 +31,12 @@ from ...record.live.messages import ByHand, Order
 from ...record.recorder import Request, Step
 from ...record.recording import Recording
 from . import startup
-from .case import ScriptCase
+from .case import GRAPHS_OFF, ScriptCase
+from .causes import missing_wait, with_proved_mistake
 from .command import ScriptCommand, take_first_run
 from .two_commands.comparison import CommandComparison
 
 _BUSY_CORES = 2  # One runs the script, and one compares what it records.
-_GRAPHS_OFF = Run("graphs-off", is_repeat=True)
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 _LENIENT = "An operation of the script has no deterministic kernel, so torch was told only to warn."
 
@@ -87,12 +89,13 @@ class _Learned:
     eager_restarts: set[int] = field(default_factory=set)
     undone_steps: int = 0
     by_hand: ByHand = "without an optimizer"
+    has_graphed_run: bool = False
 
 
 class ScriptTrainer(CommandTrainer[ScriptCase]):
     """Runs a script, and restarts a run that shows that the recorder needs other settings."""
 
-    questions = frozenset(("shares", "mistakes", "draws", "settings", "unwritten"))
+    questions = frozenset(("shares", "mistakes", "draws", "settings", "unwritten", "waits"))
 
     def begin(self, case: ScriptCase, assignment: Assignment) -> None:
         super().begin(case, assignment)
@@ -103,21 +106,29 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
         self.runs.hold(take_first_run())
         self._case = case
 
-    def record(self, case: ScriptCase, run: Run, request: Request) -> Recording:
+    def can_overlap_runs(self) -> bool:
+        """Two runs may train at once after each has been seen to leave room for the other."""
+        launch, runs = self.assignment.launch, self.runs
+        is_known = self._learned.has_graphed_run and not runs.needs_the_machine
+        has_cores = len(os.sched_getaffinity(0)) >= 2 * _BUSY_CORES
+        may_start = all(map(self._may_start_early, (self._case, self._case.without_graphs())))
+        return is_known and has_cores and may_start and not launch.function
+
+    def running(self, planned: PlannedRun, assignment: Assignment) -> Running:
+        case, run, request = planned
         learned = self._learned
         try:
-            recording = self._record(case, run, request)
-        except Retry:
-            return self.record(case, run, request)
+            recording = yield from self._running(case, run, request, assignment)
         except Raised as raised:
             if not learned.strict_kernels or _NO_DETERMINISTIC_KERNEL not in str(raised.failure):
                 raise
             learned.strict_kernels = False
-            return self.record(case, run, request)
-        if not run.graphs and not run.is_repeat and self._learn_who_updates(recording):
-            return self.record(case, run, request)
+            raise Retry from None
+        learned.has_graphed_run |= run.graphs
         if not run.graphs and not run.is_repeat:
-            reference = _reference_of(case, self.assignment.launch, recording)
+            if self._learn_who_updates(recording):
+                raise Retry
+            reference = _reference_of(case, assignment.launch, recording)
             self._reference = f"The reference is {reference}"
         recording.remarks[0].notes += self._notes()
         if not case.steps and len(recording.steps) == MAX_STEPS:
@@ -131,14 +142,26 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
         """Also fail equal runs in which a graph's parameters never learn."""
         for rank, remarks in enumerate(reference.remarks if first is None else ()):
             if names := list(remarks.untrained):
-                place = remarks.untrained[names[0]]
-                return NoGradient(rank=rank, place=place, parameters=some_of(names))
+                line = remarks.untrained[names[0]]
+                return NoGradient(
+                    rank=rank, place=line.place, source_line=line.text, parameters=some_of(names)
+                )
         return super().why_worthless(reference, graphed, first)
+
+    def explain(
+        self, failure: WrongNumbers, reference: Recording, graphed: Recording, first: Difference
+    ) -> WrongNumbers:
+        return replace(failure, is_of_te_graphs=graphed.remarks[failure.rank].calls_te)
+
+    def with_origin(self, result: CaseResult, failure: WrongNumbers, found: Located) -> CaseResult:
+        return failed(result, with_proved_mistake(failure, found))
 
     def reconsider(
         self, result: CaseResult, runs: tuple[Recording, Recording], ask: Ask
     ) -> Failure | None:
-        """Look for the line that makes the user's two commands different trainings."""
+        """Look for a missing wait, and for a line that makes two commands different trainings."""
+        if self.assignment.launch.gpus and (waiting := missing_wait(result, runs, ask)):
+            return waiting
         if not self._two_commands:
             return None
         comparison = CommandComparison(result, runs, ask)
@@ -176,10 +199,12 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
         }
         return [note for note, holds in notes.items() if holds]
 
-    def _record(self, case: ScriptCase, run: Run, request: Request) -> Recording:
-        learned, launch = self._learned, self.assignment.launch
+    def _running(
+        self, case: ScriptCase, run: Run, request: Request, assignment: Assignment
+    ) -> Running:
+        learned, launch = self._learned, assignment.launch
         order = Order(
-            _GRAPHS_OFF if request.graphs_off else run,
+            GRAPHS_OFF if request.graphs_off else run,
             request,
             emulated=not launch.gpus,
             two_commands=self._two_commands and not request.graphs_off,
@@ -190,11 +215,16 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
         become: Become = ScriptCommand.of(case, launch.environment, len(launch.gpus))
         if launch.function:
             become = partial(_call, case, launch, run.graphs)
-        see, start_next = _Inspector(learned, order).see, partial(self._start_next, run)
-        [recording] = recordings(self.runs.running(become, order, self.assignment, see, start_next))
-        return recording
+        see, start_next = _Inspector(learned, order).see, partial(self._start_next, run, request)
+        return self.runs.running(become, order, assignment, see, start_next)
 
-    def _start_next(self, current: Run) -> None:
+    def _may_start_early(self, case: ScriptCase) -> bool:
+        """Return whether a run may start during another. Only an overlay hides their new files."""
+        launch, runs = self.assignment.launch, self.runs
+        command = ScriptCommand.of(case, launch.environment, len(launch.gpus))
+        return runs.may_overlap and runs.method == "overlay" and command.is_plain_python
+
+    def _start_next(self, current: Run, request: Request) -> None:
         """Give a head start to the run that is likely to follow the current one.
 
         A graphed run follows each eager run. An eager run follows only a graphed run that differs,
@@ -204,9 +234,9 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
         case = self._case.without_graphs() if current.graphs else self._case
         command = ScriptCommand.of(case, launch.environment, len(launch.gpus))
         is_worthwhile = not current.graphs or len(os.sched_getaffinity(0)) > _BUSY_CORES
-        # Only an overlay hides the files that one run creates from another.
-        is_safe = runs.may_overlap and runs.method == "overlay" and command.is_plain_python
-        if is_worthwhile and is_safe and not launch.function:
+        if request.probing and self.can_overlap_runs():  # Its partner has already started.
+            return
+        if is_worthwhile and self._may_start_early(case) and not launch.function:
             started = runs.start(command, launch.environment)
             runs.hold(HeadStart(started, command, "overlay", overlaps=True))
 

@@ -1,43 +1,14 @@
 """The messages that explain the failures of a user's script. This module imports no torch."""
 
-from ...core import failure as kinds
-from ...core.results import CaseResult
-from ...core.wording import ROUNDING_DRIFT, at, on_rank, tensor_name
-from ...process.command.wording import CommandWording
+from dataclasses import replace
 
-_MISTAKES: dict[kinds.Mistake, str] = {
-    "rebound input": "`{subject}` was assigned a new tensor{at}, but the graph still reads the "
-    "one that it captured. Fill the tensor in place: `{subject}.copy_(...)`",
-    "sample without gradient": "the sample for {subject} given{at} needs no gradient and the real "
-    "input does, so the graph passes none back. Call `.requires_grad_()` on the sample",
-    "dropped gradient": "the graph writes gradients to the memory that `.grad` had at capture, "
-    "and `{subject}` was set to None or replaced{at}. Between replays, leave `.grad` alone or "
-    "call `zero_grad(set_to_none=False)`",
-    "aliased gradient": "`{subject}` was None before a backward{at}, so it became the graph's own "
-    "buffer, which the next replay overwrites. Give each parameter a `.grad` of zeros before "
-    "training, and call `zero_grad(set_to_none=False)`",
-    "frozen hyperparameter": "the captured optimizer step keeps the value that `{subject}` had at "
-    "capture, and it was changed{at}. Make it a tensor on the device, as in "
-    "`lr=torch.tensor(...)`, and change it in place",
-    "rebound weights": "the graph still uses the memory that `{subject}` had at capture, and the "
-    "parameter was given other memory{at}. Copy values in place: `parameter.copy_(...)` under "
-    "`torch.no_grad()`",
-    "autocast cache": "the graph captured{at} reads autocast's cached copy of `{subject}`, which "
-    "no update reaches. Pass `cache_enabled=False` to `torch.autocast`",
-    "captured without autocast": "the graph{at} was captured outside `torch.autocast` and is "
-    "replayed inside it, where it has no effect. Capture under the same autocast, with "
-    "`cache_enabled=False`",
-    "advanced buffer": "the warm-up of `make_graphed_callables`{at} ran {subject} on the sample "
-    "input, and its buffers kept the effect. Take `saved = copy.deepcopy(model.state_dict())` "
-    "before that call, and call `model.load_state_dict(saved)` after it",
-    "freed tensor": "the captured code{at} uses {subject}. Keep every tensor that a graph "
-    "uses, and change it only in place, as with `copy_`",
-    "repeated draw": "the generator is set back after each replay of the graph captured{at}, so "
-    "the replays repeat their random numbers. Let it advance: remove the `fork_rng` or "
-    "`set_rng_state` around the replay",
-    "overwritten output": "the script keeps an output of a graph, which {subject}{at}. "
-    "Call `.clone()` on the output right after its replay",
-}
+from ...core import failure as kinds
+from ...core.explanation import Explanation
+from ...core.results import CaseResult
+from ...core.wording import ROUNDING_DRIFT, at, line_of, on_rank, tensor_name
+from ...process.command.wording import CommandWording
+from .advice import ADVICE
+
 _FRESH_START = (
     "Each run must start afresh. Leave out --in-place, so that no run sees another's files. If the "
     "checkpoint is kept on a server, turn off resuming."
@@ -47,12 +18,19 @@ _FRESH_START = (
 class ScriptWording(CommandWording):
     """Points to lines of the user's script, and says what to change there."""
 
-    def wrong_numbers(self, failure: kinds.WrongNumbers, result: CaseResult) -> str:
-        text = super().wrong_numbers(failure, result)
+    call_noun = "call"
+
+    def wrong_numbers(self, failure: kinds.WrongNumbers, result: CaseResult) -> Explanation:
+        found = super().wrong_numbers(failure, result)
         if not failure.mistake:
-            return text + self.other_draws(failure)
-        words = {"subject": failure.subject, "at": _at_line(failure.place, failure.source_line)}
-        return f"{text} Cause: {_MISTAKES[failure.mistake].format(**words)}."
+            return found
+        words = {"subject": failure.subject, "at": at(failure.place)}
+        why, fix = (template.format(**words) for template in ADVICE[failure.mistake])
+        lines = found.lines
+        if failure.place and failure.place not in (line.place for line in lines[:1]):
+            rest = (replace(line, caption=line.caption or "the first difference") for line in lines)
+            lines = (*line_of(failure), *(line for line in rest if line.place != failure.place))
+        return replace(found, lines=lines, why=tuple(filter(None, (*found.why, why))), fix=fix)
 
     def unstable(self, failure: kinds.Unstable, result: CaseResult) -> str:
         first, drift = on_rank(failure.tensor, failure.rank, result.ranks), failure.first_drift
@@ -110,15 +88,15 @@ class ScriptWording(CommandWording):
             '--eager "COMMAND".'
         )
 
-    def no_gradient(self, failure: kinds.NoGradient, result: CaseResult) -> str:
+    def no_gradient(self, failure: kinds.NoGradient, result: CaseResult) -> Explanation:
         """Name the parameters that do not learn, and both ways to put that right."""
-        return (
+        what = (
             f"The graph captured at {failure.place} computes with "
             f"{on_rank(failure.parameters, failure.rank, result.ranks)}. An optimizer holds them, "
-            "but they never get a gradient, because no backward pass goes through the graph. "
-            "Capture the backward pass too, as `torch.cuda.make_graphed_callables` does. If they "
-            "should stay as they are, call `requires_grad_(False)` on them."
+            "but they never get a gradient."
         )
+        why = "The graph holds a forward pass, and no backward pass goes through it."
+        return Explanation(what, "", line_of(failure), (why,), ADVICE["no gradient"].fix)
 
     def no_step(self, failure: kinds.NoStep, result: CaseResult) -> str:
         """Say what counts as a step, or that a later run may have resumed."""

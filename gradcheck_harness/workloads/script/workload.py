@@ -9,7 +9,7 @@ from ...core.reference import Reference
 from ...core.results import CaseResult, RunInfo
 from ...core.wording import rerun_flags
 from ...core.workload import KnownDefect, Workload
-from .case import ScriptCase, plain_words
+from .case import GRAPHS_OFF, ScriptCase, plain_words
 from .wording import ScriptWording
 
 _FLAGS = {
@@ -39,14 +39,14 @@ class ScriptWorkload(Workload):
     commands = (f"{__package__}.cli:run",)
     investigation = ""
     references = (EagerCommand(), Reference())
+    other_runs = (GRAPHS_OFF,)
     wording = ScriptWording()
     known_defects = (
         KnownDefect(
             "grad-aliases-buffer",
-            "give each parameter a .grad of zeros before training, and zero it in place, as "
-            "torch's own function needs in any release",
+            "give each parameter a .grad of zeros before training, and zero it in place",
             WrongNumbers,
-            lambda _, failure: failure.mistake == "aliased gradient",
+            lambda _, failure: failure.mistake == "aliased gradient" and failure.is_of_te_graphs,
             controls=[],  # The gradient was seen at the graph's address, which is proof enough.
             fixed_in="2.19.0",
         ),

@@ -1,6 +1,6 @@
 """Training a stack in the worker."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -9,20 +9,24 @@ import torch
 
 from ...core.case import flag_name
 from ...core.errors import Unsupported, UnsupportedMidway
-from ...core.failure import NoReplay, NotEmulated
+from ...core.failure import NoReplay, NotEmulated, WrongNumbers
 from ...core.gaps import Gap
 from ...core.limits import STEPS_IN_MEMORY, TIMED_STEPS
 from ...core.reference import Run
 from ...core.results import CaseResult
+from ...core.workload import failed
 from ...devices.engine import Engine, MemoryWatch
 from ...devices.recipes import require_recipe
 from ...judge.compare import Difference
+from ...judge.origin.locate import Located
 from ...judge.trainer import Trainer
 from ...record.exceptions import as_data, root_cause
+from ...record.probes.events import Depth, Probing
 from ...record.recorder import Recorder, Request, Step
 from ...record.recording import Recording
 from ...sources.files import GraphSource
 from .case import StackCase
+from .probing import StackProbes
 from .reproducer import script
 from .training import fp8, own
 from .training.arguments import graph_api
@@ -35,6 +39,7 @@ from .training.proof import Replays, Risks
 from .training.setup import Setup
 
 _NO_ATTENTION = "No dot product attention backend is available"
+_FROZEN_PYTHON = ("frozen number", "frozen branch", "host draw")
 _NO_GRAPHS: Any = None
 
 
@@ -69,6 +74,27 @@ class StackTrainer(Trainer[StackCase]):
             self._last_reference[case] = self._record(case, run, request)
         return self._last_reference[case]
 
+    def probe_depths(self, case: StackCase, first: Difference) -> Sequence[Depth]:
+        """Operations give lines, which matter only in the user's own layers.
+
+        A search needs no origin, except where it decides the symptom.
+        """
+        if self.assignment.launch.brief and not (case.own_model and first.row.kind == "output"):
+            return ()
+        return ("operations", "modules") if case.own_model else ("modules",)
+
+    def with_origin(self, result: CaseResult, failure: WrongNumbers, found: Located) -> CaseResult:
+        """Diagnose a wrong output that comes from Python which a graph has frozen."""
+        first = result.wrong[0]
+        if first.kind != "output" or found.mistake not in _FROZEN_PYTHON:
+            return failed(result, failure)
+        frozen = first._replace(diagnosis="Python state or control flow was frozen at capture")
+        rows = [frozen if row is first else row for row in result.differences]
+        failure = replace(
+            failure, tensor_kind="output", symptom="frozen Python", tensor=first.tensor
+        )
+        return failed(replace(result, differences=rows), failure)
+
     def rounding_unit(self, case: StackCase) -> float:
         return torch.finfo(Setup.of(case, self._device).torch_dtype).eps
 
@@ -94,7 +120,7 @@ class StackTrainer(Trainer[StackCase]):
         recorder = Recorder(0, request, receive)
         self.assignment.progress(run, 0)
         try:
-            self._train_case(case, source, run.graphs, recorder)
+            self._train_case(case, source, run.graphs, recorder, request.probing)
             recording.remarks = [recorder.finish()]
         except (Exception, SystemExit) as error:
             if isinstance(cause := root_cause(error), Unsupported):
@@ -103,7 +129,12 @@ class StackTrainer(Trainer[StackCase]):
         return recording
 
     def _train_case(
-        self, case: StackCase, source: GraphSource, graphs: bool, recorder: Recorder
+        self,
+        case: StackCase,
+        source: GraphSource,
+        graphs: bool,
+        recorder: Recorder,
+        probing: Probing | None,
     ) -> None:
         setup = Setup.of(case, self._device)
         with _lacks_as_unsupported(source, graphs):
@@ -129,10 +160,12 @@ class StackTrainer(Trainer[StackCase]):
                     del watch
                 memory = self.engine.memory_watch(trace_frees=recorder.question == "frees")
                 proof = Replays(setup, self.engine.replays, recorder.remarks)
-            observer = Observers(proof, evidence_for(setup, recorder))
-            doubts = self._train(
-                setup, api, recorder, examples, case.steps, case.weight_cache, memory, observer
-            )
+            probes = StackProbes(setup, self.engine, recorder, probing) if probing else None
+            observer = Observers(proof, evidence_for(setup, recorder), probes)
+            with probes.installed() if probes else nullcontext():
+                doubts = self._train(
+                    setup, api, recorder, examples, case.steps, case.weight_cache, memory, observer
+                )
         recorder.remarks.gaps += [Gap("emulation", doubt) for doubt in doubts]
         recorder.remarks.stray_write = memory.stray_write()
         if self._attention and (chosen := self._attention.in_use()):

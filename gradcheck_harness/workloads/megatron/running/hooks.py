@@ -4,19 +4,22 @@ import inspect
 import os
 import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Generator, Tensor
+from torch.nn import Module
 
 from ....core.failure import TensorKind
 from ....record.live.graphs import Graphs
 from ....record.live.imports import patch_on_import
 from ....record.live.link import Link
+from ....record.live.probing import ProgramProbes
 from ....record.live.steps import Steps
+from ....record.live.tensors import Named
 from ....record.recorder import Key, Role, Snapshot
 from . import tensors
 
@@ -76,6 +79,13 @@ class TrainingHooks:
         self._steps = Steps(link, self._graphs)
         self._role: Role = "scaled" if scales_loss else "value"
         self._random, self._shifts_within_steps = RandomStates(link), shifts_within_steps
+        self._chunks: Sequence[Module] = ()
+        self._probes = None
+        if probing := link.order.request.probing:
+            self._probes = ProgramProbes(
+                link, self._graphs, probing, self._probed_step, self._names
+            )
+            self._graphs.onlookers.append(self._probes)
         patch_on_import(
             "Megatron's steps",
             {
@@ -84,12 +94,22 @@ class TrainingHooks:
             },
         )
 
+    def _probed_step(self) -> int:
+        """Return the step, or -1 before the first, so that Megatron's set-up is not probed."""
+        return self._link.recorder.step if self._chunks else -1
+
+    def _names(self) -> tuple[list[tuple[str, Module]], Named]:
+        return tensors.modules(self._chunks), tensors.parameters(self._chunks)
+
     def _train(self, train_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(train_step).bind(*args, **kwargs)
         chunks, optimizer = call.arguments["model"], call.arguments["optimizer"]
         if self._shifts_within_steps:
             call.arguments[_FORWARD] = partial(self._forward, call.arguments[_FORWARD])
         link, step = self._link, self._link.recorder.step
+        self._chunks = chunks
+        if self._probes:
+            self._probes.between_passes()
         self._steps.announce(step - 1)
         self._random.begin_step()
         if step == 1:
@@ -104,6 +124,8 @@ class TrainingHooks:
         self._take(state, "state", "optimizer")
         self._take(tensors.buffers(chunks), "state", "attribute")
         self._take_losses(result[0], "")
+        if self._probes and result[0]:
+            link.remarks.losses[step] = float(next(iter(result[0].values())))
         self._steps.end()
         if step == link.order.request.last_step:
             self._steps.finish(at_limit=True)

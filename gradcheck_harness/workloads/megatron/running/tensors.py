@@ -32,6 +32,11 @@ def buffers(chunks: Sequence[Module]) -> Named:
     return {name: local(buffer) for name, buffer in _named(chunks, lasting).items()}
 
 
+def modules(chunks: Sequence[Module]) -> list[tuple[str, Module]]:
+    """Return the modules of all chunks. Those outside the layers may share their names."""
+    return [pair for chunk in chunks for pair in _modules(chunk)]
+
+
 def depth(name: str) -> int:
     """Return the position of a parameter's layer, counted from 1, or 0 outside the layers.
 

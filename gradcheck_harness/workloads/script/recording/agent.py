@@ -6,7 +6,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,8 +19,11 @@ from ....record.live.channel import ORDER
 from ....record.live.compiler import skipped, watch_for_compiler
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
-from ....record.live.places import Place, is_users
+from ....record.live.places import Place, here, is_users
+from ....record.live.probing import ProgramProbes
+from ....record.live.tensors import Named
 from ....record.recording import Packed
+from ....record.remarks import Suspicion
 from ..rerun.reruns import Reruns
 from ..seeds import process_seed
 from . import repeatable
@@ -29,8 +32,10 @@ from .boundaries import StepBoundaries
 from .by_hand import UpdatesByHand
 from .callables import watch_callables
 from .draws import Draws
+from .losses import Losses
 from .mistakes import Mistakes
 from .models import Models
+from .names import named_modules
 from .optimizers import Optimizers
 from .reads import Reads
 from .samples import Sampler
@@ -38,6 +43,7 @@ from .schedules import Schedules
 from .settings import LaterSettings
 from .shares import Shares
 from .state import TrainingState
+from .waits import ReplayWaits
 
 _SHARED_GPU = "Ranks shared a GPU, and LOCAL_RANK was changed to suit."
 _inherited: list[object] = []
@@ -79,13 +85,19 @@ class _Agent:
         state.optimizer_state = optimizers.state_tensors
         self._calls_before_backward: int | None = None
         self._reads.is_before_update = self._is_before_update
+        self._losses: Losses | None = None
+        if probing := link.order.request.probing:  # First, so that no other watcher sees its work.
+            names = partial(named_modules, models, self._trained)
+            graphs.onlookers.append(
+                ProgramProbes(link, graphs, probing, lambda: steps.upcoming, names)
+            )
         graphs.onlookers += [sampler, schedules := Schedules(link)]
         self._add_onlookers(models, schedules)
         if link.order.reruns_captures:
             graphs.onlookers.append(reruns := Reruns(link, graphs, models))
             state.is_left_out = reruns.is_left_out
         watch_backwards(link, graphs, self._backward_starts)
-        watch_callables(graphs, replace=not link.order.run.graphs)
+        watch_callables(link, graphs)
         parts = link, graphs, state, self._reads, steps, optimizers, self._by_hand
         os.register_at_fork(after_in_child=lambda: _start_afresh(parts))
         _at_every_exit(self._finish)
@@ -101,21 +113,30 @@ class _Agent:
             graphs.onlookers.append(LaterSettings(link, graphs, built_at, schedules.scheduler_of))
         elif request.question == "unwritten":
             repeatable.fill_new_memory()
-        elif request.question:
-            graphs.onlookers.append(Shares(link, graphs, self._steps))
+        elif request.question in ("shares", "mistakes"):
+            self._losses = Losses(link, graphs, self._steps)
+            graphs.onlookers += [Shares(link, graphs, self._steps), self._losses]
+        if link.order.run.graphs and not link.order.emulated:
+            graphs.onlookers.append(ReplayWaits(link))
         if request.question == "mistakes":
             graphs.onlookers.append(Mistakes(link, graphs, self._steps))
         if link.order.emulated:
-            from ....devices.emulation.everywhere import bear_witness
+            from ....devices.emulation.everywhere import allow_host_draws, bear_witness
             from .freed import FreedTensors
 
             graphs.onlookers.append(freed := FreedTensors(link, graphs, models))
             bear_witness(freed, freed.used_after_free)
+            allow_host_draws(partial(_note_host_draw, link, self._steps))
             _note_who_asks_for_a_gpu(link)
+
+    def _trained(self) -> Named:
+        return self._by_hand.weights() | self._optimizers.namer.known()
 
     def _backward_starts(self, backward: Backward) -> None:
         self._calls_before_backward = self._optimizers.calls
         self._by_hand.backward_starts(backward)
+        if self._losses:
+            self._losses.backward_starts(backward)
 
     def _is_before_update(self) -> bool:
         if self._calls_before_backward is None:
@@ -173,6 +194,23 @@ def _at_every_exit(finish: Callable[[], None]) -> None:
 
     atexit.register(finish)
     patch("immediate exit", lambda real: lambda status: finish_and_exit(real, status))
+
+
+def _note_host_draw(link: Link, steps: StepBoundaries) -> Callable[[], None]:
+    """Return the function that reports an emulated capture's read of what this line draws."""
+    place = here()
+
+    def report() -> None:
+        text = (
+            f"A capture reads the random number that is drawn at {place}. Only a GPU can tell "
+            "whether that number is on the host. If it is, every replay repeats it."
+        )
+        link.remarks.gaps.append(Gap("emulation", text))
+        link.remarks.suspicions.append(
+            Suspicion("host draw", steps.upcoming, "", str(place), place.source)
+        )
+
+    return report
 
 
 def _note_who_asks_for_a_gpu(link: Link) -> None:

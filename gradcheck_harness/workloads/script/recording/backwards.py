@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 
 from ....core.patches import patch
-from ....record.live.compiler import skipped, uncompiled
+from ....record.live.compiler import is_tracing, skipped, uncompiled
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
 from ....record.live.tensors import unwrapped
-from .models import is_tracing
 
 
 class Backward:
     """One call of `backward` or of `torch.autograd.grad`."""
 
     def __init__(self, outputs: Sequence[Any], create_graph: bool, inputs: Sequence[Any]) -> None:
-        self._outputs, self.create_graph = outputs, create_graph
+        self.outputs, self.create_graph = outputs, create_graph
         self._inputs = [unwrapped(given) for given in inputs if isinstance(given, Tensor)]
         self.returned: dict[int, Tensor | None] | None = None
         """The gradients by the id of their input, if the call returns them instead of accumulating
@@ -39,7 +38,7 @@ class Backward:
             return self._inputs
         waiting = [
             getattr(output, "grad_fn", None) or getattr(output, "node", None)
-            for output in self._outputs
+            for output in self.outputs
         ]
         seen, found = {None}, []
         while waiting:

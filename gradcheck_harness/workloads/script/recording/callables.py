@@ -14,13 +14,14 @@ from torch.utils._pytree import tree_leaves
 from ....core.patches import patch
 from ....record.live.graphs import Graphs, Samples
 from ....record.live.imports import patch_on_import
+from ....record.live.link import Link
 
 Arguments = dict[str, Any]
 Scope = Callable[[], AbstractContextManager[Any] | None]
 
 
-def watch_callables(graphs: Graphs, replace: bool) -> None:
-    """Tell the onlookers of each call. With `replace`, return callables without graphs instead."""
+def watch_callables(link: Link, graphs: Graphs) -> None:
+    """Tell the onlookers of each call. An eager run gets callables without graphs instead."""
 
     def watching(stand_in: Callable[[Arguments], Any], real: Callable[..., Any]) -> Any:
         @wraps(real)
@@ -28,7 +29,8 @@ def watch_callables(graphs: Graphs, replace: bool) -> None:
             given = inspect.signature(real).bind(*args, **kwargs).arguments
             samples = tree_leaves([given.get("sample_args"), given.get("sample_kwargs")])
             graphs.sample_inputs.update((s, None) for s in samples if isinstance(s, torch.Tensor))
-            if replace:
+            link.remarks.calls_te |= stand_in is _as_te_would
+            if not link.order.run.graphs:
                 return stand_in(given)
             for onlooker in graphs.onlookers:
                 onlooker.making_callables(_samples(given))

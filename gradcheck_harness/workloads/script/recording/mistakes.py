@@ -34,7 +34,6 @@ class _Fixed:
     """What one graph fixed at its capture."""
 
     accesses: Accesses
-    autocast: bool
     optimizers: list[Optimizer] = field(default_factory=list)
     hyperparameters: dict[Label, object] = field(default_factory=dict)
     gradients: dict[Label, int] = field(default_factory=dict)
@@ -56,7 +55,7 @@ class Mistakes(Onlooker):
         self._loop_variables: set[Label] = set()
         self._versions: dict[Label, int] = {}
         self._replayed: set[Capture] = set()
-        self._found: dict[Mistake, Suspicion] = {}
+        self._found: set[Mistake] = set()
         self._values: dict[Label, object] = {}
         self._changed_at: dict[Label, Place] = {}
         self._cleared_at: dict[Label, Place] = {}
@@ -95,7 +94,7 @@ class Mistakes(Onlooker):
                 self._suspect("sample without gradient", subject, place)
 
     def capturing(self, capture: Capture) -> None:
-        fixed = self._graphs[capture] = _Fixed(self._accesses(), _in_autocast())
+        fixed = self._graphs[capture] = _Fixed(self._accesses())
         fixed.accesses.read |= self._graphed_weights if capture.maker == "callables" else set()
         self._mode.enter_context(fixed.accesses)
 
@@ -142,8 +141,6 @@ class Mistakes(Onlooker):
                 self._suspect("autocast cache", label.text, capture.place)
             if in_backward and held.role == "gradient" and held.address in accesses.made:
                 self._suspect("aliased gradient", label.text, self._cleared_at.get(label))
-        if _in_autocast() and not fixed.autocast and not in_backward:
-            self._suspect("captured without autocast", "", capture.place)
 
     def _check_binding(self, label: Label, then: Held, now: Held) -> None:
         old = then.tensor() if then.tensor else None
@@ -164,8 +161,9 @@ class Mistakes(Onlooker):
     def _suspect(self, mistake: Mistake, subject: str, place: Place | None) -> None:
         place = place or Place()
         found = Suspicion(mistake, self._steps.upcoming, subject, str(place), place.source)
-        self._found.setdefault(mistake, found)
-        self._link.remarks.suspicions = list(self._found.values())
+        if mistake not in self._found:
+            self._found.add(mistake)
+            self._link.remarks.suspicions.append(found)
 
     def _look(self, frame: FrameType | None = None) -> dict[Label, Held]:
         """Return the script's tensors, and blame any change on the line that ran last."""
@@ -219,10 +217,6 @@ class Mistakes(Onlooker):
 
 def _need_gradients(args: Any) -> list[bool]:
     return [getattr(leaf, "requires_grad", False) for leaf in tree_leaves(args)]
-
-
-def _in_autocast() -> bool:
-    return any(map(torch.is_autocast_enabled, ("cuda", "cpu")))
 
 
 def _hyperparameters(optimizers: list[Optimizer]) -> dict[Label, object]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ....core.patches import patch
-from ....record.live.compiler import skipped
+from ....record.live.compiler import is_tracing, skipped
 
 _WRAPPER_PARTS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
@@ -53,11 +53,6 @@ class Models:
         """Free the modules that only a reference cycle holds, at the same point in every run."""
         self._held.clear()
         gc.collect()
-
-
-def is_tracing() -> bool:
-    """Return whether the compiler is tracing, with modules and backward passes of its own."""
-    return torch._guards.TracingContext.try_get() is not None
 
 
 def own_tensors(module: Module) -> Iterator[tuple[str, Tensor]]:

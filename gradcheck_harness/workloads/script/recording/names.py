@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ....record.live.link import Link
 from ....record.live.messages import Inventory, Names
 from ....record.live.tensors import Named
-from .models import Models, named_parameters
+from .models import Models, named_parameters, named_parts
 from .reachable import reachable, script_variables
 
 
@@ -89,6 +89,37 @@ def trained_models(
             owners.append(model)
             left -= set(names)
     return [(model, prefix_of(model, expressions) if owners[1:] else "") for model in owners]
+
+
+def named_modules(
+    models: Models, trained: Callable[[], Named]
+) -> tuple[list[tuple[str, Module]], Named]:
+    """Return the modules with their names, and the trained parameters.
+
+    The parameters' names are the same in every run, even if one run wraps its model. So a module is
+    named after a parameter that it holds, or else after its parent.
+    """
+    parameters = trained()
+    known, expressions = {id(p): name for name, p in parameters.items()}, expressions_by_id()
+    found: list[tuple[str, Module]] = []
+    others: list[tuple[str, Module]] = []
+    for model in models.outermost():
+        parts = dict(named_parts(model))
+        prefixes: dict[str, str] = {}
+        for path, (name, _) in (
+            (known.get(key, ""), own) for key, own in named_parameters(model).items()
+        ):
+            while path and name and path.rpartition(".")[2] == name.rpartition(".")[2]:
+                path, name = path.rpartition(".")[0], name.rpartition(".")[0]
+                prefixes.setdefault(f"{name}.".lstrip("."), f"{path}.".lstrip("."))
+        is_trained = bool(prefixes)
+        prefixes.setdefault("", "" if is_trained else prefix_of(model, expressions))
+        for own, module in parts.items():
+            parent, _, attribute = own.removesuffix(".").rpartition(".")
+            inherited = prefixes.get(f"{parent}.".lstrip("."), "") + f"{attribute}."
+            name = prefixes.setdefault(own, inherited).removesuffix(".")
+            (found if is_trained else others).append((name, module))
+    return [*found, *others], parameters
 
 
 def prefix_of(model: Module, expressions: dict[int, str]) -> str:

@@ -180,12 +180,13 @@ class _Call:
 
     @uncompiled
     def take_gradients(self) -> None:
-        self.samples["gradients"] = self._sampler.passing(
-            {
-                Key(name, "param_grad", self._rank, self._role): gradient_in(GRADIENTS, parameter)
-                for name, parameter in self.named.items()
-            }
-        )
+        self.samples["gradients"] = self._sampler.with_latecomers(self._gradients)
+
+    def _gradients(self) -> dict[Key, Tensor | None]:
+        return {
+            Key(name, "param_grad", self._rank, self._role): gradient_in(GRADIENTS, parameter)
+            for name, parameter in self.named.items()
+        }
 
     @uncompiled
     def after(self, closure: Callable[[], Any]) -> Callable[[], Any]:

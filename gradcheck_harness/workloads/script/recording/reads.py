@@ -18,13 +18,12 @@ from ....core.results import AT_END, LOGGED
 from ....judge.compare import wide
 from ....record.digest import fetch_checksum
 from ....record.exceptions import is_framework, is_harness
-from ....record.live.compiler import uncompiled
+from ....record.live.compiler import is_tracing, uncompiled
 from ....record.live.graphs import Graphs
 from ....record.live.link import Link
 from ....record.live.places import Place, frames
 from ....record.live.tensors import has_values, local
 from ....record.recorder import Key, Snapshot
-from .models import is_tracing
 
 _MOST_ELEMENTS = 64
 _LARGE = " (large tensors)"

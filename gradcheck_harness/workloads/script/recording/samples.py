@@ -42,6 +42,24 @@ class Sampler(Onlooker):
             return lambda: [taken.after_replay(self._link.keeps)]
         return lambda: [taken]
 
+    def with_latecomers(self, read: Callable[[], Tensors]) -> Sample:
+        """Sample like `passing`. What is None during a capture is read again before each replay.
+
+        A graph that holds only the update does not keep a parameter from getting a gradient later.
+        """
+        tensors, capture = read(), self._graphs.current
+        taken, absent = self.passing(tensors), [key for key, t in tensors.items() if t is None]
+        if not capture or not absent:
+            return taken
+        late: list[Snapshot] = []
+
+        def before_replay() -> None:
+            now = read()
+            late[:] = [self._take({key: now[key] for key in absent}, in_graph=False)]
+
+        capture.preparations.append(before_replay)
+        return lambda: [*taken(), *late]
+
     def lasting(self, read: Callable[[], Tensors]) -> Sample:
         """Sample tensors that the script keeps, and may move to other memory after a capture.
 

@@ -254,6 +254,7 @@ class Reruns(Onlooker):
 
     def _suspect_overwritten(self, subject: str, place: Place) -> None:
         step, suspicions = self._link.recorder.step, self._link.remarks.suspicions
+        subject = f"The script keeps an output of a graph, which {subject} at {place}."
         found = Suspicion("overwritten output", step, subject, str(place), place.source)
         if found not in suspicions[-_RECENT_SUSPICIONS:]:
             suspicions.append(found)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ....core.origin import SourceLine
 from ....record.live.graphs import Graphs
 from ....record.live.places import Place
 from ....record.live.tensors import gradient_in
@@ -61,7 +62,7 @@ class Untrained:
         self._in_graphs: dict[int, tuple[Place, bool]] = {}
         self._learning: set[str] = set()
         self._of_optimizers: set[int] = set()
-        self.found: dict[str, str] = {}
+        self.found: dict[str, SourceLine] = {}
         """The place of the graph, by the name of each parameter that has had no gradient yet."""
 
     def note_run(self, place: Place, computed_with: Mapping[int, bool]) -> None:
@@ -90,4 +91,4 @@ class Untrained:
                 self._learning.add(name)
                 self.found.pop(name, None)
             else:
-                self.found[name] = str(place)
+                self.found[name] = SourceLine(str(place), place.source)

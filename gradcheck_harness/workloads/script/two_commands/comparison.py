@@ -12,6 +12,7 @@ from ....judge.compare import wrong_tensors
 from ....judge.pairing import used_by_one_run
 from ....judge.trainer import Ask
 from ....record.recording import Recording
+from ..causes import FROZEN_PYTHON
 from .draws import Surplus, surplus_draws
 from .optimizers import differences, may_be_frozen
 
@@ -51,6 +52,9 @@ class CommandComparison:
         failure = self._search()
         if isinstance(failure, OtherTraining):
             self.advice = _OR_ALONE if self._can_turn_graphs_off else ""
+        elif self.advice == _REPLAYS_ARE_RIGHT:  # So nothing is frozen in them.
+            found = failure or self._result.failure
+            return replace(found, mistake=None) if isinstance(found, WrongNumbers) else None
         return failure
 
     def _search(self) -> Failure | None:
@@ -61,7 +65,8 @@ class CommandComparison:
         graphs cannot be turned off to show that, the change must be traced to a line outside them.
         """
         found = self._result.failure
-        if not isinstance(found, Mismatch) or getattr(found, "mistake", None):
+        is_settled = getattr(found, "mistake", None) not in (None, *FROZEN_PYTHON)
+        if not isinstance(found, Mismatch) or is_settled:
             return None
         digests = self._runs[1].digests(found.step)
         of_updates = {key.name for key in digests if key.role == "optimizer"}
