@@ -1,9 +1,12 @@
 """What `gradcheck run` costs a script: `step` for time and device memory, `host` for host memory.
 
-`step` needs a GPU with 60 GB. It trains a transformer of a billion parameters on 16,384 tokens.
+`origin` plants a fault, and compares the device memory of the runs that locate it with that of the
+first runs. It and `step` need a GPU with 60 GB. They train a transformer of a billion parameters on 16,384 tokens.
 """
 
 import argparse
+import atexit
+import csv
 import json
 import os
 import subprocess
@@ -18,12 +21,12 @@ import psutil
 _WARM_UP_STEPS, _TIMED_STEPS = 3, 20
 
 
-def train(size: str, steps: int, deterministic: bool) -> None:
+def train(size: str, steps: int, how: str) -> None:
     """Train a graphed transformer, and print its step time and device memory as JSON."""
     import torch
     from torch import nn
 
-    if deterministic:
+    if how == "deterministic":
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     width, depth, batch = (2048, 20, (8, 2048)) if size == "large" else (64, 4, (2, 16))
@@ -32,7 +35,10 @@ def train(size: str, steps: int, deterministic: bool) -> None:
         nn.TransformerEncoderLayer(width, 16, 4 * width, 0.0, batch_first=True, norm_first=True)
         for _ in range(depth)
     ]
-    model = nn.Sequential(*layers)
+    if how == "faulty":
+        layers[depth // 2].dropout.forward = lambda x: x * (1.0 if step < 2 else 0.9)  # type: ignore[method-assign,assignment]
+        atexit.register(lambda: print(torch.cuda.max_memory_reserved() >> 20))
+    model, step = nn.Sequential(*layers), 0
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     with torch.autocast(device, torch.bfloat16, enabled=size == "large", cache_enabled=False):
         torch.cuda.make_graphed_callables(model, (torch.zeros(*batch, width),))
@@ -74,19 +80,35 @@ def measure(size: str, steps: int, how: str) -> dict[str, float]:
         return {**json.loads(log.read_text().splitlines()[-1]), "host_mb": peak >> 20}
 
 
+def locate_a_fault() -> None:
+    """Print the module to which a planted fault is traced, and each run's device memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, __file__, "train", "large", "5", "faulty"]
+        subprocess.run(
+            [sys.executable, "-m", "gradcheck_harness", "run", "--out", folder, *command]
+        )
+        [row] = csv.DictReader(Path(folder, "cases.csv").read_text().splitlines())
+        print(f"Planted in 10.dropout, and traced to {row['module'] or 'no module'}.")
+        for log in sorted(Path(folder, "script-output").iterdir()):
+            print(f"{log.stem}: {log.read_text().split()[-1]} MB")
+
+
 def main() -> None:
     """Run the chosen measurement, and print its figures."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["step", "host"])
-    if parser.parse_args().what == "host":
+    parser.add_argument("what", choices=["step", "host", "origin"])
+    if (what := parser.parse_args().what) == "origin":
+        return locate_a_fault()
+    if what == "host":
         short, long = (measure("small", steps, "recorded")["host_mb"] for steps in (30, 1000))
         print(f"30 steps: {short} MB. 1,000 steps: {long} MB, {long / short:.2f} times that.")
-        return
+        return None
     for how in ("bare", "deterministic", "recorded"):
         print(how, measure("large", _WARM_UP_STEPS + _TIMED_STEPS, how), flush=True)
+    return None
 
 
 if __name__ == "__main__" and sys.argv[1:2] == ["train"]:
-    train(sys.argv[2], int(sys.argv[3]), sys.argv[4] == "deterministic")
+    train(sys.argv[2], int(sys.argv[3]), sys.argv[4])
 elif __name__ == "__main__":
     main()

@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
@@ -66,6 +67,7 @@ def describe_run(pool: Pool, planned: Sequence[Planned], strict: bool, **setting
         settings={"jobs": pool.jobs, **settings},
         started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         command=_command(),
+        folder=str(Path.cwd()),
         unchecked=[line for name in info.graph_sources if (line := _unused(pool, name))],
         remarks=remarks,
         strict=strict,
@@ -117,6 +119,7 @@ def run_plan(
             item.case: item for item in (_missing(folder, info, planned) if resume else planned)
         }
         failures: list[Outcome] = []
+        seen = Counter[bool]()  # Expected failures must not crowd out the others.
         try:
             with uninterrupted():
                 folder.start(info, resume)
@@ -127,8 +130,8 @@ def run_plan(
                     result = bare.placed(to_do[case])
                     folder.journal.append(result)
                     progress.finished(result)
-                    is_named = result.status in ("fail", "error", "xfail")
-                    if is_named and len(failures) < SHOWN_FAILURES:
+                    seen[is_expected := result.status == "xfail"] += result.failure is not None
+                    if result.failure and seen[is_expected] <= SHOWN_FAILURES:
                         failures.append((case, result))
                     if fail_fast and result.status in TROUBLE:
                         break

@@ -18,7 +18,7 @@ from ..core.workload import workload_of
 from ..process.messages import Stepped
 from ..report.folder import LOGS
 from ..report.summary import Summary
-from ..report.text import failure_message, first_few, printable
+from ..report.text import LONGEST_COMMAND, failure_message, first_few, printable
 from ..run import Progress
 
 _LONG_CASE_STEPS = 50
@@ -86,12 +86,18 @@ class ProgressBar(Progress):
 def conclude(summary: Summary, out: Path) -> NoReturn:
     """Print the summary and where the reports are, and exit with the run's status.
 
-    The summary is the failures, the table of verdicts, the notes, the headline and the gaps.
+    The summary is the notes on the run, the failures, the table of verdicts, the notes on cases,
+    the headline and the gaps.
     """
+    for line in first_few(summary.run_remarks, _SHOWN_NOTES):
+        say(line, "dim")
     for result in summary.troubles:
-        title, _, rest = failure_message(result, summary.info, _TENSORS_PER_FAILURE).partition("\n")
-        say(title, "bold red")
-        say(rest + "\n")
+        message = failure_message(result, summary.info, _TENSORS_PER_FAILURE, LONGEST_COMMAND)
+        title, _, rest = message.partition("\n")
+        say(f"\n{title}", "bold red")
+        say(rest)
+    if summary.troubles:
+        say()
     if summary.unshown_troubles:
         say(f"{summary.unshown_troubles} more are in cases.csv and report.html.\n")
     header, *rows = summary.table()
@@ -103,7 +109,7 @@ def conclude(summary: Summary, out: Path) -> NoReturn:
         table.width = width - 3  # Otherwise rich truncates verdicts in a narrow terminal.
         Console(highlight=False).print(table, crop=False)
         say()
-    for line in first_few(summary.remarks, _SHOWN_NOTES):
+    for line in first_few(summary.case_remarks, _SHOWN_NOTES):
         say(line, "dim")
     for text in filter(None, (summary.condition, summary.incompleteness)):
         say(text, "bold")

@@ -294,6 +294,8 @@ class RunInfo:
     cases: list[str] = field(default_factory=list)
     """The id of each planned case. The run is complete when each has a result."""
     command: str = ""
+    folder: str = ""
+    """The working directory, to which the paths in commands and in ids are relative."""
     unchecked: list[str] = field(default_factory=list)
     """For each source of a graph.py, a sentence on the changed files beside it."""
     unchecked_flags: dict[str, str] = field(default_factory=dict)

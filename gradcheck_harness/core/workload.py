@@ -25,6 +25,7 @@ class KnownDefect(NamedTuple):
     """A documented defect. A failure is attributed to it only if all its controls pass."""
 
     name: str
+    summary: str
     workaround: str
     fails_as: type[Failure] | tuple[type[Failure], ...]
     could_be: Callable[[Any, Any], object]
@@ -40,7 +41,8 @@ class KnownDefect(NamedTuple):
     def sentence(self) -> str:
         """What is added to the reason of a case with this defect."""
         fix = f"TE {self.fixed_in} fixes it" if self.fixed_in else "No tested release fixes it"
-        return f"This is the known defect {self.name}. Workaround: {self.workaround}. {fix}."
+        what = f"This is the known defect {self.name}: {self.summary}."
+        return f"{what} Workaround: {self.workaround}. {fix}."
 
 
 class Workload:

@@ -62,7 +62,7 @@ class Example(NamedTuple):
     """A sentence that names the known defect which the failure matches, if any."""
 
 
-class SourceLine(NamedTuple):
+class ChangedLine(NamedTuple):
     """The first line of a changed statement in graph.py."""
 
     number: int
@@ -82,7 +82,7 @@ class Comparison:
     pairs: list[Pair]
     """The cases that ran on both."""
     changed_statements: int
-    unreached: list[SourceLine]
+    unreached: list[ChangedLine]
     other_files: list[str]
     concerns_fp8: bool
     examples: dict[str, list[Example]] = field(default_factory=dict)

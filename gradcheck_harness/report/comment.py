@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..core.ids import case_id
 from ..core.results import ExitCode
 from ..core.wording import counted
-from .changes import CHANGES, Comparison, Example, SourceLine
+from .changes import CHANGES, ChangedLine, Comparison, Example
 from .files import run_json_text
 from .text import bullets, fenced, markdown
 
@@ -139,7 +139,7 @@ def _examples(examples: Sequence[Example], engine: str) -> list[Paragraph]:
     return found
 
 
-def _unreached(all_lines: Sequence[SourceLine]) -> list[Paragraph]:
+def _unreached(all_lines: Sequence[ChangedLine]) -> list[Paragraph]:
     """List the changed lines that never ran.
 
     No case passes invalid arguments, so `raise` statements are expected among these lines, and are

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from contextlib import suppress
+from dataclasses import astuple, replace
 from typing import IO, Any
 
 import jinja2
@@ -14,7 +15,7 @@ from ..core.ids import parse_id
 from ..core.results import TROUBLE, WORST_FIRST, CaseResult, RunInfo, TensorRow
 from ..core.wording import verify_command
 from .summary import Summary
-from .text import label, printable, rerun_command, title
+from .text import label, line_heading, printable, rerun_command, title
 
 _DATA_MARK = "__CASES__"
 
@@ -35,9 +36,11 @@ class PageData:
             (label(t.name, t.kind, t.rank, result.ranks), *t[1:3], t.first_step)
             for t in result.tensors
         ]
-        texts: tuple[str, ...] = result.reason, result.cause, result.expected, result.traceback
+        texts: tuple[str, ...] = result.cause, result.expected, result.traceback
         texts += ("", "") if result.cell else (title(result), rerun_command(result, self._info))
-        parts = *map(printable, texts), order, tensors, list(result.steps), result.replays
+        modules = [astuple(row) for row in result.origin.modules] if result.origin else []
+        evidence = order, tensors, list(result.steps), result.replays, modules, result.losses
+        parts = _answer(result), *map(printable, texts), *evidence
         settings = [result.settings.get(name) for name in all_axes()]
         shared = list(map(self._share, parts))
         return _json([result.case, result.status, settings, self._rows(result), *shared]) + ",\n"
@@ -70,12 +73,26 @@ class PageData:
             "worstFirst": WORST_FIRST,
             "trouble": TROUBLE,
             "command": verify_command(summary.info),
+            "folder": printable(summary.info.folder),
         }
         file.write(f'{head}{{"constants":{_json(constants)},"cases":[\n')
         shutil.copyfileobj(lines, file)
         file.write('null],"shared":[')
         file.writelines(f"{text},\n" for text in self._shared)
         file.write(f"null]}}{tail}")
+
+
+def _answer(result: CaseResult) -> dict[str, Any]:
+    """Return a result's explanation. The gaps are left out, since the header lists them."""
+    reason = result.reason
+    for gap in result.gaps:
+        reason = reason.replace(gap.text, "")
+    found, notes = replace(result, reason=reason.strip()).explained()
+    texts = {"what": found.what, "where": found.where, "fix": found.fix, "notes": notes}
+    return {name: printable(text) for name, text in texts.items()} | {
+        "why": list(map(printable, found.why)),
+        "lines": [[printable(line_heading(line)), printable(line.text)] for line in found.lines],
+    }
 
 
 def _cell(row: TensorRow) -> float | str:

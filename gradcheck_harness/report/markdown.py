@@ -3,6 +3,7 @@
 from ..core.results import CaseResult
 from .summary import SHOWN_TENSORS, Summary
 from .text import (
+    LONGEST_COMMAND,
     bullets,
     fenced,
     first_few,
@@ -49,8 +50,15 @@ def render(summary: Summary) -> str:
         blocks.append("\n".join(f"| {' | '.join(row)} |" for row in table))
     for result in summary.troubles:
         blocks += [f"## {result.status.upper()} {markdown(title(result))}", *answer_blocks(result)]
-        for text, language in (last_output(result), "text"), (rerun_command(result, info), "sh"):
-            blocks += [fenced(text, language)] if text else []
+        blocks += [fenced(output, "text")] if (output := last_output(result)) else []
+        if len(command := rerun_command(result, info)) > LONGEST_COMMAND:
+            blocks += [
+                "<details><summary>Run it again</summary>",
+                fenced(command, "sh"),
+                "</details>",
+            ]
+        elif command:
+            blocks.append(fenced(command, "sh"))
     if summary.unshown_troubles:
         blocks.append(f"{summary.unshown_troubles} more are in cases.csv and report.html.")
     if summary.remarks:

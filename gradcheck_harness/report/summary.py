@@ -118,13 +118,23 @@ class Summary:
     @property
     def remarks(self) -> list[str]:
         """The notes for the reader that are not gaps, such as why cases were expected to fail."""
-        notes = [
-            f"{n} {status}: {why}"
-            for (status, why), n in self.notes.most_common()
-            if status != "skipped"
-        ]
-        files = _file_notes(self.file_protection, self.attempted_writes)
-        return [*self.info.remarks, *files, *notes]
+        return [*self.run_remarks, *self.case_remarks]
+
+    @property
+    def case_remarks(self) -> list[str]:
+        """What the cases that passed, or that failed as expected, have to say."""
+        notes = self.notes.most_common()
+        return [f"{n} {status}: {why}" for (status, why), n in notes if status != "skipped"]
+
+    @property
+    def run_remarks(self) -> list[str]:
+        """The notes that belong to no case, such as the flags that were changed to fit a job."""
+        return [*self.info.remarks, *_file_notes(self.file_protection, self.attempted_writes)]
+
+    @property
+    def is_one_answer(self) -> bool:
+        """Whether the run checked a single script or job, and not a grid."""
+        return self.counts.total() == 1 and not self._cells and not self.unfinished
 
     @property
     def unshown_troubles(self) -> int:

@@ -1,5 +1,6 @@
 """Wording that all reports share, and escaping for text that comes from the user's code."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +12,8 @@ from ..core.workload import workload_of
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _OUTPUT_LINES = 15
+LONGEST_COMMAND = 400
+"""A longer command, such as a whole Megatron job, is kept out of the way of the answer."""
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "'")
 
 
@@ -108,9 +111,13 @@ def last_output(result: CaseResult) -> str:
     return "\n".join(lines[-_OUTPUT_LINES:])
 
 
-def failure_message(result: CaseResult, info: RunInfo, most: int = 5) -> str:
+def failure_message(
+    result: CaseResult, info: RunInfo, most: int = 5, longest_command: float = math.inf
+) -> str:
     """Describe a bad result in full. The last line is the command that checks the case again."""
     found, notes = result.explained()
+    if len(command := rerun_command(result, info)) > longest_command:
+        command = "The command that checks it again is in summary.md and report.html."
     worst = [f"  {line}" for line in tensor_lines(result, most) if result.status != "unstable"]
     output = [f"  | {line}" for line in last_output(result).splitlines()]
     blocks = [
@@ -118,7 +125,7 @@ def failure_message(result: CaseResult, info: RunInfo, most: int = 5) -> str:
         [found.where, *quoted(found.lines), *found.why],
         [found.fix and f"Fix: {found.fix}"],
         ["Its last output:", *output] if output else [],
-        [notes, rerun_command(result, info)],
+        [notes, command],
     ]
     texts = ("\n".join(f"  {line}" for line in block if line) for block in blocks)
     heading = f"{result.status.upper()} {title(result)}"

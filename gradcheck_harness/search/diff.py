@@ -9,7 +9,7 @@ from ..core.ids import case_id
 from ..core.results import CaseResult, RunInfo
 from ..process.balance import batches
 from ..process.pool import Pool
-from ..report.changes import Comparison, Example, Pair, SourceLine, is_broken
+from ..report.changes import ChangedLine, Comparison, Example, Pair, is_broken
 from ..sources.statements import changed, changes_fp8, statements
 from ..sources.surroundings import changes_between
 from .known_defects import known_defects
@@ -39,7 +39,7 @@ def difference(
             results[case] = result
             on_result(result)
     unreached = [
-        SourceLine(left.lines[0], text[left.lines[0] - 1], left.raises, is_removed=name != head)
+        ChangedLine(left.lines[0], text[left.lines[0] - 1], left.raises, is_removed=name != head)
         for name in dict.fromkeys((head, base))
         for text in [[line.decode(errors="replace") for line in contents[name].splitlines()]]
         for left in pool.unreached.pop(name)

@@ -34,7 +34,7 @@ def test_a_fault_is_flagged_in_its_row_and_nothing_earlier(tmp_path, device, fau
     assert (row.step, row.tensor, row.kind, row.status) == (2, TARGET, "param_grad", status)
     assert (row.graphed_nan, row.graphed_inf, row.eager_nan, row.eager_inf) == (*counts, 0, 0)
     assert case.reason.startswith(f"First wrong at step 2: the gradient of {TARGET}")
-    assert ("first to turn non-finite" in case.reason) == (status == "nan")
+    assert ("(not finite)" in case.reason) == (status == "nan")
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_each_kind_of_fault_is_named(tmp_path, device, fault, diagnosis):
     case, wrong = check(planted(tmp_path, fault), device)
     first = next(wrong.itertuples())
     assert (first.tensor, first.diagnosis[: len(diagnosis)]) == (TARGET, diagnosis)
-    assert diagnosis in case.reason
+    assert diagnosis.replace("unexplained", "Something changes it afterwards") in case.reason
     assert wrong[wrong.step > first.step].diagnosis.str.startswith("knock-on").all()
 
 

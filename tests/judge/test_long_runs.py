@@ -37,7 +37,7 @@ def test_a_fault_from_step_700_is_reported_there_with_its_diagnosis(tmp_path, de
     ("fault", "cause", "words"),
     [
         ("if step == 50 and last: p.grad.copy_(memory['old'])", "stale", "the value of step 49"),
-        ("if step == 50 and last: p.grad[0, 0] = float('nan')", "wrong values", "it is the first"),
+        ("if step == 50 and last: p.grad[0, 0] = float('nan')", "wrong values", "(not finite)"),
         ("if step == 50 and last: p.grad = None", "lost", "never produced"),
         (
             "if step in (50, 57) and last: p.grad[0, 0] += 1 if step == 50 else float('inf')",

@@ -42,7 +42,7 @@ def test_the_files_agree(failing_run):
 
 def test_a_failure_ends_with_a_command_that_runs_it_again(cli):
     first = cli("verify", *SMALL_FLAGS, *ONE_CASE, "--graph-source", "1.13")
-    command = first.out.split("\n\n")[0].splitlines()[-1].split()
+    command = first.out.partition("\n\nchunks")[0].splitlines()[-1].split()
     assert (first.code, command[0]) == (1, "gradcheck")
     report = Path("reports/latest/report.html").read_bytes()
     assert cli(*command[1:]).out.partition("gradcheck")[0] == first.out.partition("gradcheck")[0]

@@ -17,7 +17,7 @@ class Examiner:
     """Finds one rank's first difference, and gathers the evidence on it."""
 
     def __init__(self, eager: Trace, graphed: Trace, wrong_gradients: Collection[str]) -> None:
-        self.pairing = Pairing(eager.events, graphed.events)
+        self.pairing = Pairing(eager, graphed)
         self._classes, self._captures = eager.classes, graphed.captures
         self._harmless = harmless_differences(self.pairing)
         self._wrong_gradients = wrong_gradients
@@ -37,6 +37,12 @@ class Examiner:
             is_lacking = event.kind == "operation" and index not in pairing.of_eager
             if is_lacking and any(own.checksum in right_checksums for own in event.outputs):
                 return self._completed(inputs.lacking_operation(pairing, index))
+        for index in reversed(due):
+            event = pairing.eager[index]
+            is_last = event.kind == "gradient" and event.step == step and event.outputs
+            if is_last and (name := self._parameter_of(event)) in self._wrong_gradients:
+                text = f"The gradient of {name} is still right after its last accumulation."
+                return Finding(index, [text, "Something changes it afterwards, such as a hook."])
         return None
 
     def is_different(self, index: int) -> bool:

@@ -103,58 +103,60 @@ def wrong_input(
 ) -> Finding:
     """Explain an input that differs. `examine` explains an earlier pair that differs too."""
     eager, graphed, reader = pairing.eager, pairing.graphed, pairing.of_eager[index]
-    name = input_name(eager[index], ours)
-    our_writer = last_writer(eager, index, ours)
-    if (
-        our_writer is not None
-        and pairing.differs(our_writer)
-        and eager[our_writer].kind != "gradient"
-    ):
+    name, our_writer = input_name(eager[index], ours), last_writer(eager, index, ours)
+    # A writer that is paired with an event after the reader has no true counterpart.
+    twin = pairing.of_eager.get(-1 if our_writer is None else our_writer)
+    twin = twin if twin is not None and twin < reader else None
+    if our_writer is not None and twin is not None and pairing.differs(our_writer):
         return examine(our_writer)
     if frozen := _frozen_index(pairing, (index, ours), (reader, theirs)):
         return frozen
     if ours.dtype != theirs.dtype or ours.shape != theirs.shape:
         return Finding(index, [other_form(name, ours, theirs)])
-    reader, theirs = _before_copies(pairing, reader, theirs)
-    their_writers = list(writers(graphed, reader, theirs))
+    their_writers = list(writers(graphed, *(source := _before_copies(pairing, reader, theirs))))
+    theirs, latest = source[1], next(iter(their_writers), None)
     finding = Finding(index, [sentence(f"{name} already differs")])
-    if their_writers and is_collective(writer := graphed[their_writers[0]]):
-        finding.evidence.append(f"It came from another rank, through {located(writer)}.")
+    if latest is not None and is_collective(graphed[latest]):
+        finding.evidence.append(f"It came from another rank, through {located(graphed[latest])}.")
         finding.is_received = True
-    elif _was_overwritten(pairing, finding, our_writer, ours, theirs, their_writers):
-        pass
-    elif (
-        our_writer is not None
-        and eager[our_writer].kind == "operation"
-        and our_writer not in pairing.of_eager
-    ):
+        return finding
+    if _was_overwritten(pairing, finding, twin, ours, theirs, their_writers):
+        return finding
+    if our_writer is not None and twin is None and eager[our_writer].kind == "operation":
         return lacking_operation(pairing, our_writer)
-    elif our_writer in pairing.of_eager and pairing.of_eager[our_writer] in their_writers[:1]:
+    if our_writer is not None and twin is not None and twin == latest:
         return _changed_unseen(pairing, finding, our_writer, ours, theirs)
-    elif (
-        their_writers
-        and graphed[their_writers[0]].kind == "operation"
-        and their_writers[0] not in pairing.of_graphed
-    ):
-        added = graphed[their_writers[0]]
-        finding.evidence.append(
-            f"It was written by {located(added)}, which only the graphed run executes."
-        )
-        finding.quote(added.site, "written here")
-    elif our_writer in pairing.of_eager:
-        right = pairing.of_eager[our_writer]
-        mine, other = written_part(eager[our_writer], ours), graphed[right].outputs[0]
-        if frozen := _frozen_index(pairing, (our_writer, mine), (right, other)):
-            return frozen
-        finding.evidence.append(
-            f"The right values come from {located(graphed[right])}, but the graphed run reads another tensor."
-        )
-        finding.quote(graphed[right].site, "the right values")
-    else:
-        finding.evidence.append(
-            "No probed operation has written it in this step or the one before."
-        )
-        finding.is_received = True
+    is_operation = latest is not None and graphed[latest].kind == "operation"
+    if latest is not None and is_operation and pairing.of_graphed.get(latest, index) >= index:
+        return _added_operation(finding, graphed[latest], graphed[reader])
+    if our_writer is not None and twin is not None:
+        return _other_tensor(pairing, finding, our_writer, ours)
+    finding.evidence.append("No probed operation has written it in this step or the one before.")
+    finding.is_received = True
+    return finding
+
+
+def _added_operation(finding: Finding, added: ProbeEvent, reader: ProbeEvent) -> Finding:
+    """Describe an input that was written by an operation which the eager run does not execute."""
+    is_frozen = bool(added.graph) and added.replay == reader.replay
+    who = "the graph" if is_frozen else "the graphed run"
+    finding.evidence.append(f"It was written by {located(added)}, which only {who} executes here.")
+    finding.quote(added.site, "written here")
+    if is_frozen:
+        finding.mistake, finding.site = "frozen branch", added.site
+    return finding
+
+
+def _other_tensor(pairing: Pairing, finding: Finding, writer: int, ours: Operand) -> Finding:
+    """Describe an input whose right values the graphed run has written to other memory."""
+    twin = pairing.graphed[position := pairing.of_eager[writer]]
+    written = writer, written_part(pairing.eager[writer], ours)
+    if twin.outputs and (frozen := _frozen_index(pairing, written, (position, twin.outputs[0]))):
+        return frozen
+    finding.evidence.append(
+        f"The right values come from {located(twin)}, but the graphed run reads another tensor."
+    )
+    finding.quote(twin.site, "the right values")
     return finding
 
 
@@ -187,17 +189,19 @@ def _frozen_index(
 def _was_overwritten(
     pairing: Pairing,
     finding: Finding,
-    our_writer: int | None,
+    twin: int | None,
     ours: Operand,
     theirs: Operand,
     their_writers: list[int],
 ) -> bool:
-    """Add the evidence, and return True, if the graphed tensor once held the right values."""
+    """Add the evidence, and return True, if the graphed tensor once held the right values.
+
+    `twin` is the graphed event that computed those values, if that is known.
+    """
     graphed = pairing.graphed
     for later, earlier in zip(their_writers, their_writers[1:], strict=False):
         first, second = graphed[earlier], graphed[later]
-        is_twin = our_writer is not None and pairing.of_eager.get(our_writer) == earlier
-        if not is_twin and written_part(first, theirs).value != ours.value:
+        if earlier != twin and written_part(first, theirs).value != ours.value:
             continue
         is_replayed = bool(first.graph and second.graph and first.replay != second.replay)
         if is_replayed:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from ...record.probes.events import Operand, ProbeEvent
+from ...record.probes.events import Operand, ProbeEvent, Trace
 
 COMPARED_KINDS = ("exit", "node", "gradient", "operation", "compiled")
 _OF_OPERATIONS = ("operation", "compiled")
@@ -21,18 +21,18 @@ class Pairing:
     rule pairs in execution order, in one pass over the logs.
     """
 
-    def __init__(self, eager: Sequence[ProbeEvent], graphed: Sequence[ProbeEvent]) -> None:
-        self.eager, self.graphed = eager, list(graphed)
+    def __init__(self, eager: Trace, graphed: Trace) -> None:
+        self.eager, self.graphed = eager.events, list(graphed.events)
         self.of_eager: dict[int, int] = {}
         self.of_graphed: dict[int, int] = {}
         self._set_aside = self._merge_graphed_modules()
-        self._set_aside |= self._warm_up()
-        lines = {event.site for event in eager} & {event.site for event in graphed}
+        self._set_aside |= self._warm_up() if graphed.has_own_warm_up else set()
+        lines = {event.site for event in self.eager} & {event.site for event in self.graphed}
         for key in (
-            lambda event: _if_known(event.outputs, event.site),
-            lambda event: _if_known(event.outputs),
-            lambda event: _if_known(event.inputs, event.site),
-            lambda event: _if_known(event.inputs),
+            lambda event: _if_known(event.outputs, event.phase, event.site),
+            lambda event: _if_known(event.inputs, event.phase, event.site),
+            lambda event: _if_known(event.outputs, event.phase),
+            lambda event: _if_known(event.inputs, event.phase),
         ):
             self._pair_by(key, is_weak=False)
         for key in (

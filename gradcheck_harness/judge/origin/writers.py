@@ -17,7 +17,9 @@ def writers(events: Sequence[ProbeEvent], before: int, tensor: Operand) -> Itera
     returned_by = None
     for index in range(before - 1, -1, -1):
         event = events[index]
-        if event.kind == "view" or not any(_overlap(own, tensor) for own in event.outputs):
+        if event.kind in ("view", "gradient") or not any(
+            _overlap(own, tensor) for own in event.outputs
+        ):
             continue
         if event.kind not in _WRITING_KINDS:
             returned_by = index

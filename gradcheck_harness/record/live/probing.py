@@ -78,4 +78,4 @@ class ProgramProbes(Onlooker):
 
     def finishing(self) -> None:
         self._probes.name(*self._names())
-        self._link.remarks.trace = self._probes.trace()
+        self._link.remarks.trace = self._probes.trace(self._link.order.two_commands)

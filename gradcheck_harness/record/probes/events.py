@@ -103,5 +103,7 @@ class Trace:
     """The name of each module's class."""
     captures: dict[int, Site] = field(default_factory=dict)
     """The lines that captured each graph, by the graph's number."""
+    has_own_warm_up: bool = False
+    """Whether the run has a command of its own, whose warm-up the other run may lack."""
     is_complete: bool = True
     """False if the log was cut off at its size limit."""

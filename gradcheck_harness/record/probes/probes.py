@@ -91,8 +91,8 @@ class Probes:
         with self.log.own_work():
             self._tensor_names |= {address(tensor): name for name, tensor in parameters.items()}
 
-    def trace(self) -> Trace:
+    def trace(self, has_own_warm_up: bool = False) -> Trace:
         """Wait for the device, and return all that was logged."""
         self._tensor_names.pop(0, None)
         events = self.log.events(self._names, self._tensor_names)
-        return Trace(events, self._classes, self._captures, self.log.is_complete)
+        return Trace(events, self._classes, self._captures, has_own_warm_up, self.log.is_complete)

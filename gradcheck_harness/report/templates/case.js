@@ -1,11 +1,32 @@
-// The detail panel for one case: its reason, its errors by tensor and step, and its schedule.
-const MOST_PASSES = 200, MOST_TENSORS = 40, MOST_STEPS = 12, STEPS_FOR_A_PLOT = 8;
-const heading = (text, note) => make("h3", {}, `${text} `, make("span", { class: "quiet" }, note));
-const isWrong = (error) => typeof error === "string" || error > 0;
+// The detail panel for one case: its answer, its modules, its errors by tensor and step, and its schedule.
+const MOST_PASSES = 200, MOST_TENSORS = 40, MOST_STEPS = 12, MOST_MODULES = 12, LONGEST_COMMAND = 400;
 
-function number(size) {
-  if (size >= 1e9 || size < 0.001) return size.toExponential(1);
-  return size >= 100 ? Math.round(size).toLocaleString("en") : String(Number(size.toPrecision(2)));
+function answerOf({ answer, cause }) {
+  const paragraph = (text, attributes = {}) => text ? [make("p", attributes, prose(text))] : [];
+  const quoted = ([title, text]) => make("figure", { class: "source" }, make("figcaption", {}, title), text ? make("pre", {}, text) : []);
+  return [
+    ...paragraph(answer.what || "Every tensor is exactly equal at every step.", { class: cause ? "lead" : "" }),
+    ...paragraph(answer.where, { id: "where" }),
+    ...answer.lines.map(quoted),
+    ...answer.why.flatMap((text) => paragraph(text)),
+    ...(answer.fix ? [make("p", { id: "fix" }, make("strong", {}, "Fix: "), prose(answer.fix))] : []),
+    ...paragraph(answer.notes, { id: "notes" })];
+}
+
+function moduleList(modules) {
+  const origin = Math.max(0, modules.findIndex((row) => row.slice(2).includes("origin")));
+  const [shown, more] = nearest("modules", modules, origin - MOST_MODULES / 2, MOST_MODULES);
+  const rows = shown.map((index) => modules[index]).map(([name, kind, ...passes]) => make("tr", {},
+    rowHead([name, make("span", { class: "why" }, kind === name ? "" : kind)]), passes.map((state) => make("td", { class: state ?? "" }, state ?? ""))));
+  return [heading("Modules", "in the order in which the step calls them"),
+    make("table", { id: "modules", class: "errors" }, headRow(["", "forward", "backward"]), make("tbody", {}, rows)), ...more];
+}
+
+// Returns the indices to show, which begin at `first` if not all fit, and a button that shows the rest.
+function nearest(name, items, first, most) {
+  const all = items.map((_, index) => index), start = Math.max(0, Math.min(first, items.length - most));
+  const [chosen, more] = capped(name, [...all.slice(start), ...all.slice(0, start)], most, name);
+  return [[...chosen].sort((a, b) => a - b), more];
 }
 
 function errorCell(error) {
@@ -24,43 +45,13 @@ function errorMap(item) {
   const [rows, moreRows] = capped("tensors", [...causes, ...rest], most, "tensors");
 
   // If not all steps fit, the table starts just before the first wrong step.
-  const start = Math.max(0, Math.min((differing[0]?.errors.findIndex(isWrong) ?? 0) - 1, item.steps.length - MOST_STEPS));
-  const all = item.steps.map((_, column) => column);
-  const [chosen, moreSteps] = capped("steps", [...all.slice(start), ...all.slice(0, start)], MOST_STEPS, "steps");
-  const columns = [...chosen].sort((a, b) => a - b);
+  const [columns, moreSteps] = nearest("steps", item.steps, (differing[0]?.errors.findIndex(isWrong) ?? 0) - 1, MOST_STEPS);
 
-  const body = rows.map(({ index, why, errors }) => make("tr", {}, rowHead(item.tensors[index][0]),
-    columns.map((column) => item.steps[column] <= item.tensors[index][2] && item.steps[column] >= item.tensors[index][3] ? errorCell(errors[column] ?? 0) : make("td", {})),
-    make("td", { class: "why" }, why)));
-  const table = make("table", { class: "errors" }, headRow(["", ...columns.map((column) => `step ${item.steps[column]}`), ""]), make("tbody", {}, body));
+  const body = rows.map(({ index, why, errors }) => make("tr", {}, rowHead([item.tensors[index][0], make("span", { class: "why" }, why === "unexplained" ? "" : why)]),
+    columns.map((column) => item.steps[column] <= item.tensors[index][2] && item.steps[column] >= item.tensors[index][3] ? errorCell(errors[column] ?? 0) : make("td", {}))));
+  const table = make("table", { id: "errors", class: "errors" }, headRow(["", ...columns.map((column) => `step ${item.steps[column]}`)]), make("tbody", {}, body));
   return [heading("Relative error", "in the order of going wrong, with knock-on effects and equal gradients last; = is exactly equal"),
     scrolling("Relative errors", table), ...moreRows, ...moreSteps];
-}
-
-function errorPlot(item) {
-  const last = item.steps.at(-1);
-  if (last < STEPS_FOR_A_PLOT) return [];
-  const points = item.steps.map((step, column) => {
-    const errors = item.rows.map((row) => row[2][column]);
-    return { step, word: errors.find((error) => typeof error === "string"), size: errors.reduce((most, error) => Math.max(most, Math.abs(error) || 0), 0) };
-  });
-  const powers = points.filter((point) => point.size).map((point) => Math.log10(point.size));
-  const low = Math.floor(Math.min(...powers, -1)), high = Math.ceil(Math.max(...powers, low + 1));
-  const [left, right, top, bottom, zero] = [90, 620, 34, 140, 165];
-  const x = (step) => left + (right - left) * (step - 1) / (last - 1);
-  const height = (power) => bottom - (bottom - top) * (power - low) / (high - low);
-  const y = (point) => point.word ? 12 : point.size ? height(Math.log10(point.size)) : zero;
-  const said = (point) => `step ${point.step}: ${point.word ?? (point.size ? number(point.size) : "equal")}`;
-  const level = (at, text) => [make("line", { x1: left, x2: right, y1: at, y2: at }), make("text", { x: left - 8, y: at + 4, "text-anchor": "end" }, text)];
-  const first = points.find((point) => point.word || point.size);
-  const marked = [...new Set([1, last, ...(first && x(first.step) > left + 70 && x(first.step) < right - 70 ? [first.step] : [])])];
-  const description = first ? `Largest relative error against step. First at ${said(first)}; last at ${said(points.at(-1))}` : `All ${last} steps are equal`;
-  return [heading("Largest error by step", `all ${last} steps were compared; a dot is a step that the report lists`),
-    make("svg", { id: "plot", viewBox: "0 0 660 195", role: "img", "aria-label": description },
-      level(zero, "equal"), level(height(low), `1e${low}`), level(height(high), `1e${high}`), level(12, "NaN, None"),
-      marked.map((step) => make("text", { x: x(step), y: 188, "text-anchor": "middle" }, `step ${step}`)),
-      make("polyline", { points: points.map((point) => `${x(point.step)},${y(point)}`).join(" ") }),
-      points.map((point) => make("circle", { cx: x(point.step), cy: y(point), r: 3 }, make("title", {}, said(point)))))];
 }
 
 function timeline(order) {
@@ -86,21 +77,26 @@ function replayCounts(replays) {
 function commandBox(item) {
   const text = make("pre", { id: "command" }, item.rerun || command + item.id);
   const copy = button("copy", "Copy the command", async () => {
+    const copied = await navigator.clipboard?.writeText(text.textContent).then(() => true, () => false);
+    copy.textContent = copied ? "Copied" : "Selected: press Ctrl+C";
+    if (copied) return;
+    text.closest("details")?.setAttribute("open", "");
     getSelection().selectAllChildren(text);
-    copy.textContent = await navigator.clipboard?.writeText(text.textContent).then(() => "Copied", () => null) ?? "Selected: press Ctrl+C";
   }, { class: "more", "aria-live": "polite" });
-  return [text, copy];
+  const isLong = text.textContent.length > LONGEST_COMMAND;
+  return [heading("Run it again", folder && `in ${folder}`), copy, isLong ? make("details", {}, make("summary", {}, "Show the command"), text) : text];
 }
 
 function drawDetail(item) {
   if (!item) return byId("detail").replaceChildren(make("p", {}, view().has("case") ? "This report has no such case." : "No case matches."));
   byId("detail").replaceChildren(
     make("h2", {}, `${label(item.status)} ${item.script || item.id}`),
-    make("p", { class: item.cause ? "lead" : "" }, item.reason || "Every tensor is exactly equal at every step."),
-    ...(item.expected ? [make("p", { id: "expected" }, `The config expects a failure: ${item.expected}`)] : []),
-    ...(item.tensors.length ? [...errorPlot(item), ...errorMap(item)] : []),
+    ...answerOf(item),
+    ...(item.expected ? [make("p", { id: "expected" }, prose(`The config expects a failure: ${item.expected}`))] : []),
+    ...(item.script && !item.rerun ? [] : commandBox(item)),
+    ...(item.modules.length ? moduleList(item.modules) : []),
+    ...(item.tensors.length ? [...lossPlot(item), ...errorPlot(item), ...errorMap(item)] : []),
     ...(item.order.length ? timeline(item.order) : []),
-    ...(item.script && !item.rerun ? [] : [heading("Run it again", ""), ...commandBox(item)]),
     ...(item.replays ? [replayCounts(item.replays)] : []),
     ...(item.traceback ? [heading(item.script ? "Last output" : "Traceback", ""), make("pre", {}, item.traceback)] : []));
 }

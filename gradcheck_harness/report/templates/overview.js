@@ -4,9 +4,11 @@ const MOST_CASES = 200, MOST_CELLS = 600, MOST_OPTIONS = 200, MOST_CAUSES = 4;
 const FILTERS = ["status", "cause", ...axes.filter((name) => !COUNTS.includes(name))];
 const value = (item, axis) => axis === "status" || axis === "cause" ? item[axis] : item.values[axes.indexOf(axis)];
 const cellOf = (item) => COUNTS.map((axis) => value(item, axis)).join(" ");
+const cellName = (key) => key.split(" ").map((count, index) => `${COUNTS[index]} ${count}`).join(", ");
 const distinct = (items, axis) => [...new Set(items.map((item) => value(item, axis)))]
   .sort(new Intl.Collator("en", { numeric: true }).compare);
-const narrow = (changes, replace) => go({ ...changes, case: null, all_cases: null }, replace);
+const narrow = (changes, isTyping) => go({ ...changes, case: null, all_cases: null }, isTyping);
+const textOf = ({ id, expected, cause, answer }) => [id, expected, cause, ...Object.values(answer).flat(2)].join(" ").toLowerCase();
 
 function grouped(items, keyOf) {
   const groups = new Map();
@@ -21,7 +23,7 @@ function drawCauses() {
   byId("causes").replaceChildren(...shown.map(([first, ...others]) => {
     const href = address({ status: first.status, cause: first.cause, case: first.id }, new URLSearchParams());
     const title = `${others.length + 1} ${first.status}${first.cause && `: ${first.cause}`}`;
-    return make("li", {}, make("a", { href, "data-key": title }, title), " ", first.reason);
+    return make("li", {}, make("a", { href, "data-key": title }, title), " ", prose(first.answer.what));
   }), ...more.map((toggle) => make("li", {}, toggle)));
 }
 
@@ -35,9 +37,8 @@ function buildFilters() {
         make("option", {}, "all"), options.map((text) => make("option", { value: text }, text || "none")));
     byId("filters").append(make("label", {}, axis, control));
   }
-  // A search adds one entry to the browser's history, instead of one for each letter typed.
-  const oninput = ({ target }) => narrow({ q: target.value || null }, view().has("q"));
-  byId("filters").append(make("label", {}, "id or reason contains", make("input", { type: "search", name: "q", oninput })));
+  const oninput = ({ target }) => narrow({ q: target.value || null }, true);
+  byId("filters").append(make("label", {}, "id or answer contains", make("input", { type: "search", name: "q", oninput })));
   byId("filters").onsubmit = (event) => event.preventDefault();
 }
 
@@ -74,7 +75,7 @@ function drawList(items) {
   const [shown, more] = capped("cases", items, MOST_CASES, "cases");
   byId("count").textContent = `${items.length} of ${cases.length} cases`;
   byId("chosen").replaceChildren(...[...view()].filter(([name]) => ["cell", "q", ...FILTERS].includes(name)).map(([name, wanted]) =>
-    button(`clear ${name}`, `${name}: ${wanted} ✕`, () => narrow({ [name]: null }), { class: "more", "aria-label": `Clear the filter ${name}: ${wanted}` })));
+    button(`clear ${name}`, `${name === "cell" ? cellName(wanted) : `${name}: ${wanted}`} ✕`, () => narrow({ [name]: null }), { class: "more", "aria-label": `Clear the filter ${name}: ${wanted}` })));
   const scrolled = byId("cases").scrollTop, base = address({ case: null });
   byId("cases").replaceChildren(...shown.map((item) => make("li", {},
     make("a", { href: address({ case: item.id }, new URLSearchParams(base.slice(1))), "data-key": item.id, "aria-current": item === selected },
@@ -87,20 +88,32 @@ function drawList(items) {
 function draw() {
   const focused = document.activeElement, now = view(), search = (now.get("q") ?? "").trim().toLowerCase();
   const filters = FILTERS.filter((axis) => now.has(axis));
-  const items = cases.filter((item) => filters.every((axis) => value(item, axis) === now.get(axis))
-    && `${item.id} ${item.reason}`.toLowerCase().includes(search));
-  const cells = grouped(items, cellOf);
-  if (now.has("cell") && !cells.has(now.get("cell"))) return go({ cell: null }, true);
+  const filtered = cases.filter((item) => filters.every((axis) => value(item, axis) === now.get(axis)));
+  // A cell that a filter hides is let go. One that a search hides is kept, since that may be a typing error.
+  if (now.has("cell") && !filtered.some((item) => cellOf(item) === now.get("cell"))) {
+    history.replaceState(null, "", address({ cell: null }));
+    return draw();
+  }
+  const items = search ? filtered.filter((item) => textOf(item).includes(search)) : filtered, cells = grouped(items, cellOf);
   syncFilters();
   drawCauses();
   drawHeatmap(cells);
-  drawList(cells.get(now.get("cell")) ?? items);
-  if (!focused.isConnected) {
-    const again = [...document.querySelectorAll("[data-key]")].find((node) => node.dataset.key === focused.dataset.key);
-    (again ?? byId("cases").querySelector("a") ?? byId("detail")).focus({ preventScroll: true });
-  }
+  drawList(now.has("cell") ? cells.get(now.get("cell")) ?? [] : items);
+  restoreFocus(focused, byId("cases").querySelector("a"));
 }
 
-addEventListener("hashchange", draw);
+function showDetail() {
+  byId("detail").focus({ preventScroll: true });
+  const { top } = byId("detail").getBoundingClientRect();
+  if (top < 0 || top > innerHeight / 2) byId("detail").scrollIntoView();
+}
+
+function follow() {
+  draw();
+  if (view().has("case")) showDetail();
+}
+
+addEventListener("hashchange", follow);
+byId("skip").onclick = showDetail;
 buildFilters();
-draw();
+follow();

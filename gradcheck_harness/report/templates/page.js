@@ -1,12 +1,12 @@
 // Decodes the embedded results, and defines the helpers that the other scripts share.
 // The state of the view, such as the filters and the selected case, is kept in the URL's fragment.
 const { constants, cases: rawCases, shared } = JSON.parse(document.getElementById("data").textContent);
-const { axes, worstFirst, trouble, command } = constants;
+const { axes, worstFirst, trouble, command, folder } = constants;
 const MARKS = { pass: "✓", fail: "✗", xpass: "✗", error: "!", unstable: "~", xfail: "✓", skipped: "–" };
 
 const cases = rawCases.slice(0, -1).map(([id, status, values, rows, ...references]) => {
-  const [reason, cause, expected, traceback, script, rerun, order, tensors, steps, replays] = references.map((index) => shared[index]);
-  return { id, status, values: values.map((setting) => String(setting ?? "")), rows, reason, cause, expected, traceback, script, rerun, order, tensors, steps, replays };
+  const [answer, cause, expected, traceback, script, rerun, order, tensors, steps, replays, modules, losses] = references.map((index) => shared[index]);
+  return { id, status, values: values.map((setting) => String(setting ?? "")), rows, answer, cause, expected, traceback, script, rerun, order, tensors, steps, replays, modules, losses };
 }).sort((a, b) => worstFirst.indexOf(a.status) - worstFirst.indexOf(b.status));
 
 const byId = (id) => document.getElementById(id);
@@ -21,9 +21,17 @@ function address(changes, base = view()) {
   return `#${base}`;
 }
 
-function go(changes, replace = false) {
-  history[replace ? "replaceState" : "pushState"](null, "", address(changes));
+// Successive edits of the search box share one entry of the browser's history.
+function go(changes, isTyping = false) {
+  history[isTyping && history.state?.isTyping ? "replaceState" : "pushState"]({ isTyping }, "", address(changes));
   draw();
+}
+
+// Gives the focus back to the control that had it before a redraw replaced that control.
+function restoreFocus(focused, fallback) {
+  if (focused.isConnected) return;
+  const again = [...document.querySelectorAll("[data-key]")].find((node) => node.dataset.key === focused.dataset.key);
+  (again ?? fallback ?? byId("detail")).focus({ preventScroll: true });
 }
 
 // Creates an element. Strings become text nodes, so text from a result is never parsed as markup.
@@ -36,6 +44,18 @@ function make(tag, attributes, ...children) {
   for (const child of children.flat()) node.append(child);
   return node;
 }
+
+// Returns a text's parts, with whatever stands between backticks as code.
+const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => index % 2 ? make("code", {}, part) : part);
+for (const node of document.querySelectorAll(".prose")) node.replaceChildren(...prose(node.textContent));
+
+function number(size) {
+  if (size >= 1e9 || size < 0.001) return size.toExponential(1);
+  return size >= 100 ? Math.round(size).toLocaleString("en") : String(Number(size.toPrecision(2)));
+}
+
+const heading = (text, note) => make("h3", {}, `${text} `, make("span", { class: "quiet" }, note));
+const isWrong = (error) => typeof error === "string" || error > 0;
 
 // `key` identifies a control across redraws, so that the focus can be restored to it.
 const button = (key, text, onclick, attributes = {}) => make("button", { type: "button", "data-key": key, onclick, ...attributes }, text);

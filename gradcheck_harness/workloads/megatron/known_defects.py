@@ -37,6 +37,7 @@ def _under(
 KNOWN_DEFECTS = (
     KnownDefect(
         "tracker-redraws-dropout",
+        "recomputation draws other dropout masks than the forward",
         "no dropout in what is recomputed",
         WrongNumbers,
         lambda _, failure: failure.other_tracker,
@@ -44,6 +45,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "input-always-bf16",
+        "TE's graphs round each layer's input to bf16",
         "`local` or `full_iteration` graphs",
         WrongNumbers,
         _under(_TE, lambda flags: _RESIDUAL in flags),
@@ -51,6 +53,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "input-always-bf16",
+        "TE's graphs round each layer's input to bf16",
         "`local` or `full_iteration` graphs",
         WrongNumbers,
         _under(_TE, lambda flags: "--bf16" not in flags),
@@ -58,6 +61,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "yarn-table-ignored",
+        "TE's graphs are captured without the rotary table",
         "`local` or `full_iteration` graphs",
         WrongNumbers,
         _under(_TE, lambda flags: flags.text(_POSITIONS) == "yarn"),
@@ -65,6 +69,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "partial-graph-skips-weight-cache",
+        "a graph of part of a layer quantizes its weights for each microbatch",
         "graph `attn` too",
         WrongNumbers,
         _under(
@@ -75,6 +80,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "local-frees-stage-output",
+        "from its second replay on, a stage sends one number in place of its output",
         _USE_TE,
         (WrongNumbers, TimeOut),
         _under("local", lambda flags: flags.number(PIPELINE) > 1),
@@ -82,6 +88,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "local-evaluates-as-in-training",
+        "an evaluation replays the graphs that were captured in training mode",
         _USE_TE,
         WrongNumbers,
         _under("local", lambda flags: flags.number("--eval-iters")),
@@ -89,6 +96,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "local-drops-alike-on-all-ranks",
+        "the graphs draw the same dropout masks on all tensor-parallel ranks",
         _USE_TE,
         WrongNumbers,
         _under("local", lambda flags: "--sequence-parallel" in flags),
@@ -96,6 +104,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "local-runs-mtp-in-bf16",
+        "the graphs run the multi-token prediction layer in bf16 instead of FP8",
         _USE_TE,
         WrongNumbers,
         _under("local", lambda flags: _BF16_ENDS in flags and _MTP in flags),
@@ -103,6 +112,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "local-shares-rotary-table",
+        "the capture raises because all microbatches share the rotary table",
         _USE_TE,
         Exceptional,
         _under("local", lambda flags: flags.number(PIPELINE) > 1, "fwd_buffer_reuse"),
@@ -110,6 +120,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "local-refuses-te-checkpoint",
+        "the capture's warm-up raises inside TE's checkpoint",
         "do not recompute the MLP",
         Exceptional,
         _under("local", lambda flags: "mlp" in recomputed(flags), "is not compatible"),
@@ -117,6 +128,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "local-bf16-layer-raises",
+        "the capture of a bf16 layer in an FP8 model raises",
         _USE_TE,
         Exceptional,
         _under("local", lambda flags: _BF16_ENDS in flags, "Saved FP8 metadata"),
@@ -124,6 +136,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "local-skips-overlapped-layers",
+        "no graph is captured if the experts' communication is overlapped",
         _USE_TE,
         NoReplay,
         _under("local", lambda flags: EXPERT_OVERLAP in flags),
@@ -131,6 +144,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "local-ignores-moe-modules",
+        "a part of an MoE layer cannot be selected for graphing",
         _USE_TE,
         (Exceptional, NoReplay),
         _under(

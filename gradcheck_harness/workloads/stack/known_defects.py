@@ -24,6 +24,7 @@ def _comes_before_wgrad(case: StackCase, action: schedules.Action) -> bool:
 KNOWN_DEFECTS = (
     KnownDefect(
         "graphs-swap-parameters",
+        "a graph is given another layer's parameters, so their gradients are lost",
         "one layer per chunk",
         WrongNumbers,
         lambda c, f: not c.shared and c.microbatches > 1 < max(c.layers),
@@ -33,6 +34,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "grad-aliases-buffer",
+        "a .grad that was None becomes the graph's own buffer, which the next replay overwrites",
         _KEEP_GRADIENTS,
         WrongNumbers,
         lambda c, f: c.grads in _MAY_BE_NONE and c.clone_grads and c.graph_source != "torch",
@@ -42,6 +44,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "grad-aliases-buffer",
+        "a .grad that was None becomes the graph's own buffer, which the next replay overwrites",
         _KEEP_GRADIENTS,
         WrongNumbers,
         lambda c, f: (
@@ -53,6 +56,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "reuse-drops-requires-grad",
+        "a reused input buffer that needs no gradient keeps a later chunk from passing one back",
         "let the first chunk's input require a gradient, or reuse no buffers",
         WrongNumbers,
         lambda c, f: c.reuse_buffers and not c.input_grad and f.symptom == "lost",
@@ -60,6 +64,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "reuse-overwrites-keyword",
+        "chunks share one buffer for a keyword tensor, and overwrite each other's",
         "pass copies as the samples, or reuse no buffers",
         WrongNumbers,
         lambda c, f: c.reuse_buffers and c.rotary == "per_chunk" and f.tensor_kind == "output",
@@ -67,6 +72,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "reuse-overwrites-keyword-gradient",
+        "a reused buffer overwrites the gradient of a keyword tensor",
         "reuse no buffers",
         WrongNumbers,
         lambda c, f: (
@@ -79,6 +85,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "reuse-overwrites-wgrad-input",
+        "a forward overwrites the input that a delayed weight gradient still needs",
         "run each weight gradient right after its backward, or reuse no buffers",
         WrongNumbers,
         lambda c, f: f.tensor_kind == "param_grad" and _comes_before_wgrad(c, "forward"),
@@ -86,6 +93,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "reuse-overwrites-wgrad-gradient",
+        "a backward overwrites the gradient that a delayed weight gradient still needs",
         "run each weight gradient right after its backward, or reuse no buffers",
         WrongNumbers,
         lambda c, f: f.tensor_kind == "param_grad" and _comes_before_wgrad(c, "backward"),
@@ -93,6 +101,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "delayed-gradient-lost",
+        "a gradient that is computed in a delayed pass never reaches its parameter",
         "accumulate into main_grad with fusion, and use no bias",
         WrongNumbers,
         lambda c, f: c.delayed and f.tensor_kind != "output",
@@ -100,6 +109,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "weight-cache-flag-leaks",
+        "an earlier capture's flag keeps the graph from quantizing its weights again",
         "give all captures of a process the same weight cache setting",
         WrongNumbers,
         lambda c, f: c.earlier_capture == "weight_cache" and not c.weight_cache,
@@ -107,6 +117,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "checkpoint-redraws-dropout",
+        "recomputation inside the graph draws other dropout masks than the forward",
         "keep dropout out of the checkpoint",
         WrongNumbers,
         lambda c, f: c.recompute and c.dropout and f.tensor_kind != "output",
@@ -114,6 +125,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "checkpoint-requantizes-weight",
+        "recomputation inside the graph quantizes the cached weight again",
         "no weight cache, or a graph for each microbatch",
         WrongNumbers,
         lambda c, f: c.recompute and c.weight_cache and c.shared,
@@ -121,6 +133,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "checkpoint-frees-cached-weight",
+        "the capture frees a cached FP8 weight that the graph still writes to",
         "no weight cache, or block scaling",
         UseAfterFree,
         lambda c, f: c.recompute and c.weight_cache,
@@ -128,6 +141,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "backward-under-autocast",
+        "the backward pass is captured under autocast, so it uses other types",
         "open torch.autocast inside the layer's forward, and capture outside it",
         WrongNumbers,
         lambda c, f: c.torch_autocast and f.tensor_kind != "output",
@@ -135,6 +149,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "no-warmup-raises",
+        "a capture without warm-up iterations raises",
         "one warm-up iteration",
         Exceptional,
         lambda c, f: f.exception == "KeyError" and not c.warmups,
@@ -142,6 +157,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "evaluation-order-raises",
+        "a capture in evaluation mode raises if it is given an order",
         "capture in evaluation mode without an _order",
         Exceptional,
         lambda c, f: f.exception == "KeyError" and c.evaluation == "graphed",
@@ -149,6 +165,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "functions-refused",
+        "a plain function is refused as the callable",
         "wrap the function in a module",
         Exceptional,
         lambda c, f: f.exception in ("TypeError", "AssertionError") and c.call_form == "functions",
@@ -156,6 +173,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "checkpoint-drops-ops-fp8",
+        "te.ops in FP8 raises under a checkpoint inside the graph",
         "no te.checkpoint around te.ops",
         Exceptional,
         lambda c, f: c.model == "ops" and c.recompute and c.quantized,
@@ -163,6 +181,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "delayed-mlp-bias-raises",
+        "a LayerNormMLP with a bias and delayed weight gradients raises",
         "no bias",
         Exceptional,
         lambda c, f: f.exception == "AttributeError" and c.model == "mlp" and c.delayed,

@@ -6,8 +6,9 @@ import psutil
 import pytest
 
 from gradcheck_harness import verify
+from gradcheck_harness.process.pool import Pool
 
-from ...helpers import ROOT, read_csv
+from ...helpers import ROOT, read_csv, shipped
 
 pytestmark = [
     pytest.mark.gpu,
@@ -66,3 +67,33 @@ def test_the_known_verdicts_hold():
     results = verify(ROOT / "configs/megatron-known.toml", timeout=60)
     results.assert_verified()
     assert set(results.cases.status) == {"pass", "xfail"}
+
+
+# For each defect that changes the numbers: the end of its origin's module, and a text of the answer.
+ORIGINS = {
+    "tracker-redraws-dropout": ("core_attention", "recomputed forward pass"),
+    "input-always-bf16": ("", "bfloat16"),
+    "yarn-table-ignored": ("", "is not given `rotary_pos_emb"),
+    "local-frees-stage-output": ("decoder", "then reach rank 1"),
+    "local-evaluates-as-in-training": ("", "in training mode with graphs"),
+    "local-drops-alike-on-all-ranks": ("", "draws random numbers"),
+    "local-runs-mtp-in-bf16": ("", "FP8 is off with graphs"),
+    "partial-graph-skips-weight-cache": ("mlp.linear_fc1", "microbatch 2 of 4"),
+}
+
+
+def test_each_defect_gets_an_origin_that_agrees_with_its_cause():
+    cases = {}
+    for item in shipped("megatron-known"):
+        if item.expected and (name := item.expected.reason.partition(":")[0]) in ORIGINS:
+            cases.setdefault(name, item.case)
+    with Pool("cuda") as pool:  # A pool does not name known defects.
+        pool.prepare(list(cases.values()))
+        results = pool.results(cases.values())
+    wrong = []
+    for name, (module, text) in ORIGINS.items():
+        result = results[cases[name]]
+        print(name, result.seconds, result.reason)
+        if not (result.origin and module in result.origin.module and text in result.reason):
+            wrong.append(name)
+    assert wrong == []

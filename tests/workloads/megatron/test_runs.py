@@ -78,7 +78,13 @@ def test_the_rank_whose_backward_went_wrong_is_blamed_and_the_printed_command_re
     finished, row = check(cli, *PIPELINE, "MEGATRON_TOY_FAULT=backward:1:graphed")
     first = "step 4: the gradient of decoder.layers.2.linear.bias on rank 1 (scaled by a constant"
     assert first in row["reason"]
-    [command] = [line for line in finished.out.splitlines() if "gradcheck verify" in line]
+    assert (row["module"], "on rank 1. Its forward pass" in row["reason"]) == (
+        "decoder.layers.2.linear",
+        True,
+    ), row["reason"]
+    assert "gradcheck verify" not in finished.out  # It is too long for the terminal.
+    summary = Path("reports/megatron/summary.md").read_text()
+    [command] = [line for line in summary.splitlines() if line.startswith("gradcheck verify")]
     assert cli("list", *shlex.split(command)[6:]).out.strip() == row["case"]
 
 

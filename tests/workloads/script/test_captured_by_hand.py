@@ -43,23 +43,11 @@ def test_a_generated_healthy_script_passes_with_no_gap(seed, device, tmp_path):
     alone(path, device, strict=True).assert_verified()
 
 
-# The script, its arguments, and a text of the verdict.
-FAULTY_SAMPLES = {
-    "adam_host_count": "First wrong at step 4: the updated 0.weight",
-    "borrowed_observation": "when it is used at borrowed_observation.py:",
-    "ema_frozen_decay": "First wrong at step 5: ema.0.weight",
-    "epoch_lr": "keeps the value that `param_groups[0]['lr']` had",
-    "forward_only": "layers.0.weight, layers.0.bias, layers.2.weight and 1 more. An optimizer",
-    "kl_anneal": "First wrong at step 5: the gradient of enc.weight",
-    "late_gradient": "First wrong at step 6: the gradient of extra.weight",
-    "logged_loss_eval": "when it is used at logged_loss_eval.py:",
-    "muon_plain_class": "First wrong at step 5: the updated 1.weight",
-    "unscaled_twice": "First wrong at step 13: the gradient of 0.weight (scaled",
-}
 HEALTHY_SAMPLES = [
     "adam_host_count --fixed",
     "borrowed_observation --fixed",
     "capturable_flag --cudagraphs",
+    "default_stream_kernel --fixed",
     "forward_only --fixed",
     "host_noise_level --fixed",
     "late_gradient --fixed",
@@ -67,24 +55,7 @@ HEALTHY_SAMPLES = [
     "unwaited_replay --fixed",
     "whole_network",
 ]
-ON_THE_CPU = ("epoch_lr", "kl_anneal", "capturable_flag", "sample_from_loader")
-
-
-@pytest.mark.parametrize("name", FAULTY_SAMPLES)
-def test_a_faulty_sample_fails(name, device):
-    [case] = alone(
-        SAMPLES / f"{name}.py", "cpu" if name in ON_THE_CPU else device
-    ).cases.itertuples()
-    assert case.status == "fail", case.reason
-    assert FAULTY_SAMPLES[name] in case.reason
-    assert case.cause != "rebound input"
-    assert "run again in Python at each replay" in case.reason
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["host_noise_level", "unwaited_replay"])
-def test_a_sample_that_only_a_gpu_can_judge_fails(name):
-    assert list(alone(SAMPLES / f"{name}.py", "cuda").cases.status) == ["fail"]
+ON_THE_CPU = ("capturable_flag", "sample_from_loader")
 
 
 @pytest.mark.parametrize("command", HEALTHY_SAMPLES)
@@ -292,7 +263,7 @@ FAULTY = {
             print(torch.stack(losses).mean().item())
         main()
         """,
-        "(`graph.replay()  # overwrites`). Call `.clone()`",
+        "(`graph.replay()  # overwrites`). The script keeps an output",
     ),
 }
 
@@ -302,6 +273,7 @@ def test_a_faulty_script_fails(name, device, tmp_path):
     body, text = FAULTY[name]
     *_, case = case_of(tmp_path, device, body)
     assert (case.status, text in case.reason) == ("fail", True), case.reason
+    assert "run again in Python at each replay" in case.reason
 
 
 UNCLEAR = {

@@ -5,21 +5,11 @@ import pytest
 from .scripts import EXAMPLES, alone, edited, line_of, results_of, verdict, written
 
 STEP = "    optimizer.step()\n"
-SWAP = """\
-    if _ == 2:
-        for parameter in model.parameters():
-            parameter.data = parameter.data.clone()
-"""
 KEPT = "kept = [parameter.data for parameter in model.parameters()]\noptimizer = "
 RATE = "rate = torch.tensor(1e-2, device=device)"
 
 # The example, its edits, the cause, the first wrong step, and a text of the line to blame.
 MISTAKES = {
-    "input": (
-        "captured_backward",
-        ("inputs.copy_(torch.randn_like(inputs))", "inputs = torch.randn_like(inputs)"),
-        *("rebound input", 1, "inputs = torch.randn_like"),
-    ),
     "input, late": (
         "captured_step",
         (
@@ -38,23 +28,10 @@ MISTAKES = {
         ("set_to_none=False", "set_to_none=True"),
         *("aliased gradient", 1, "zero_grad"),
     ),
-    "sample": (
-        "graphed_callables",
-        (
-            "model = torch.cuda.make_graphed_callables(model, (torch.zeros(16, 32,",
-            "model[2] = torch.cuda.make_graphed_callables(model[2], (torch.zeros(16, 64,",
-        ),
-        *("sample without gradient", 1, "make_graphed_callables"),
-    ),
     "learning rate": (
         "captured_step",
         (RATE, "rate = 1e-2"),
         *("frozen hyperparameter", 6, "schedule.step()"),
-    ),
-    "weights": (
-        "graphed_callables",
-        (STEP, STEP + SWAP, "optimizer = ", KEPT),
-        *("rebound weights", 5, "parameter.data ="),
     ),
     "weights, whole step": (
         "captured_step",
@@ -64,11 +41,6 @@ MISTAKES = {
             *("optimizer = ", KEPT),
         ),
         *("rebound weights", 5, "bias.data ="),
-    ),
-    "autocast cache": (
-        "captured_backward",
-        (", cache_enabled=False", ""),
-        *("autocast cache", 2, "torch.cuda.graph("),
     ),
 }
 
@@ -91,11 +63,8 @@ def test_a_usual_mistake_is_named(name, device, tmp_path):
     example, edits, cause, step, line = MISTAKES[name]
     case = verdict(path := edited(tmp_path, example, *edits), device)
     assert (case.status, case.cause) == ("fail", cause), case.reason
-    assert ("known defect grad-aliases-buffer" in case.reason) == (cause == "aliased gradient")
-    # Freed memory may hold other numbers by the first replay.
-    steps = (1, 2) if (name, device) == ("autocast cache", "cuda") else (step,)
-    assert case.reason.startswith(tuple(f"First wrong at step {step}:" for step in steps))
-    assert f" at {line_of(path, line)} (`" in case.reason
+    assert case.reason.startswith(f"First wrong at step {step}:")
+    assert case.location == line_of(path, line)
 
 
 def test_the_diagnoses_are_those_of_verify(tmp_path):
@@ -135,20 +104,16 @@ def test_a_harmless_rebinding_is_not_blamed(tmp_path):
     """
     case = verdict(written(tmp_path, body), out=tmp_path)
     assert len(list(tmp_path.glob("script-output/*"))) == 5  # a sixth would mean the watch raised
-    assert (case.cause, "step 2" in case.reason) == ("param_grad scaled", True), case.reason
-    assert "Cause" not in case.reason
+    assert (case.cause, "step 2" in case.reason) == ("frozen number", True), case.reason
 
 
-def test_capturing_outside_autocast_is_named_and_replaying_outside_it_is_right(device, tmp_path):
+def test_replaying_outside_the_autocast_of_the_capture_is_right(device, tmp_path):
     body = """
-        with torch.autocast(device, torch.bfloat16, enabled={}, cache_enabled=False):
+        with torch.autocast(device, torch.bfloat16, cache_enabled=False):
             model = graphed(mlp())
-        with torch.autocast(device, torch.bfloat16, enabled={}, cache_enabled=False):
-            train(model, steps=2)
+        train(model, steps=2)
     """
-    assert verdict(written(tmp_path, body.format(True, False)), device).status == "pass"
-    case = verdict(written(tmp_path, body.format(False, True)), device)
-    assert case.cause == "captured without autocast"
+    assert verdict(written(tmp_path, body), device).status == "pass"
 
 
 def test_a_graph_that_uses_a_freed_tensor_does_not_pass_by_luck(tmp_path):

@@ -78,7 +78,7 @@ def test_a_gradient_hook_from_before_capture_runs_twice(source, device):
         ("HostRead", "error", ["Host read during capture at layers.py", ".max().item()"]),
         ("HostBranch", "error", ["Host read", "hidden.sum() > 0"]),
         ("HostList", "error", ["Host read", ".tolist()[0]"]),
-        ("PythonCounter", "fail", ["frozen at capture", "layers.py:", "self.calls changes"]),
+        ("PythonCounter", "fail", ["frozen at capture", "layers.py:", "`self.calls` was"]),
         ("PythonBranch", "fail", ["control flow was frozen at capture", "layers.py:"]),
         ("AdvancedBuffer", "fail", ["norm.running_mean", "a buffer that warm-up advanced"]),
         ("Unrepeatable", "unstable", ["not repeatable", "--tolerance"]),

@@ -111,7 +111,7 @@ class Reseeder(Onlooker):
 
     def replayed(self, capture: Capture) -> None:
         if random_state_digest() != self._before_replay:
-            self._before_draws[self._before_replay] = capture.use.site
+            self._before_draws[self._before_replay] = str(capture.place)
 
     def optimized(self, named: dict[str, Tensor]) -> None:
         if site := self._before_draws.get(random_state_digest()):

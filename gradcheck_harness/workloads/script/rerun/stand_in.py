@@ -1,14 +1,16 @@
 """One graph's stand-in, which runs the captured block where the script replays the graph."""
 
+import ast
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
 
 from ....record.exceptions import is_framework
-from ....record.live.places import Place
+from ....record.live.places import Place, syntax_nodes
 from ..recording.slots import MISSING, Slot
 from ..recording.variables import address_of, version_of
 from .blocks import Block, CannotRerun, Position
@@ -21,6 +23,8 @@ from .unfilled import UnfilledInputs
 from .untrained import Computations
 from .writes import BlockOutput, Replaced, Resize, Write, follow, is_tensor, tensors_in
 
+_ReplayLine = tuple[CodeType, int, bool]
+"""A line that replays, and whether the function that captured is still running."""
 _LOCK = "_is_locked"  # tensordict locks a graph's output after the capture, and the block sets it.
 
 
@@ -41,7 +45,8 @@ class StandIn:
     carried: set[BlockOutput] = field(default_factory=set)
     """The outputs that the next run reads, such as a running average."""
     _read_first: set[str] = field(default_factory=set)
-    _replay_lines: set[object] = field(default_factory=set)
+    _replay_lines: set[_ReplayLine] = field(default_factory=set)
+    _latest_line: _ReplayLine | None = None
     _last_draw: tuple[int, int] = (0, 0)
     _restart_versions: dict[Write, list[int]] = field(default_factory=dict)
 
@@ -107,9 +112,26 @@ class StandIn:
         """
         caller = next((p for p in stack if not is_framework(p.frame.f_code.co_filename)), stack[0])
         line = caller.frame.f_code, caller.line, any(p.frame is self.block.frame for p in stack)
-        if self.runs and line not in self._replay_lines:
+        if self.runs and line not in self._replay_lines and not self._follows_directly(line):
             self.handles.search(Survey([caller.frame], follows_globals=False))
         self._replay_lines.add(line)
+        self._latest_line = line
+
+    def _follows_directly(self, line: _ReplayLine) -> bool:
+        """Return whether a line replays after the previous one, with no loop begun in between.
+
+        A name that takes an output between two such lines is meant to keep the first replay's
+        values, as for two views of one batch.
+        """
+        code, number, in_block = line
+        if not self._latest_line or self._latest_line[::2] != (code, in_block):
+            return False
+        earlier = self._latest_line[1]
+        return earlier < number and not any(
+            earlier < loop.lineno <= number <= (loop.end_lineno or 0)
+            for loop in syntax_nodes(code.co_filename)
+            if isinstance(loop, ast.For | ast.While)
+        )
 
     def changed_by_blocks(self, others: Sequence["StandIn"]) -> set[Slot]:
         """Return the slots whose changes come from captured code, and must be seen by this block.
