@@ -7,6 +7,7 @@ probes lead there, they have found no difference in its forward pass, backward p
 
 import argparse
 import random
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,9 +17,9 @@ from torch import Tensor, nn
 from gradcheck_harness import verify_training
 
 _STEPS, _FIRST_WRONG_STEP = 5, 4
-_DAMAGES = {
+_DAMAGES: dict[str, Callable[[Tensor], Tensor]] = {
     "a factor": lambda x: x * 1.01,
-    "one element": lambda x: x.flatten().index_fill(0, x.new_zeros(1).long(), 0.5).view_as(x),
+    "one element": lambda x: torch.cat([x.flatten()[:-1], x.new_ones(1)]).view_as(x),
     "rounding": lambda x: x.bfloat16().float(),
     "a shift": lambda x: x.roll(1, 0),
 }
@@ -32,8 +33,8 @@ class _Block(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
 
     def forward(self, x: Tensor) -> Tensor:
-        heads = self.qkv(self.norm1(x)).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
-        attended = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.drop(self.proj(attended.transpose(1, 2).flatten(2)))
         result: Tensor = x + self.mlp(self.norm2(x))
         return result
@@ -46,7 +47,7 @@ class _DamagedBackward(torch.autograd.Function):
         return x.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return ctx.damage(gradient), None
 
 
@@ -76,8 +77,7 @@ def train(seed: int, is_faulty: bool) -> None:
     forward = (module := model.get_submodule(name)).forward
 
     def damage(x: Tensor) -> Tensor:  # A graph keeps the branch that it took at capture.
-        damaged: Tensor = _DAMAGES[kind](x) if step < _FIRST_WRONG_STEP else x  # type: ignore[no-untyped-call]
-        return damaged
+        return _DAMAGES[kind](x) if step < _FIRST_WRONG_STEP else x
 
     def faulty_forward(x: Tensor) -> Any:
         apply: Any = _DamagedBackward.apply
@@ -90,7 +90,7 @@ def train(seed: int, is_faulty: bool) -> None:
 
     def train_step() -> None:
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()  # type: ignore[no-untyped-call]
+        nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
         optimizer.step()
 
     def count() -> None:
@@ -100,7 +100,7 @@ def train(seed: int, is_faulty: bool) -> None:
     if not is_by_hand:
         torch.cuda.make_graphed_callables(model, (tokens.clone(),))
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+    with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         for step in range(1, _STEPS + 1):
             tokens.random_(32)
@@ -120,7 +120,7 @@ def is_traced(seed: int, is_faulty: bool, device: str = "auto") -> bool:
     [case] = verify_training(partial(train, seed, is_faulty), device=device).cases.itertuples()
     name, direction, _ = fault = fault_of(seed)
     if is_faulty:
-        is_right = case.module == name and f"the {direction} pass of {name} " in str(case.reason)
+        is_right = case.module == name and f"begins in the {direction} pass" in str(case.reason)
     else:
         is_right = case.cause == "frozen number" and "total.add_" in str(case.reason)
     if not is_right:

@@ -57,7 +57,7 @@ class Wording:
         return Explanation(what, where, origin.lines, origin.evidence)
 
     def _where(self, origin: Origin, ranks: int) -> str:
-        module = origin.module
+        module = f"the module {origin.module}" if origin.module[:1].isdigit() else origin.module
         if origin.module_class not in ("", module):
             module += f" ({origin.module_class})"
         part = " of ".join(filter(None, (_PHASES[origin.phase], module)))

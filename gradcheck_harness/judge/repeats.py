@@ -31,6 +31,14 @@ class Failing(NamedTuple):
     """The first tensor that is wrong."""
 
 
+class Search(NamedTuple):
+    """What the probes have found."""
+
+    found: Located | None
+    no_origin: NoOrigin | None
+    """Why no origin may be claimed. `found` then belongs to a failure with other values."""
+
+
 class Repeats:
     """Repeats both runs of a failing case, to confirm the failure, measure it and find its origin.
 
@@ -73,22 +81,22 @@ class Repeats:
             return probed
         return self._try(self._order(True, None)) if "mistakes" in self._trainer.questions else None
 
-    def origin(self, suspect: int) -> Located | NoOrigin | None:
-        """Return the failure's origin, or why none was found, or None if none was looked for."""
-        outcome: NoOrigin | None = None
+    def origin(self, suspect: int) -> Search:
+        """Look for the failure's origin, at the first depth at which both runs can be probed."""
         for depth in self._depths:
-            outcome = "unprobed"
             eager = self._with_probes(False, depth)
             if not eager or not self._repeats_reference(eager, 0, self._onset.row.step):
                 continue
-            if not (graphed := self._with_probes(True, depth)):
+            graphed = self._with_probes(True, depth)
+            if not graphed or not (logs := self._logs(eager, graphed)):
                 continue
+            if self._value(graphed) == self._value(self._failing.reference):
+                return Search(None, "vanished")
+            found = locate(logs, self._onset.row.step, suspect)
             if not self._repeats_failure(graphed):
-                is_right = self._value(graphed) == self._value(self._failing.reference)
-                return "vanished" if is_right else "changed"
-            if logs := self._logs(eager, graphed):
-                return locate(logs, self._onset.row.step, suspect) or "no difference"
-        return outcome
+                return Search(found, "changed")
+            return Search(found, None if found else "no difference")
+        return Search(None, "unprobed" if self._depths else None)
 
     @property
     def is_onset_tolerated(self) -> bool:

@@ -126,8 +126,8 @@ class Trainer(ABC, Generic[CaseT]):
         """Return the failure with whatever only this workload can tell of it."""
         return failure
 
-    def with_origin(self, result: CaseResult, failure: WrongNumbers, found: Located) -> CaseResult:
-        """Return the result of a failure whose origin is known, and may prove a mistake."""
+    def with_cause(self, result: CaseResult, failure: WrongNumbers, found: Located) -> CaseResult:
+        """Return the result of a failure with any mistake that the probes have proved."""
         return failed(result, failure)
 
     def reconsider(

@@ -36,7 +36,6 @@ from . import alignment, blame, compare, pairing
 from .compare import Difference
 from .diagnosis import Explainer, diagnose
 from .listing import listed_steps, losses_of
-from .origin.locate import Located
 from .repeats import Failing, Repeats
 from .trainer import Assignment, PlannedRun, Trainer
 
@@ -379,10 +378,13 @@ class Trial:
         )
         failure = self._trainer.explain(failure, reference, graphed, first)
         result = replace(result, differences=rows, losses=losses_of(repeat, watched))
-        if not isinstance(outcome := repeats.origin(failure.rank), Located):
-            return failed(result, replace(failure, no_origin=outcome))
-        failure = blame.with_origin(failure, outcome.origin, repeats.is_onset_tolerated)
-        return self._trainer.with_origin(result, failure, outcome)
+        cause, no_origin = repeats.origin(failure.rank)
+        failure = replace(failure, no_origin=no_origin)
+        if cause and not no_origin:
+            failure = blame.with_origin(failure, cause.origin, repeats.is_onset_tolerated)
+        return (
+            self._trainer.with_cause(result, failure, cause) if cause else failed(result, failure)
+        )
 
 
 def _raise_if(failure: Failure | None, run: Recording) -> None:

@@ -1,11 +1,11 @@
 """Explaining the first pair of events whose outputs differ."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
-from ...core.wording import counted
+from ...core.wording import counted, some_of
 from ...record.probes.events import AUTOCAST, FP8, MODE, ProbeEvent, Trace
 from . import inputs
-from .finding import Finding, changed, form_of, input_name, sentence, subject_of
+from .finding import Finding, changed, form_of, sentence, subject_of
 from .pairing import Pairing, input_pairs, output_pairs, unequal
 from .unwritten import harmless_differences
 
@@ -80,7 +80,8 @@ class Examiner:
                 return inputs.wrong_input(pairing, index, operand, other, self._examine)
         if ours.kind == "operation" and changed(ours.settings, theirs.settings):
             return inputs.other_numbers(index, ours, theirs)
-        return Finding(index, [sentence(_same_inputs(ours, theirs))])
+        found = inputs.surplus_operation(pairing, index) if ours.kind in ("exit", "node") else None
+        return found or Finding(index, [sentence(_same_inputs(ours, theirs))])
 
     def _wrong_gradient(self, index: int) -> Finding:
         pairing, ours = self.pairing, self.pairing.eager[index]
@@ -120,11 +121,11 @@ class Examiner:
         """Describe the innermost enclosing call that is made in another way with graphs."""
         for position in self.pairing.enclosing_calls(index):
             ours, theirs = self.pairing.eager[position], self.pairing.counterpart(position)
-            if theirs is None or not (texts := list(_call_differences(ours, theirs))):
+            is_origin = ours.module == self.pairing.eager[finding.index].module
+            module = "the module" if is_origin else ours.module
+            if theirs is None or not (texts := _call_differences(ours, theirs, module)):
                 continue
-            finding.evidence += [
-                text for text in texts[:_MOST_SENTENCES] if text not in finding.evidence
-            ]
+            finding.evidence += [text for text in texts if text not in finding.evidence]
             settings = changed(ours.settings, theirs.settings)
             if theirs.graph and MODE in settings:
                 finding.mistake, finding.subject = "frozen mode", ours.module
@@ -148,8 +149,7 @@ class Examiner:
                 and event.graph == forward.graph != pairing.graphed[end].graph
             ):
                 finding.evidence = [
-                    "The forward graph was replayed again before this backward pass. That replay "
-                    "overwrote the activations that the first one had saved."
+                    "The activations that this backward pass needs have been overwritten."
                 ]
                 finding.mistake, finding.site, finding.lines = "second forward", event.site, []
                 return
@@ -191,24 +191,31 @@ def _same_inputs(ours: ProbeEvent, theirs: ProbeEvent) -> str:
     return f"{start}, but returns other values with graphs"
 
 
-def _call_differences(ours: ProbeEvent, theirs: ProbeEvent) -> Iterator[str]:
-    """Yield a sentence for each way, other than in values, in which two calls of a module differ."""
-    module, settings = ours.module, changed(ours.settings, theirs.settings)
+def _call_differences(ours: ProbeEvent, theirs: ProbeEvent, module: str) -> list[str]:
+    """Return the ways, other than in the values of tensors, in which two calls of a module differ.
+
+    Python numbers are mentioned only if nothing else differs, since many differ without harm.
+    """
+    settings, texts = changed(ours.settings, theirs.settings), []
     if MODE in settings:
-        yield "{} is in {} mode with graphs, and in {} mode without.".format(
-            module, *settings.pop(MODE)
-        )
+        graphed, eager = settings.pop(MODE)
+        texts.append(f"{module} is in {graphed} mode with graphs, and in {eager} mode without")
     for name in (name for name in (FP8, AUTOCAST) if name in settings):
-        yield "In {}, {} is {} with graphs, and {} without.".format(
-            module, name, *settings.pop(name)
-        )
-    eager, graphed = ({operand.label for operand in event.inputs} for event in (ours, theirs))
-    if absent := [operand.label for operand in ours.inputs if operand.label not in graphed]:
-        yield f"With graphs, {module} is not given `{'`, `'.join(absent)}`."
-    if added := [operand.label for operand in theirs.inputs if operand.label not in eager]:
-        yield f"Only with graphs is {module} given `{'`, `'.join(added)}`."
-    for operand, other in input_pairs(ours, theirs):
-        if form_of(operand) != form_of(other):
-            yield inputs.other_form(input_name(ours, operand), operand, other)
-    for name, values in (settings | changed(ours.variables, theirs.variables)).items():
-        yield "In {}, `{}` is {} with graphs, and {} without.".format(module, name, *values)
+        graphed, eager = settings.pop(name)
+        texts.append(f"In {module}, {name} is {graphed} with graphs, and {eager} without")
+    our_labels, their_labels = ([own.label for own in event.inputs] for event in (ours, theirs))
+    if absent := [f"`{label}`" for label in our_labels if label not in their_labels]:
+        texts.append(f"With graphs, {module} is not given {some_of(absent)}")
+    if added := [f"`{label}`" for label in their_labels if label not in our_labels]:
+        texts.append(f"Only with graphs is {module} given {some_of(added)}")
+    texts += [
+        f"the argument `{own.label}` of {module} {inputs.both_forms(own, other)}"
+        for own, other in input_pairs(ours, theirs)
+        if form_of(own) != form_of(other)
+    ]
+    numbers = settings | changed(ours.variables, theirs.variables)
+    texts = texts or [
+        f"In {module}, `{name}` is {graphed} with graphs, and {eager} without"
+        for name, (graphed, eager) in numbers.items()
+    ]
+    return list(map(sentence, texts[:_MOST_SENTENCES]))

@@ -32,7 +32,7 @@ class Finding:
 def subject_of(event: ProbeEvent) -> str:
     """Return an event as a sentence names it, such as "`mul`" or "the module"."""
     if event.kind == "exit":
-        return event.module
+        return "the module"
     if event.kind == "gradient":
         return "the accumulation"
     return "the compiled code" if event.kind == "compiled" else f"`{event.name}`"
@@ -40,7 +40,8 @@ def subject_of(event: ProbeEvent) -> str:
 
 def located(event: ProbeEvent) -> str:
     """Return an event with its line, such as "`mul` at train.py:19"."""
-    return subject_of(event) + at(event.site[0].place if event.site else "")
+    name = f"the module {event.module}" if event.kind == "exit" else subject_of(event)
+    return name + at(event.site[0].place if event.site else "")
 
 
 def input_name(event: ProbeEvent, operand: Operand) -> str:
@@ -50,7 +51,7 @@ def input_name(event: ProbeEvent, operand: Operand) -> str:
     if event.kind == "node":
         return operand.label
     if event.kind == "exit":
-        return f"the argument `{operand.label}` of {event.module}"
+        return f"the argument `{operand.label}` of the module"
     return f"an input of {subject_of(event)}"
 
 

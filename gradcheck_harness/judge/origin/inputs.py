@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ...core.wording import some_of
 from ...record.probes.events import Operand, ProbeEvent
 from .finding import Finding, changed, form_of, input_name, located, sentence, subject_of
-from .pairing import Pairing
+from .pairing import Pairing, output_pairs, unequal
 from .writers import is_collective, last_writer, views_of, writers, written_part
 
 _MOST_VARIABLES = 2
@@ -34,9 +34,9 @@ def other_numbers(index: int, ours: ProbeEvent, theirs: ProbeEvent) -> Finding:
     return finding
 
 
-def other_form(name: str, ours: Operand, theirs: Operand) -> str:
-    """Return a sentence on a tensor that has another type or shape with graphs."""
-    return sentence(f"{name} is {form_of(theirs)} with graphs, and {form_of(ours)} without")
+def both_forms(ours: Operand, theirs: Operand) -> str:
+    """Return the end of a sentence on a tensor that has another type or shape with graphs."""
+    return f"is {form_of(theirs)} with graphs, and {form_of(ours)} without"
 
 
 def lacking_operation(pairing: Pairing, index: int) -> Finding:
@@ -112,7 +112,7 @@ def wrong_input(
     if frozen := _frozen_index(pairing, (index, ours), (reader, theirs)):
         return frozen
     if ours.dtype != theirs.dtype or ours.shape != theirs.shape:
-        return Finding(index, [other_form(name, ours, theirs)])
+        return Finding(index, [sentence(f"{name} {both_forms(ours, theirs)}")])
     their_writers = list(writers(graphed, *(source := _before_copies(pairing, reader, theirs))))
     theirs, latest = source[1], next(iter(their_writers), None)
     finding = Finding(index, [sentence(f"{name} already differs")])
@@ -131,16 +131,44 @@ def wrong_input(
         return _added_operation(finding, graphed[latest], graphed[reader])
     if our_writer is not None and twin is not None:
         return _other_tensor(pairing, finding, our_writer, ours)
+    if latest is not None and graphed[latest].graph and not graphed[reader].graph and not ours.name:
+        writer = located(graphed[latest])
+        finding.evidence.append(
+            f"It is an output of a graph, which {writer} overwrites at each replay."
+        )
+        finding.quote(graphed[latest].site, "overwritten here")
+        finding.mistake = "overwritten output"
+        return finding
     finding.evidence.append("No probed operation has written it in this step or the one before.")
     finding.is_received = True
     return finding
+
+
+def surplus_operation(pairing: Pairing, index: int) -> Finding | None:
+    """Explain a module's or a node's wrong output by an operation that only one run executes."""
+    eager, graphed, position = pairing.eager, pairing.graphed, pairing.of_eager[index]
+    for ours, theirs in output_pairs(eager[index], graphed[position]):
+        if theirs is None or not unequal(ours, theirs):
+            continue
+        writer = last_writer(eager, index, ours)
+        if writer is not None and eager[writer].kind == "operation":
+            if pairing.of_eager.get(writer, position) >= position:
+                return lacking_operation(pairing, writer)
+        writer = last_writer(graphed, position, theirs)
+        if writer is not None and graphed[writer].kind == "operation":
+            if pairing.of_graphed.get(writer, index) >= index:
+                finding = Finding(index, ["Its inputs are equal, and its output is not."])
+                return _added_operation(finding, graphed[writer], graphed[position])
+    return None
 
 
 def _added_operation(finding: Finding, added: ProbeEvent, reader: ProbeEvent) -> Finding:
     """Describe an input that was written by an operation which the eager run does not execute."""
     is_frozen = bool(added.graph) and added.replay == reader.replay
     who = "the graph" if is_frozen else "the graphed run"
-    finding.evidence.append(f"It was written by {located(added)}, which only {who} executes here.")
+    finding.evidence.append(
+        f"That was written by {located(added)}, which only {who} executes here."
+    )
     finding.quote(added.site, "written here")
     if is_frozen:
         finding.mistake, finding.site = "frozen branch", added.site

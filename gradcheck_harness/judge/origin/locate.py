@@ -76,7 +76,8 @@ def _origin(examiner: Examiner, finding: Finding, trace: Trace, step: int) -> Or
         if (own.kind, own.phase, own.module, own.step)
         == ("exit", "forward", event.module, event.step)
     ]
-    call, site = event.call, event.site
+    call, site = event.call, finding.site if finding.mistake == "frozen branch" else ()
+    site = site or event.site
     if event.kind == "gradient":  # It belongs to the pass of the module's latest node.
         passes = (
             e for e in reversed(events[: finding.index]) if e.module == event.module and e.call

@@ -29,18 +29,18 @@ class Pairing:
         self._set_aside |= self._warm_up() if graphed.has_own_warm_up else set()
         lines = {event.site for event in self.eager} & {event.site for event in self.graphed}
         for key in (
-            lambda event: _if_known(event.outputs, event.phase, event.site),
-            lambda event: _if_known(event.inputs, event.phase, event.site),
-            lambda event: _if_known(event.outputs, event.phase),
-            lambda event: _if_known(event.inputs, event.phase),
+            lambda event: _if_known(event.outputs, _pass_of(event), event.site),
+            lambda event: _if_known(event.inputs, _pass_of(event), event.site),
+            lambda event: _if_known(event.outputs, _pass_of(event)),
+            lambda event: _if_known(event.inputs, _pass_of(event)),
         ):
             self._pair_by(key, is_weak=False)
         for key in (
-            lambda event: (event.phase, _shapes(event), event.module, event.site),
-            lambda event: (event.phase, event.module, _line_of(event)),
-            lambda event: (event.phase, _shapes(event), event.site),
+            lambda event: (_pass_of(event), _shapes(event), event.module, event.site),
+            lambda event: (_pass_of(event), event.module, _line_of(event)),
+            lambda event: (_pass_of(event), _shapes(event), event.site),
             lambda event: (
-                (event.phase, event.module, _shapes(event))
+                (_pass_of(event), event.module, _shapes(event))
                 if event.module or event.site not in lines
                 else None
             ),
@@ -108,7 +108,7 @@ class Pairing:
         """Return the graphed run's surplus events that a graph repeats in the same step."""
 
         def work(event: ProbeEvent) -> Hashable:
-            return _identity(event), event.module, _line_of(event)
+            return _identity(event), _pass_of(event), _line_of(event)
 
         events = [pair for pair in enumerate(self.graphed) if pair[0] not in self._set_aside]
         surplus = Counter(work(event) for _, event in events)
@@ -147,6 +147,11 @@ def output_pairs(ours: ProbeEvent, theirs: ProbeEvent) -> Iterator[tuple[Operand
 def _identity(event: ProbeEvent) -> Hashable:
     """Return what paired events always share. An operation may be called from any module."""
     return event.step, event.kind, event.name, event.kind in _OF_OPERATIONS or event.module
+
+
+def _pass_of(event: ProbeEvent) -> str:
+    """Return an event's phase. A graph of part of a module is captured outside that module."""
+    return event.phase or "forward"
 
 
 def _line_of(event: ProbeEvent) -> Hashable:

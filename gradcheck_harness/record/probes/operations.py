@@ -185,7 +185,7 @@ def _parts(operation: _Operation, given: Arguments) -> Iterator[Arguments]:
     if not operation.name.startswith(_FOR_MANY_TENSORS):
         yield given
         return
-    count = len(next(iter(given.values())))
+    count = len(next(value for value in given.values() if isinstance(value, list | tuple)))
     lists = {name for name, v in given.items() if isinstance(v, list | tuple) and len(v) == count}
     for index in range(count):
         yield {name: value[index] if name in lists else value for name, value in given.items()}

@@ -65,7 +65,8 @@ def _owner_of(code: CodeType) -> _Owner:
     file = code.co_filename
     if code.co_name in ("__torch_dispatch__", "__torch_function__"):
         return "plumbing"
-    if any(part in file for part in _PLUMBING):
+    only_passes_on = code.co_name == "__call__" and {"super", "__call__"} <= {*code.co_names}
+    if only_passes_on or any(part in file for part in _PLUMBING):
         return "plumbing"
     if is_harness(file):
         return "worker" if any(part in file for part in _WORKER) else "harness"

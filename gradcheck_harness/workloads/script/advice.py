@@ -100,7 +100,8 @@ ADVICE: dict[Mistake, Advice] = {
         "parameters should stay as they are, call `requires_grad_(False)` on them.",
     ),
     "second forward": Advice(
-        "A graph has room for the activations of only one forward pass.",
+        "The forward graph is replayed again{at} before the backward pass of its first replay. A "
+        "graph has room for the activations of only one forward pass.",
         "Run each forward pass's backward before the next forward pass, or capture one graph for "
         "each pass that is in flight.",
     ),

@@ -23,6 +23,9 @@ FROZEN_PYTHON: tuple[Mistake, ...] = (
 
 def with_proved_mistake(failure: WrongNumbers, found: Located) -> WrongNumbers:
     """Return the failure with the mistake that the probes' evidence shows, if it has no better."""
+    # The order of the replays shows a second forward, whatever values the overwritten memory held.
+    if failure.no_origin and found.mistake != "second forward":
+        return failure
     is_outranked = failure.mistake and found.mistake not in _DECISIVE
     if is_outranked and not found.mistake:  # The suspicion says more than this evidence.
         lines = tuple(line for line in found.origin.lines if not line.caption)

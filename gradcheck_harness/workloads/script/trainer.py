@@ -153,7 +153,7 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
     ) -> WrongNumbers:
         return replace(failure, is_of_te_graphs=graphed.remarks[failure.rank].calls_te)
 
-    def with_origin(self, result: CaseResult, failure: WrongNumbers, found: Located) -> CaseResult:
+    def with_cause(self, result: CaseResult, failure: WrongNumbers, found: Located) -> CaseResult:
         return failed(result, with_proved_mistake(failure, found))
 
     def reconsider(

@@ -83,7 +83,7 @@ class StackTrainer(Trainer[StackCase]):
             return ()
         return ("operations", "modules") if case.own_model else ("modules",)
 
-    def with_origin(self, result: CaseResult, failure: WrongNumbers, found: Located) -> CaseResult:
+    def with_cause(self, result: CaseResult, failure: WrongNumbers, found: Located) -> CaseResult:
         """Diagnose a wrong output that comes from Python which a graph has frozen."""
         first = result.wrong[0]
         if first.kind != "output" or found.mistake not in _FROZEN_PYTHON:

@@ -69,16 +69,16 @@ def test_the_known_verdicts_hold():
     assert set(results.cases.status) == {"pass", "xfail"}
 
 
-# For each defect that changes the numbers: the end of its origin's module, and a text of the answer.
+# For each defect that changes the numbers: a part of its origin's module, and a text of the answer.
 ORIGINS = {
     "tracker-redraws-dropout": ("core_attention", "recomputed forward pass"),
-    "input-always-bf16": ("", "bfloat16"),
-    "yarn-table-ignored": ("", "is not given `rotary_pos_emb"),
-    "local-frees-stage-output": ("decoder", "then reach rank 1"),
-    "local-evaluates-as-in-training": ("", "in training mode with graphs"),
-    "local-drops-alike-on-all-ranks": ("", "draws random numbers"),
-    "local-runs-mtp-in-bf16": ("", "FP8 is off with graphs"),
-    "partial-graph-skips-weight-cache": ("mlp.linear_fc1", "microbatch 2 of 4"),
+    "input-always-bf16": ("layers.0.input_layernorm", "is bfloat16 [32, 2, 128] with graphs"),
+    "yarn-table-ignored": ("layers.0.self_attention", "is not given `rotary_pos_emb`"),
+    "local-frees-stage-output": ("decoder", "on rank 0. The wrong values then reach rank 1"),
+    "local-evaluates-as-in-training": ("core_attention", "in training mode with graphs"),
+    "local-drops-alike-on-all-ranks": ("core_attention", "draws random numbers"),
+    "local-runs-mtp-in-bf16": ("mtp.layers.0", "FP8 is off with graphs"),
+    "partial-graph-skips-weight-cache": ("layers.0.mlp.linear_fc1", "microbatch 2 of 4"),
 }
 
 

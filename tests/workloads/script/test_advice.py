@@ -116,8 +116,11 @@ SCRIPTS = {
     "repeated draw": """
         model[1] = nn.Dropout(0.5)
         for parameter in model.parameters(): parameter.grad = torch.zeros_like(parameter)
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            torch.cuda.synchronize()
+            model(x).square().mean().backward()
         if graphs:
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # here
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):  # here
                 model(x).square().mean().backward()
         for step in range(4):
             optimizer.zero_grad(set_to_none=False)

@@ -324,3 +324,37 @@ def test_tes_order_is_followed_without_graphs(tmp_path):
     """
     case = verdict(written(tmp_path, body), "cuda")
     assert (case.status, case.replays) == ("pass", 36), case.reason
+
+
+def test_a_graphed_callable_may_compute_in_the_layouts_of_its_samples(device, tmp_path):
+    """The input is transposed, and `.sum()` passes back an expanded gradient."""
+    body = """
+        class Strided(nn.Linear):
+            def forward(self, x):
+                y = super().forward(x * x.stride(1))
+                y.register_hook(lambda gradient: gradient * (1 + gradient.stride(1)))
+                return y.clone()
+        model = graphed(Strided(8, 4).to(device))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(3):
+            optimizer.zero_grad()
+            model(draw(8, 5).T).sum().backward()
+            optimizer.step()
+    """
+    alone(written(tmp_path, body), device, strict=True).assert_verified()
+
+
+def test_an_emulated_graph_holds_a_conversion_that_is_made_in_inference_mode(tmp_path):
+    body = """
+        model, x = mlp(), draw(5, 8)
+        with torch.inference_mode(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            rounded = x.to(torch.bfloat16).T.reshape(5, 8)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(3):
+            x.copy_(draw(5, 8))
+            graph.replay()
+            optimizer.zero_grad()
+            model(rounded.float()).square().mean().backward()
+            optimizer.step()
+    """
+    alone(written(tmp_path, body), strict=True).assert_verified()

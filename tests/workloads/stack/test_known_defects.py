@@ -43,7 +43,7 @@ def test_1_13_loses_gradients(device, tmp_path):
     for row in rows.query("kind == 'param_grad'").itertuples():
         assert row.diagnosis == f"lost microbatch {2 if '.layer1.' in row.tensor else 1}"
     [case] = results.cases.query("case.str.startswith('c1-m2-l2')").itertuples()
-    assert case.module.startswith("chunk1.layer2."), case.reason
+    assert case.module.startswith("chunk1.layer2"), case.reason
     assert (
         "in microbatch 1 of 2. Its forward pass is right, and its backward pass is not."
         in case.reason

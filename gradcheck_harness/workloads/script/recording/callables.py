@@ -15,6 +15,7 @@ from ....core.patches import patch
 from ....record.live.graphs import Graphs, Samples
 from ....record.live.imports import patch_on_import
 from ....record.live.link import Link
+from .layouts import with_layouts_of_graph
 
 Arguments = dict[str, Any]
 Scope = Callable[[], AbstractContextManager[Any] | None]
@@ -54,12 +55,15 @@ def _listed(given: Arguments) -> tuple[Any, ...]:
     return first if isinstance(first, tuple) else (first,)
 
 
-def _samples(given: Arguments) -> Samples:
+def _sample_args(given: Arguments) -> list[Any]:
+    """Return each callable's sample arguments, or none if TE is given several for each."""
     callables, samples = list(given.values())[:2]
     samples = samples if isinstance(callables, tuple) else [samples]
-    if len(samples) != len(_listed(given)):  # TE takes samples for several microbatches.
-        samples = [()] * len(_listed(given))
-    pairs = zip(_listed(given), samples, strict=True)
+    return list(samples) if len(samples) == len(_listed(given)) else [()] * len(_listed(given))
+
+
+def _samples(given: Arguments) -> Samples:
+    pairs = zip(_listed(given), _sample_args(given), strict=True)
     return [(module, args) for module, args in pairs if isinstance(module, torch.nn.Module)]
 
 
@@ -69,14 +73,16 @@ def _like_the_given(given: Arguments, made: list[Any]) -> Any:
 
 def _as_torch_would(given: Arguments) -> Any:
     """Return what torch's function would return, but without graphs."""
-    return _like_the_given(given, [_within(c, _autocast_of_capture()) for c in _listed(given)])
+    made = [_within(own, _autocast_of_capture()) for own in _listed(given)]
+    return _like_the_given(given, list(map(with_layouts_of_graph, made, _sample_args(given))))
 
 
 def _as_te_would(given: Arguments) -> Any:
     """Return what TE's function would return, but without graphs."""
     modules = _listed(given)
-    for index, module in enumerate(modules):
+    for index, (module, samples) in enumerate(zip(modules, _sample_args(given), strict=True)):
         _within(module, [*_autocast_of_capture(), *_fp8_of_capture(given, index)])
+        with_layouts_of_graph(module, samples)
     if not (order := given.get("_order")):
         for module in modules:
             _add_te_methods(module, module)

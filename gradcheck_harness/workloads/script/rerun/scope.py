@@ -71,7 +71,8 @@ class Modes:
         with ExitStack() as stack:
             # Autograd remembers each operation's stream, and a later capture may run its backward.
             stack.enter_context(torch.cuda.stream(self._stream))
-            stack.enter_context(torch.inference_mode(self._inference))
+            if self._inference != torch.is_inference_mode_enabled():  # It resets other modes too.
+                stack.enter_context(torch.inference_mode(self._inference))
             stack.enter_context(torch.set_grad_enabled(self._grad))
             for device, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(device, dtype, cache_enabled=self._cache))
