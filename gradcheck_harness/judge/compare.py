@@ -212,11 +212,14 @@ def compare(
     if expected is not None and actual is not None and same_form(expected, actual) and not bad:
         if torch.equal(left, right):
             return None
-        finite = left.isfinite()
-        bad = not torch.equal(left[~finite], right[~finite]) or not right[finite].isfinite().all()
+        is_finite, values = left.isfinite(), (left, right)
+        if not is_finite.all():  # Selecting is slow, and only an infinite value calls for it.
+            bad = not torch.equal(left[~is_finite], right[~is_finite])
+            values = left[is_finite], right[is_finite]
+        bad = bad or not values[1].isfinite().all()
         if not bad:
-            gap = (wide(right[finite]) - wide(left[finite])).abs()
-            scale = wide(left[finite]).norm()
+            ours = wide(values[0])
+            gap, scale = (wide(values[1]) - ours).abs_(), ours.norm()
             relative = float(gap.norm() / scale) if scale else None
             # A tolerance is for rounding, which counts and indices do not have.
             rounds = left.is_floating_point() or left.is_complex()

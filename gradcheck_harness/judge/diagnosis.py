@@ -12,6 +12,7 @@ from torch import Tensor
 from ..core.failure import Symptom, WrongNumbers
 from ..core.results import TensorRow
 from ..core.wording import OVERWRITTEN, UNEXPLAINED, tensor_name, told_apart
+from ..devices.engine import DTYPES
 from ..record.recorder import PAIRED_ROLES, Key
 from ..record.recording import Recording
 from .compare import compare, same_form, wide
@@ -200,7 +201,7 @@ class Explainer:
 
     def _shares(self, key: Key, step: int) -> list[Tensor]:
         shares = self.asked.whole(step).get(key._replace(role="shares"))
-        return [] if shares is None else list(map(wide, shares))
+        return [] if shares is None else list(map(_flat, shares))
 
     def _previous(self, key: Key, step: int, length: int) -> list[tuple[str, Tensor]]:
         value = self.reference.whole(step - 1).get(key)
@@ -221,9 +222,14 @@ class Explainer:
             (other.name, part)
             for other in group
             if other != key and (value := tensors[other]) is not None
-            for part in self._shares(other, step) or [wide(value)]
+            for part in self._shares(other, step) or [_flat(value)]
         ]
         return peers if len(peers) <= _MOST_PARTS else []
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """Return a tensor's values in a row. Only a few of them are needed to rule out most mixes."""
+    return tensor.flatten() if tensor.dtype in DTYPES.values() else wide(tensor)
 
 
 def _digits(factor: float) -> int:
@@ -257,7 +263,7 @@ def _whole_mix(
     if len(actual) < len(parts) + 3:
         return None  # so few numbers would fit anything
     picked = _coordinates(len(actual))
-    basis = torch.stack([part[picked] for part in parts], dim=1).double()
+    basis = torch.stack([part[picked].double() for part in parts], dim=1)
     solution = torch.linalg.lstsq(basis, actual[picked, None], driver="gelsd").solution[:, 0]
     if not solution.isfinite().all() or (solution - solution.round()).abs().max() > 0.25:
         return None

@@ -119,11 +119,20 @@ class Examiner:
 
     def _compare_calls(self, finding: Finding, index: int) -> None:
         """Describe the innermost enclosing call that is made in another way with graphs."""
-        for position in self.pairing.enclosing_calls(index):
-            ours, theirs = self.pairing.eager[position], self.pairing.counterpart(position)
+        calls = (i for i in self.pairing.enclosing_calls(index) if i in self.pairing.of_eager)
+        for depth, position in enumerate(calls):
+            ours, theirs = (
+                self.pairing.eager[position],
+                self.pairing.graphed[self.pairing.of_eager[position]],
+            )
+            if depth:  # Only the innermost call shows the modes in which the code really ran.
+                ours = ours._replace(
+                    settings=tuple(s for s in ours.settings if s[0] not in (MODE, FP8, AUTOCAST))
+                )
             is_origin = ours.module == self.pairing.eager[finding.index].module
-            module = "the module" if is_origin else ours.module
-            if theirs is None or not (texts := _call_differences(ours, theirs, module)):
+            if not (
+                texts := _call_differences(ours, theirs, "the module" if is_origin else ours.module)
+            ):
                 continue
             finding.evidence += [text for text in texts if text not in finding.evidence]
             settings = changed(ours.settings, theirs.settings)

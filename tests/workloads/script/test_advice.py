@@ -116,10 +116,10 @@ SCRIPTS = {
     "repeated draw": """
         model[1] = nn.Dropout(0.5)
         for parameter in model.parameters(): parameter.grad = torch.zeros_like(parameter)
-        with torch.cuda.stream(side := torch.cuda.Stream()):
-            torch.cuda.synchronize()
-            model(x).square().mean().backward()
         if graphs:
+            with torch.cuda.stream(side := torch.cuda.Stream()):
+                torch.cuda.synchronize()
+                model(x).square().mean().backward()
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):  # here
                 model(x).square().mean().backward()
         for step in range(4):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from .scripts import line_of, results_of, verdict, written
+from .scripts import alone, line_of, results_of, verdict, written
 
 SPOIL = """
 def spoil(model, at):
