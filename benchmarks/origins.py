@@ -120,7 +120,9 @@ def is_traced(seed: int, is_faulty: bool, device: str = "auto") -> bool:
     [case] = verify_training(partial(train, seed, is_faulty), device=device).cases.itertuples()
     name, direction, _ = fault = fault_of(seed)
     if is_faulty:
-        is_right = case.module == name and f"begins in the {direction} pass" in str(case.reason)
+        is_right = case.module == name and f"first differ in the {direction} pass" in str(
+            case.reason
+        )
     else:
         is_right = case.cause == "frozen number" and "total.add_" in str(case.reason)
     if not is_right:

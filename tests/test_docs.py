@@ -62,9 +62,11 @@ def test_the_tutorials_broken_script_fails_with_the_cause_shown():
     results = alone(BROKEN)
     [case] = results.cases.itertuples()
     assert (results.exit_code, case.status, case.cause) == (1, "fail", "rebound input")
-    cause = case.reason.partition("Cause:")[2].partition(" The reference")[0].strip()
-    assert "broken.py:34" in cause
-    assert cause in TUTORIAL
+    assert case.location == "broken.py:34"
+    with pytest.raises(AssertionError) as raised:
+        results.assert_verified()
+    answer = re.search(r"  The runs first differ.*Fix: [^\n]*", str(raised.value), re.DOTALL)
+    assert answer[0] in TUTORIAL
 
 
 def test_the_tutorials_fixed_script_passes_without_a_gap():

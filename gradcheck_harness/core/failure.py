@@ -114,7 +114,6 @@ class WrongNumbers(Failure):
     """Whether the origin is that of an earlier difference, which is within the tolerance."""
     step: int = _detail(0)
     tensor: str = _detail("")
-    knock_on_effects: int = _detail(0)
     only_state: bool = _detail(False)
     """Whether the gradients and the trained weights are equal throughout."""
     subject: str = _detail("")
@@ -326,7 +325,7 @@ CAUSES = (
 )
 """What a config's `cause` may be, besides `graphed` followed by the name of an exception."""
 _IN_FORMAT_2 = {
-    "amount": "knock_on_effects largest_drift eager_calls size reference_steps seconds exit_code",
+    "amount": "largest_drift eager_calls size reference_steps seconds exit_code",
     "text": "source_line unseeded_lines message feature",
     "step": "resumed_after graphed_steps steps_taken",
     "tensor": "not_finite part",

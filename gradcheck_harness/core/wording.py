@@ -68,12 +68,12 @@ class Wording:
             parts.append(f"at `{origin.operation}`")
         if origin.call and origin.calls > 1:
             parts.append(f"in {self.call_noun} {origin.call} of {origin.calls}")
-        text = f"It begins {', '.join(parts)}"
+        text = f"The runs first differ {', '.join(parts)}"
         text += f", on rank {origin.rank}." if ranks > 1 else "."
         if origin.is_forward_right:
-            text += " Its forward pass is right, and its backward pass is not."
+            text += " That module's forward pass is right, and its backward pass is not."
         if origin.also_on:
-            text += f" It also arises on {_ranks(origin.also_on)}."
+            text += f" They also differ by themselves on {_ranks(origin.also_on)}."
         if origin.receivers:
             text += f" The wrong values then reach {_ranks(origin.receivers)}."
         return text

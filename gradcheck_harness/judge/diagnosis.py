@@ -89,7 +89,6 @@ def diagnose(
         step=culprit.step,
         rank=culprit.rank,
         tensor=culprit.tensor,
-        knock_on_effects=sum(diagnosis.symptom == "knock-on" for diagnosis in diagnoses.values()),
     )
     return failure, [
         row._replace(diagnosis=diagnoses[row].text) if row in diagnoses else row for _, row in rows

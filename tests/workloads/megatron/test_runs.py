@@ -78,7 +78,7 @@ def test_the_rank_whose_backward_went_wrong_is_blamed_and_the_printed_command_re
     finished, row = check(cli, *PIPELINE, "MEGATRON_TOY_FAULT=backward:1:graphed")
     first = "step 4: the gradient of decoder.layers.2.linear.bias on rank 1 (scaled by a constant"
     assert first in row["reason"]
-    assert (row["module"], "on rank 1. Its forward pass" in row["reason"]) == (
+    assert (row["module"], "on rank 1. That module" in row["reason"]) == (
         "decoder.layers.2.linear",
         True,
     ), row["reason"]

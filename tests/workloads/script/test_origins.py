@@ -139,7 +139,7 @@ def test_in_a_pipeline_the_rank_of_the_origin_is_told_from_the_one_that_receives
     assert (row["cause"], "TE" in row["reason"]) == ("second forward", False), finished
     assert "s.block(h)" in text_at(SAMPLES, row["location"])
     if device == "cpu":  # On a GPU, the wrong values depend on the memory that the probes take.
-        assert "block.2 (Linear), at `mm`, in call 2 of 5, on rank 1. Its" in row["reason"]
+        assert "block.2 (Linear), at `mm`, in call 2 of 5, on rank 1." in row["reason"]
         assert "then reach rank 0" in row["reason"]
 
 
@@ -234,7 +234,7 @@ EVIDENCE = {
             graph.replay()
             adam.param_groups[0]["lr"] = 0.05  # here
         """,
-        *("frozen hyperparameter", "", "It begins in the update"),
+        *("frozen hyperparameter", "", "The runs first differ in the update"),
     ),
 }
 

@@ -45,7 +45,7 @@ def test_1_13_loses_gradients(device, tmp_path):
     [case] = results.cases.query("case.str.startswith('c1-m2-l2')").itertuples()
     assert case.module.startswith("chunk1.layer2"), case.reason
     assert (
-        "in microbatch 1 of 2. Its forward pass is right, and its backward pass is not."
+        "in microbatch 1 of 2. That module's forward pass is right, and its backward pass is not."
         in case.reason
     )
     assert re.search(r"- chunk1\.layer\d\.\S+, step 1: relative error", summary)
