@@ -1,7 +1,8 @@
 """What `gradcheck run` costs a script: `step` for time and device memory, `host` for host memory.
 
 `origin` plants a fault, and compares the device memory of the runs that locate it with that of the
-first runs. It and `step` need a GPU with 60 GB. They train a transformer of a billion parameters on 16,384 tokens.
+first runs. It and `step` need a GPU with 60 GB. They train a transformer of a billion
+parameters on 16,384 tokens.
 """
 
 import argparse

@@ -41,7 +41,7 @@ def test_the_readme_shows_what_its_first_example_prints(tmp_path):
     command, *shown = re.search(r"```console\n\$ (.*?)```", README, re.DOTALL)[1].splitlines()
     *words, flags = shlex.split(command)
     printed = run(*words, f"{flags} --device cpu --out {tmp_path} {QUICK}").out
-    for line in filter(lambda line: line != "...", shown):
+    for line in filter(str.strip, (line.removesuffix("...") for line in shown)):
         # The last digit of an error depends on the processor.
         pattern = re.sub(r"0\\\.\d+", r"[\\d.]+", re.escape(line.rstrip()))
         assert re.search(pattern, printed), line

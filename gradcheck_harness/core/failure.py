@@ -108,7 +108,7 @@ class WrongNumbers(Failure):
     symptom: Symptom | None = None
     mistake: Mistake | None = None
     """A common mistake that explains the difference. `place` is then the line that makes it."""
-    origin: Origin | None = _detail(None)
+    origin: Origin | None = field(default=None, compare=False)
     no_origin: NoOrigin | None = field(default=None, compare=False)
     is_origin_tolerated: bool = _detail(False)
     """Whether the origin is that of an earlier difference, which is within the tolerance."""

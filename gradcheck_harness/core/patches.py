@@ -107,7 +107,10 @@ PATCHES: dict[str, Patch] = {
         "The probes attribute each operation of a backward pass to the line of its forward pass.",
         private=_in(
             "torch._C",
-            "_current_autograd_node _autograd._get_sequence_nr _len_torch_dispatch_stack _DisableTorchDispatch",
+            (
+                "_current_autograd_node _autograd._get_sequence_nr _len_torch_dispatch_stack "
+                "_DisableTorchDispatch"
+            ),
         ),
     ),
     "module probes": Patch(

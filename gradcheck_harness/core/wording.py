@@ -24,10 +24,18 @@ _PHASES: dict[Phase, str] = {
 }
 _LIFETIME_OR_RACE = "That points to a race, or to memory that is used after it has been freed."
 _NO_ORIGIN: dict[kinds.NoOrigin, str] = {
-    "changed": f"No origin is claimed, because the probes change the wrong values. {_LIFETIME_OR_RACE}",
-    "vanished": f"No origin is claimed, because the probes make the failure vanish. {_LIFETIME_OR_RACE}",
-    "unprobed": "No origin was found, because the probes cannot follow this training without disturbing it.",
-    "no difference": "No origin was found: every module and operation that was probed gave equal results.",
+    "changed": (
+        f"No origin is claimed, because the probes change the wrong values. {_LIFETIME_OR_RACE}"
+    ),
+    "vanished": (
+        f"No origin is claimed, because the probes make the failure vanish. {_LIFETIME_OR_RACE}"
+    ),
+    "unprobed": (
+        "No origin was found, because the probes cannot follow this training without disturbing it."
+    ),
+    "no difference": (
+        "No origin was found: every module and operation that was probed gave equal results."
+    ),
 }
 _TOLERATED = "That is the first difference of any size, and it is still within the tolerance."
 
@@ -140,8 +148,8 @@ class Wording:
     def host_read(self, failure: kinds.HostRead, result: CaseResult) -> Explanation:
         """Quote the captured line that waits for the device."""
         why = (
-            "A graph cannot wait for the device, as .item(), `if tensor:`, a copy from the host and "
-            "some operations do."
+            "A graph cannot wait for the device, as .item(), `if tensor:`, a copy from the host "
+            "and some operations do."
         )
         what = f"Host read during capture{at(failure.place)}."
         return Explanation(what, "", line_of(failure), (why,), "Keep the value on the device.")

@@ -76,7 +76,7 @@ def with_mistake(
 
 
 def with_origin(failure: WrongNumbers, origin: Origin, is_tolerated: bool) -> WrongNumbers:
-    """Return the failure with its origin, whose line is its place unless a mistake has given one."""
+    """Return the failure with its origin, whose line becomes its place if it has none."""
     failure = replace(failure, origin=origin, is_origin_tolerated=is_tolerated)
     if failure.place or not origin.lines:
         return failure

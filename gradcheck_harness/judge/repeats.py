@@ -127,20 +127,20 @@ class Repeats:
         return self._probed[graphs, depth]
 
     def _probe_side_by_side(self, depth: Depth) -> None:
-        """Make both probed runs at once. A run that fails is made again alone, when it is needed."""
+        """Make both probed runs at once. A run that fails is made again alone, if needed."""
         both = self._trainer.record_all([self._order(graphs, depth) for graphs in (False, True)])
         with suppress(Raised, Unsupported), closing(both):
             for graphs, recording in zip((False, True), both, strict=True):
                 self._probed[graphs, depth] = recording
 
     def _repeats_reference(self, run: Recording, tolerance: float, until: int = 0) -> bool:
-        """Return whether an eager run gives the reference's numbers, up to a step if one is given."""
+        """Return whether an eager run gives the reference's numbers, up to any given step."""
         first = next(compare.wrong_tensors(self._failing.reference, run, tolerance), None)
         is_equal = first is None or 0 < until < first.row.step
         return is_equal and self._failing.first.row.step in run.steps
 
     def _repeats_failure(self, run: Recording) -> bool:
-        """Return whether a graphed run first differs in the same step, with the same wrong value."""
+        """Return whether a graphed run first differs in the same step, and as before."""
         step = self._onset.row.step
         if self._failing.first.row.step not in run.steps:
             return False

@@ -77,7 +77,10 @@ def label(name: str, kind: str, rank: int, ranks: int) -> str:
 def tensor_lines(result: CaseResult, most: int) -> list[str]:
     """Return a line for each of the worst tensors, with its step, error and diagnosis."""
     return [
-        f"{label(row.tensor, row.kind, row.rank, result.ranks)}, step {row.step}: {_error_size(row)}"
+        (
+            f"{label(row.tensor, row.kind, row.rank, result.ranks)}, step {row.step}: "
+            f"{_error_size(row)}"
+        )
         + ("" if row.diagnosis in ("", UNEXPLAINED) else f"; {row.diagnosis}")
         for row in result.worst_parameters(most)
     ]

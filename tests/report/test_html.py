@@ -176,7 +176,7 @@ def test_a_few_keys_copy_the_first_cases_command(show, run):
 
 def is_in_view(page, selector, sides=("x", "width")):
     box, (start, size) = page.locator(selector).first.bounding_box(), sides
-    return -1 <= box[start] and box[start] + box[size] <= page.viewport_size[size]
+    return box[start] >= -1 and box[start] + box[size] <= page.viewport_size[size]
 
 
 def test_a_link_shows_its_case_and_the_diagnoses_in_a_narrow_window(show, run):

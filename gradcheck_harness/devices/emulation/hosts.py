@@ -71,9 +71,9 @@ class Sides(TorchFunctionMode):
         kwargs = kwargs or {}
         if not self.tracking:
             draws = self.host_draws if self.capturing else None
-            if self.capturing and getattr(func, "__name__", "") in (*_READS, "cpu"):
-                if not (draws and draws.allows_read(func, args)):
-                    raise HostReadRefused(func.__name__)
+            is_read = self.capturing and getattr(func, "__name__", "") in (*_READS, "cpu")
+            if is_read and not (draws and draws.allows_read(func, args)):
+                raise HostReadRefused(func.__name__)
             return draws.call(func, args, kwargs) if draws else func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             tensors = [t for t in leaves((args, tuple(kwargs.values()))) if isinstance(t, Tensor)]

@@ -70,10 +70,16 @@ class Examiner:
             return self._wrong_gradient(index)
         assert theirs is not None
         if theirs.is_on_other_stream:
-            text = f"{subject_of(ours)} ran on another stream than the capture's, so the graph lacks it"
+            text = (
+                f"{subject_of(ours)} ran on another stream than the capture's, so the graph lacks "
+                "it"
+            )
             return Finding(index, [sentence(text)], mistake="other stream")
         if ours.is_on_host:
-            text = f"{subject_of(ours)} draws on the host, so every replay uses the number that it drew at capture"
+            text = (
+                f"{subject_of(ours)} draws on the host, so every replay uses the number that it "
+                "drew at capture"
+            )
             return Finding(index, [sentence(text)], mistake="host draw")
         for operand, other in input_pairs(ours, theirs):
             if unequal(operand, other):
@@ -96,13 +102,17 @@ class Examiner:
         if eagerly == with_graphs:
             text = f"{name} has another gradient after this pass has added to it"
         else:
-            text = f"{name} gets a gradient {_times(eagerly)} in this step without graphs, and {_times(with_graphs)} with them"
+            text = (
+                f"{name} gets a gradient {_times(eagerly)} in this step without graphs, and "
+                f"{_times(with_graphs)} with them"
+            )
         finding = Finding(index, [sentence(text)])
         own = [e for e in pairing.graphed if e.module == ours.module and e.kind != "replay"]
         graphs = [event.graph for event in own if event.graph]
         if graphs and not any(event.phase == "backward" for event in own):
             finding.evidence.append(
-                f"A graph holds the forward pass of {ours.module}, and no backward pass goes through it."
+                f"A graph holds the forward pass of {ours.module}, and no backward pass goes "
+                "through it."
             )
             finding.mistake, finding.site = "no gradient", self._captures[graphs[0]]
         return finding
@@ -194,9 +204,15 @@ def _same_inputs(ours: ProbeEvent, theirs: ProbeEvent) -> str:
         return f"{start}, but it draws random numbers, and gets others with graphs"
     for operand, other in input_pairs(ours, theirs):
         if ours.kind == "operation" and operand.strides != other.strides:
-            return f"{start}, but their strides differ: {list(other.strides)} with graphs, and {list(operand.strides)} without"
+            return (
+                f"{start}, but their strides differ: {list(other.strides)} with graphs, and "
+                f"{list(operand.strides)} without"
+            )
     if ours.kind == "node":
-        return f"{subject_of(ours)} gets an equal gradient in both runs, but computes other gradients from it with graphs"
+        return (
+            f"{subject_of(ours)} gets an equal gradient in both runs, but computes other "
+            "gradients from it with graphs"
+        )
     return f"{start}, but returns other values with graphs"
 
 

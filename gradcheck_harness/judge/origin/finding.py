@@ -70,7 +70,7 @@ def both_values(graphed: Setting, eager: Setting) -> tuple[str, str]:
 def changed(
     ours: tuple[tuple[str, Setting], ...], theirs: tuple[tuple[str, Setting], ...]
 ) -> dict[str, tuple[str, str]]:
-    """Return the names that both runs have with different values, each with the graphed one first."""
+    """Return the graphed and the eager value of each name whose two values differ."""
     graphed = dict(theirs)
     return {
         name: both_values(graphed[name], value)

@@ -1,6 +1,7 @@
 """Explaining an input that differs: a frozen number, or a tensor and whatever wrote it."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 from ...core.wording import some_of
 from ...record.probes.events import Operand, ProbeEvent
@@ -19,7 +20,10 @@ def other_numbers(index: int, ours: ProbeEvent, theirs: ProbeEvent) -> Finding:
         "was {} at capture, and is now {}" if theirs.graph else "is {} with graphs, and {} without"
     )
     given = (
-        f"In the graph, {subject_of(ours)} is given {graphed}, the value at capture. Without graphs it is given {eager}."
+        (
+            f"In the graph, {subject_of(ours)} is given {graphed}, the value at capture. Without "
+            f"graphs it is given {eager}."
+        )
         if theirs.graph
         else sentence(f"{subject_of(ours)} is given {graphed} with graphs, and {eager} without")
     )
@@ -126,8 +130,7 @@ def wrong_input(
         return lacking_operation(pairing, our_writer)
     if our_writer is not None and twin is not None and twin == latest:
         return _changed_unseen(pairing, finding, our_writer, ours, theirs)
-    is_operation = latest is not None and graphed[latest].kind == "operation"
-    if latest is not None and is_operation and pairing.of_graphed.get(latest, index) >= index:
+    if latest is not None and _is_surplus(graphed, latest, pairing.of_graphed, index):
         return _added_operation(finding, graphed[latest], graphed[reader])
     if our_writer is not None and twin is not None:
         return _other_tensor(pairing, finding, our_writer, ours)
@@ -151,15 +154,18 @@ def surplus_operation(pairing: Pairing, index: int) -> Finding | None:
         if theirs is None or not unequal(ours, theirs):
             continue
         writer = last_writer(eager, index, ours)
-        if writer is not None and eager[writer].kind == "operation":
-            if pairing.of_eager.get(writer, position) >= position:
-                return lacking_operation(pairing, writer)
+        if writer is not None and _is_surplus(eager, writer, pairing.of_eager, position):
+            return lacking_operation(pairing, writer)
         writer = last_writer(graphed, position, theirs)
-        if writer is not None and graphed[writer].kind == "operation":
-            if pairing.of_graphed.get(writer, index) >= index:
-                finding = Finding(index, ["Its inputs are equal, and its output is not."])
-                return _added_operation(finding, graphed[writer], graphed[position])
+        if writer is not None and _is_surplus(graphed, writer, pairing.of_graphed, index):
+            finding = Finding(index, ["Its inputs are equal, and its output is not."])
+            return _added_operation(finding, graphed[writer], graphed[position])
     return None
+
+
+def _is_surplus(events: list[ProbeEvent], index: int, pairs: dict[int, int], reader: int) -> bool:
+    """Return whether the other run lacks an operation, at least before its event `reader`."""
+    return events[index].kind == "operation" and pairs.get(index, reader) >= reader
 
 
 def _added_operation(finding: Finding, added: ProbeEvent, reader: ProbeEvent) -> Finding:
@@ -227,7 +233,7 @@ def _was_overwritten(
     `twin` is the graphed event that computed those values, if that is known.
     """
     graphed = pairing.graphed
-    for later, earlier in zip(their_writers, their_writers[1:], strict=False):
+    for later, earlier in pairwise(their_writers):
         first, second = graphed[earlier], graphed[later]
         if earlier != twin and written_part(first, theirs).value != ours.value:
             continue
@@ -240,7 +246,8 @@ def _was_overwritten(
             culprit, site = located(second) + only, second.site
         finding.evidence = [
             sentence(
-                f"{input_name(pairing.eager[finding.index], ours)} was right when {located(first)} wrote it, but {culprit} has overwritten it"
+                f"{input_name(pairing.eager[finding.index], ours)} was right when "
+                f"{located(first)} wrote it, but {culprit} has overwritten it"
             )
         ]
         finding.quote(site, "overwritten here")
@@ -259,7 +266,8 @@ def _changed_unseen(
     start = f"It was still equal after {located(event)}."
     if written.value == theirs.value and pairing.graphed[pairing.of_eager[writer]].graph:
         finding.evidence.append(
-            f"{start} Without graphs, a kernel from outside torch then writes it. The graph lacks that kernel."
+            f"{start} Without graphs, a kernel from outside torch then writes it. The graph "
+            "lacks that kernel."
         )
         finding.mistake, finding.site = "other stream", event.site
     else:

@@ -43,7 +43,7 @@ class Context:
         self._stack: list[_Call] = []
         self._calls = Counter[tuple[int, str]]()
         self._ends, self._owners = [next_node_number()], [_Owner()]
-        """Each owner has the nodes whose numbers are below its end, and not below the one before."""
+        """Each owner has the nodes whose numbers lie between the previous end and its own."""
         self.parameter_owners: dict[int, str] = {}
         """The module of each parameter, by the parameter's id."""
 

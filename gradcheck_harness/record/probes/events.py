@@ -22,7 +22,7 @@ Setting = bool | int | float | str | None
 MODE, FP8, AUTOCAST = "the mode", "FP8", "autocast"
 """The labels of a module's settings that are not its arguments."""
 Site = tuple[SourceLine, ...]
-"""The user's innermost line on the stack, and then a library's innermost line, if that is deeper."""
+"""The user's innermost line on the stack, and then any deeper line of a library."""
 
 
 class Probing(NamedTuple):

@@ -26,7 +26,7 @@ class ProbedGraph:
     number: int
     defer: Defer
     stands_for_caller: Site = ()
-    """For a graphed callable: the line of its capture, in whose place a replay puts its own line."""
+    """For a graphed callable: the line of its capture, which each replay's line replaces."""
     events: int = 0
     checksums: list[Tensor] = field(default_factory=list)
     slots: Tensor | None = None

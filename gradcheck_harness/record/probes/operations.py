@@ -20,9 +20,9 @@ _ALLOCATIONS = frozenset(
     ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 )
 _INDEXING_VIEWS = frozenset(("select", "slice", "narrow"))
-_OVERWRITING = frozenset(
-    "copy_ fill_ zero_ normal_ uniform_ random_ bernoulli_ exponential_ _foreach_zero_ "
-    "_foreach_copy_".split()
+_OVERWRITING = (
+    *("copy_", "fill_", "zero_", "_foreach_zero_", "_foreach_copy_"),
+    *("normal_", "uniform_", "random_", "bernoulli_", "exponential_"),
 )
 """The operations that do not read their first argument."""
 _IGNORED = frozenset(("record_stream", "_local_scalar_dense", "is_pinned", "lift_fresh_copy"))

@@ -85,7 +85,7 @@ def _line(file: str, number: int, function: str, is_users: bool) -> SourceLine:
 
 
 def numbers_on_line(frame: FrameType | None) -> tuple[tuple[str, Setting], ...]:
-    """Return each variable, attribute or item in the frame's statement whose value is a Python number.
+    """Return each variable, attribute or item in the frame's statement that is a Python number.
 
     The values are looked up in dictionaries, so that none of the program's code runs.
     """

@@ -74,7 +74,10 @@ ADVICE: dict[Mistake, Advice] = {
         "Call `.clone()` on the output right after its replay.",
     ),
     "host draw": Advice(
-        "The captured code draws a random number on the host{at}, and a replay cannot draw it again.",
+        (
+            "The captured code draws a random number on the host{at}, and a replay cannot draw "
+            "it again."
+        ),
         "Draw it outside the graph, and put it into a tensor on the device with `fill_` or `copy_` "
         "before each replay.",
     ),

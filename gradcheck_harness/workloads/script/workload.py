@@ -44,7 +44,10 @@ class ScriptWorkload(Workload):
     known_defects = (
         KnownDefect(
             "grad-aliases-buffer",
-            "a .grad that was None becomes the graph's own buffer, which the next replay overwrites",
+            (
+                "a .grad that was None becomes the graph's own buffer, which the next replay "
+                "overwrites"
+            ),
             "give each parameter a .grad of zeros before training, and zero it in place",
             WrongNumbers,
             lambda _, failure: failure.mistake == "aliased gradient" and failure.is_of_te_graphs,

@@ -178,7 +178,10 @@ EVIDENCE = {
         *(
             "frozen number",
             "",
-            "`select` is given 1, the value at capture. Without graphs it is given 2. Fix: Keep `step`",
+            (
+                "`select` is given 1, the value at capture. Without graphs it is given 2. Fix: "
+                "Keep `step`"
+            ),
         ),
     ),
     "a number in a backward pass": (

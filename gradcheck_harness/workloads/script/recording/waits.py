@@ -9,7 +9,7 @@ from ....record.live.places import here
 
 
 class ReplayWaits(Onlooker):
-    """Notes the line that replays. If the run asks, it also waits for the GPU around each replay."""
+    """Notes the line that replays. If the run asks, it waits for the GPU around each replay."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
