@@ -26,8 +26,8 @@ def measure(device: str, case: StackCase, bare: bool) -> Figures:
     """
     import torch
 
+    from gradcheck_harness.judge.checking import check
     from gradcheck_harness.judge.trainer import Assignment
-    from gradcheck_harness.judge.trial import check
     from gradcheck_harness.workloads.stack.trainer import StackTrainer
 
     from . import plain_loop

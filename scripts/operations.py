@@ -146,8 +146,8 @@ def _serve(make_engine: Callable[[], Any], channel: Connection) -> None:
     import gc
     import warnings
 
+    from gradcheck_harness.judge.checking import check
     from gradcheck_harness.judge.trainer import Assignment
-    from gradcheck_harness.judge.trial import check
     from gradcheck_harness.workloads.stack.trainer import StackTrainer
 
     warnings.simplefilter("ignore")

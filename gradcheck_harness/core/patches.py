@@ -218,7 +218,10 @@ PATCHES: dict[str, Patch] = {
     "schedulers": Patch(
         TORCH,
         "A scheduler has no effect on a learning rate that a graph has captured as a number.",
-        _in("torch.optim.lr_scheduler", "LRScheduler.__init__ ReduceLROnPlateau.__init__"),
+        _in(
+            "torch.optim.lr_scheduler",
+            "LRScheduler.__init__ LRScheduler.step ReduceLROnPlateau.__init__",
+        ),
     ),
     "backward passes": Patch(
         TORCH,

@@ -1,95 +1,38 @@
 """The trial of a case: does its graphed run give the same numbers as its reference?"""
 
-import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from ..core.case import Case
-from ..core.errors import DISK_FULL, Unsupported, UnsupportedMidway, no_space
+from ..core.errors import Unsupported
 from ..core.failure import (
-    Exceptional,
     Failure,
     NoReplay,
     NoStep,
     Unstable,
-    Unusable,
     UseAfterFree,
     WrongNumbers,
 )
 from ..core.gaps import Gap
-from ..core.ids import case_id
 from ..core.reference import GRAPHED, Run
 from ..core.results import CaseResult, TensorRow
 from ..core.wording import on_rank, some_of
 from ..core.workload import failed, workload_of
-from ..devices.machine import settings_as_run
 from ..record.exceptions import Raised
 from ..record.recorder import PAIRED_ROLES, Request
 from ..record.recording import Recording, compared_tensors
-from ..sources.surroundings import file_needed
 from . import alignment, blame, compare, pairing
 from .compare import Difference
 from .diagnosis import Explainer, diagnose
 from .listing import listed_steps, losses_of
 from .repeats import Failing, Repeats
-from .trainer import Assignment, PlannedRun, Trainer
+from .trainer import PlannedRun, Trainer
 
 _MOST_SITES = 4  # Each place of capture that is tested costs one more run.
-
-
-def check(trainer: Trainer[Any], case: Case, assignment: Assignment) -> tuple[CaseResult, bool]:
-    """Return the case's result, and whether this process is now unfit for another case.
-
-    A process is unfit once a run has raised, because TE then leaves its classes patched.
-    """
-    started, device = time.perf_counter(), trainer.engine.device.type
-    result = CaseResult(case_id(case), "pass", settings=settings_as_run(case, device))
-    trainer.begin(case, assignment)
-    trial = Trial(trainer, case, result)
-    try:
-        if reason := case.why_refused() or (device == "cpu" and case.why_gpu()):
-            raise Unsupported(reason)
-        result, poisoned = trial.judge(), False
-    except Unsupported as lack:
-        result = replace(result, status="skipped", reason=str(lack))
-        poisoned = isinstance(lack, UnsupportedMidway)
-    except Raised as raised:
-        result, poisoned = (
-            _result_of_failed_run(raised, replace(result, ranks=raised.ranks), case),
-            True,
-        )
-    except OSError as error:
-        if error.errno not in DISK_FULL:
-            raise
-        result, poisoned = failed(result, Unusable(message=no_space(assignment.launch.logs))), True
-    result = replace(
-        trainer.finish(result),
-        seconds=round(time.perf_counter() - started, 3),
-        capability=trainer.engine.capability(),
-    )
-    return result, poisoned or trial.poisoned
-
-
-def _result_of_failed_run(raised: Raised, result: CaseResult, case: Case) -> CaseResult:
-    """Return the result of a case in which a run failed.
-
-    The case is skipped if its graph.py needs a name that another file of the same TE source adds,
-    because that other file did not run.
-    """
-    message = raised.failure.message if isinstance(raised.failure, Exceptional) else ""
-    if case.source and (file := file_needed(case.source, Path(), message)):
-        return replace(
-            result,
-            status="skipped",
-            reason=f"the graph.py of {case.source} needs its own {file}, which did not run "
-            f"({message}). Install that TE, and run on a GPU",
-        )
-    return failed(replace(result, traceback=raised.trace), raised.failure)
 
 
 class Trial:

@@ -18,8 +18,8 @@ from ..core.errors import UsageError
 from ..core.reference import Run
 from ..core.workload import workload_of
 from ..devices.engine import Engine
+from ..judge.checking import check
 from ..judge.trainer import Assignment, Trainer
-from ..judge.trial import check
 from .messages import Reply, Stepped, WorkerTask
 
 

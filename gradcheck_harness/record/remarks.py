@@ -128,6 +128,8 @@ class Remarks:
     """Whether a script has called TE's `make_graphed_callables`."""
     share_of_gpu: float = 0.0
     """The largest fraction of its GPU's memory that the process has reserved."""
+    captured_scheduler: SourceLine | None = None
+    """A line that steps a learning-rate scheduler during a capture."""
     replay_line: SourceLine | None = None
     replays_on_side_stream: bool = False
     """Whether `replay_line` replays a graph on another stream than the default one."""

@@ -15,7 +15,7 @@ from ..core.ids import parse_id
 from ..core.results import TROUBLE, WORST_FIRST, CaseResult, RunInfo, TensorRow
 from ..core.wording import verify_command
 from .summary import Summary
-from .text import label, line_heading, printable, rerun_command, title
+from .text import label, line_heading, named_cause, printable, rerun_command, title
 
 _DATA_MARK = "__CASES__"
 
@@ -88,7 +88,13 @@ def _answer(result: CaseResult) -> dict[str, Any]:
     for gap in result.gaps:
         reason = reason.replace(gap.text, "")
     found, notes = replace(result, reason=reason.strip()).explained()
-    texts = {"what": found.what, "where": found.where, "fix": found.fix, "notes": notes}
+    texts = {
+        "what": found.what,
+        "where": found.where,
+        "fix": found.fix,
+        "notes": notes,
+        "label": named_cause(result).strip(),
+    }
     return {name: printable(text) for name, text in texts.items()} | {
         "why": list(map(printable, found.why)),
         "lines": [[printable(line_heading(line)), printable(line.text)] for line in found.lines],

@@ -7,12 +7,12 @@ from .text import (
     bullets,
     fenced,
     first_few,
+    heading,
     last_output,
     markdown,
     quoted,
     rerun_command,
     tensor_lines,
-    title,
 )
 
 _SHOWN_NOTES = 30
@@ -49,7 +49,7 @@ def render(summary: Summary) -> str:
         table = header, ["---"] * len(header), *rows
         blocks.append("\n".join(f"| {' | '.join(row)} |" for row in table))
     for result in summary.troubles:
-        blocks += [f"## {result.status.upper()} {markdown(title(result))}", *answer_blocks(result)]
+        blocks += [f"## {markdown(heading(result))}", *answer_blocks(result)]
         blocks += [fenced(output, "text")] if (output := last_output(result)) else []
         if len(command := rerun_command(result, info)) > LONGEST_COMMAND:
             blocks += [

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
+from ..core.failure import WrongNumbers
 from ..core.origin import SourceLine
 from ..core.redaction import redact
 from ..core.results import CaseResult, RunInfo, TensorRow
@@ -56,6 +57,17 @@ def fenced(text: str, language: str = "") -> str:
 def title(result: CaseResult) -> str:
     """Return what a case is called in messages."""
     return workload_of(result).title(result.case, result.settings)
+
+
+def named_cause(result: CaseResult) -> str:
+    """Return a program's cause in brackets, if the docs explain it under that name."""
+    is_named = not isinstance(result.failure, WrongNumbers) or result.failure.mistake
+    return f" [{result.cause}]" if result.cause and is_named and not result.cell else ""
+
+
+def heading(result: CaseResult) -> str:
+    """Return the first line of a bad result, such as `FAIL python train.py [frozen number]`."""
+    return f"{result.status.upper()} {title(result)}{named_cause(result)}"
 
 
 def rerun_command(result: CaseResult, info: RunInfo) -> str:
@@ -131,5 +143,4 @@ def failure_message(
         [notes, command],
     ]
     texts = ("\n".join(f"  {line}" for line in block if line) for block in blocks)
-    heading = f"{result.status.upper()} {title(result)}"
-    return printable(f"{heading}\n" + "\n\n".join(filter(None, texts)))
+    return printable(f"{heading(result)}\n" + "\n\n".join(filter(None, texts)))

@@ -44,7 +44,8 @@ def test_the_report_gives_the_name_the_workaround_and_the_fix(cli):
     finished = cli("verify", *ONE_CASE, *SMALL_FLAGS, "--graph-source", "1.13.0")
     [row] = read_csv("reports/latest/cases.csv")
     said = (
-        "known defect graphs-swap-parameters. Workaround: one layer per chunk. TE 2.1.0 fixes it."
+        "known defect graphs-swap-parameters: a graph is given another layer's parameters, so "
+        "their gradients are lost. Workaround: one layer per chunk. TE 2.1.0 fixes it."
     )
     assert (finished.code, said in finished.out, said in row["reason"]) == (1, True, True)
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, ClassVar
 
@@ -109,16 +109,20 @@ class Graph:
             if allocation.freed:
                 self.use_freed(allocation, shape)
         with torch.no_grad(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-            for func, args, kwargs, destinations, with_grad in operations:
-                torch._C._set_grad_enabled(with_grad)  # some kernels save more for a backward
-                for destination, result in zip(
-                    destinations, leaves(func(*args, **kwargs)), strict=True
-                ):
-                    if destination is not None:
-                        _store(destination, result)
+            for operation in operations:
+                with torch.inference_mode() if operation.in_inference_mode else nullcontext():
+                    _replay(operation)
         # A GPU may leave these intact by luck. Here a read after free fails every time.
         for block in self.scratch:
             block.poison()
+
+
+def _replay(operation: CapturedCall) -> None:
+    torch._C._set_grad_enabled(operation.with_grad)  # Some kernels save more for a backward pass.
+    results = leaves(operation.func(*operation.args, **operation.kwargs))
+    for destination, result in zip(operation.destinations, results, strict=True):
+        if destination is not None:
+            _store(destination, result)
 
 
 def _store(destination: Tensor, result: Tensor) -> None:

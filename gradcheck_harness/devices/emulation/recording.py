@@ -28,6 +28,7 @@ class CapturedCall(NamedTuple):
     kwargs: dict[str, Any]
     destinations: list[Tensor | None]
     with_grad: bool
+    in_inference_mode: bool = False
 
 
 class Witness:
@@ -116,6 +117,7 @@ class CaptureMode(TorchDispatchMode):
                     fixed,
                     destinations,
                     torch.is_grad_enabled(),
+                    torch.is_inference_mode_enabled(),
                 )
             )
         return result
@@ -193,7 +195,9 @@ def observe(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     with torch._C._DisableTorchDispatch():
         result = function(*tensors)
         mode.operations.append(
-            CapturedCall(function, mapped(mode._fix, tensors), {}, [result], False)
+            CapturedCall(
+                function, mapped(mode._fix, tensors), {}, [result], False, result.is_inference()
+            )
         )
     return result
 

@@ -8,6 +8,7 @@ from . import inputs
 from .finding import Finding, changed, form_of, sentence, subject_of
 from .pairing import Pairing, input_pairs, output_pairs, unequal
 from .unwritten import harmless_differences
+from .writers import last_writer
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _MOST_SENTENCES = 2
@@ -100,13 +101,16 @@ class Examiner:
             for events in (pairing.eager, pairing.graphed)
         )
         if eagerly == with_graphs:
-            text = f"{name} has another gradient after this pass has added to it"
+            text = f"{name} has a wrong gradient after this backward pass"
         else:
             text = (
                 f"{name} gets a gradient {_times(eagerly)} in this step without graphs, and "
                 f"{_times(with_graphs)} with them"
             )
         finding = Finding(index, [sentence(text)])
+        if graph := self._overwriting_graph(index):
+            finding.mistake, finding.subject = "overwritten gradient", name
+            finding.site = self._captures[graph]
         own = [e for e in pairing.graphed if e.module == ours.module and e.kind != "replay"]
         graphs = [event.graph for event in own if event.graph]
         if graphs and not any(event.phase == "backward" for event in own):
@@ -116,6 +120,16 @@ class Examiner:
             )
             finding.mistake, finding.site = "no gradient", self._captures[graphs[0]]
         return finding
+
+    def _overwriting_graph(self, index: int) -> int:
+        """Return the graph that assigns a gradient to which the eager run adds, or 0."""
+        pairing, adds = self.pairing, []
+        if not (theirs := pairing.counterpart(index)):
+            return 0
+        for events, position in (pairing.eager, index), (pairing.graphed, pairing.of_eager[index]):
+            writers = (last_writer(events, position, own) for own in events[position].outputs)
+            adds += [events[writer].name == "add_" for writer in writers if writer is not None]
+        return theirs.graph if adds == [True, False] else 0
 
     def _completed(self, finding: Finding) -> Finding:
         """Add what the enclosing calls and the other replays show."""
@@ -146,6 +160,8 @@ class Examiner:
                 continue
             finding.evidence += [text for text in texts if text not in finding.evidence]
             settings = changed(ours.settings, theirs.settings)
+            if finding.mistake == "frozen branch" and len(ours.inputs) != len(theirs.inputs):
+                finding.mistake = None  # The arguments differ, and the code only follows them.
             if theirs.graph and MODE in settings:
                 finding.mistake, finding.subject = "frozen mode", ours.module
                 finding.site = self._captures[theirs.graph]

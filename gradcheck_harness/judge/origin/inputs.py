@@ -253,6 +253,10 @@ def _was_overwritten(
         finding.quote(site, "overwritten here")
         if is_replayed and first.phase != "backward" and first.graph == second.graph:
             finding.mistake = "overwritten output"
+            # A copy of the output would not help if a backward graph needs the same replay.
+            own = (e for e in graphed if e.graph not in (0, first.graph) and e.phase == "backward")
+            if first.module and any(event.module == first.module for event in own):
+                finding.mistake, finding.site = "second forward", site
         return True
     return False
 

@@ -119,6 +119,8 @@ class Pairing:
             if not event.graph and (key := work(event)) in replayed and surplus[key] > 0:
                 surplus[key] -= 1
                 found.add(index)
+            elif not event.graph and event.phase == "backward" and index - 1 in found:
+                found.add(index)  # It is the rest of the warm-up's backward pass.
         return found
 
 

@@ -6,6 +6,7 @@ function answerOf({ answer, cause }) {
   const quoted = ([title, text]) => make("figure", { class: "source" }, make("figcaption", {}, title), text ? make("pre", {}, text) : []);
   return [
     ...paragraph(answer.what || "Every tensor is exactly equal at every step.", { class: cause ? "lead" : "" }),
+    ...paragraph(answer.label && `Cause: ${cause}`, { id: "cause" }),
     ...paragraph(answer.where, { id: "where" }),
     ...answer.lines.map(quoted),
     ...answer.why.flatMap((text) => paragraph(text)),
@@ -17,7 +18,7 @@ function moduleList(modules) {
   const origin = Math.max(0, modules.findIndex((row) => row.slice(2).includes("origin")));
   const [shown, more] = nearest("modules", modules, origin - MOST_MODULES / 2, MOST_MODULES);
   const rows = shown.map((index) => modules[index]).map(([name, kind, ...passes]) => make("tr", {},
-    rowHead([name, make("span", { class: "why" }, kind === name ? "" : kind)]), passes.map((state) => make("td", { class: state ?? "" }, state ?? ""))));
+    rowHead([name, make("span", { class: "quiet" }, kind === name ? "" : ` ${kind}`)]), passes.map((state) => make("td", { class: state ?? "" }, state ?? ""))));
   return [heading("Modules", "in the order in which the step calls them"),
     make("table", { id: "modules", class: "errors" }, headRow(["", "forward", "backward"]), make("tbody", {}, rows)), ...more];
 }
@@ -50,7 +51,7 @@ function errorMap(item) {
   const body = rows.map(({ index, why, errors }) => make("tr", {}, rowHead([item.tensors[index][0], make("span", { class: "why" }, why === "unexplained" ? "" : why)]),
     columns.map((column) => item.steps[column] <= item.tensors[index][2] && item.steps[column] >= item.tensors[index][3] ? errorCell(errors[column] ?? 0) : make("td", {}))));
   const table = make("table", { id: "errors", class: "errors" }, headRow(["", ...columns.map((column) => `step ${item.steps[column]}`)]), make("tbody", {}, body));
-  return [heading("Relative error", "in the order of going wrong, with knock-on effects and equal gradients last; = is exactly equal"),
+  return [heading("Relative error", "The tensors that go wrong first are at the top. The sign = means exactly equal."),
     scrolling("Relative errors", table), ...moreRows, ...moreSteps];
 }
 

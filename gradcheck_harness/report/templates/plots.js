@@ -40,9 +40,9 @@ function errorPlot(item) {
   const said = (point) => `step ${point.step}: ${point.word ?? (point.size ? number(point.size) : "equal")}`;
   const first = points.find((point) => point.word || point.size) ?? points[0];
   const earlier = points[0].step > 1 && onset !== undefined ? `; nothing is wrong before step ${onset}` : "";
-  return [heading("Largest error by step", `all ${compared} steps were compared${earlier}; a dot is a step that the report lists`),
+  return [heading("Largest error by step", `all ${compared} steps were compared${earlier}; each dot is a step whose error was measured`),
     chart("plot", `Largest relative error against step. First at ${said(first)}; last at ${said(points.at(-1))}`,
-      level(zero, "equal"), level(height(low), `1e${low}`), level(height(high), `1e${high}`), level(12, "NaN, None"), marks,
+      level(zero, "equal"), level(height(low), `1e${low}`), level(height(high), `1e${high}`), level(12, "no number"), marks,
       make("polyline", { points: points.map((point) => `${x(point.step)},${y(point)}`).join(" ") }),
       points.map((point) => make("circle", { cx: x(point.step), cy: y(point), r: 3 }, make("title", {}, said(point)))))];
 }

@@ -42,7 +42,7 @@ ADVICE: dict[Mistake, Advice] = {
     ),
     "rebound weights": Advice(
         "The graph still uses the memory that `{subject}` had at capture, and the parameter was "
-        "given other memory{at}.",
+        "moved to new memory{at}.",
         "Copy values in place: `parameter.copy_(...)` under `torch.no_grad()`.",
     ),
     "autocast cache": Advice(
@@ -82,12 +82,30 @@ ADVICE: dict[Mistake, Advice] = {
         "before each replay.",
     ),
     "frozen number": Advice(
-        "", "Keep {subject} in a tensor on the device, and change that tensor in place."
+        "",
+        "Keep {subject} in a tensor on the device, and change that tensor in place. If Python "
+        "computes the new value, do that outside the captured code.",
     ),
     "frozen branch": Advice(
-        "A replay repeats the branches and loops that Python took at capture.",
-        "Capture one graph for each branch and choose among them, or capture again when the "
-        "condition changes. Or compute both branches, and choose with `torch.where`.",
+        "A replay runs no Python. It repeats the branches, loops and hooks that ran at capture.",
+        "Register hooks and clear caches before the capture. If the work must vary, capture one "
+        "graph for each case and choose among them, or capture again when the condition changes.",
+    ),
+    "captured scheduler": Advice(
+        (
+            "The learning-rate scheduler is stepped inside the capture{at}, so replays do not "
+            "advance it."
+        ),
+        "Step the scheduler outside the captured code. If the optimizer's step is captured, also "
+        "make the rate a tensor on the device, as in `lr=torch.tensor(...)`.",
+    ),
+    "overwritten gradient": Advice(
+        (
+            "The `.grad` of {subject} was None at the capture{at}, so each replay overwrites it "
+            "instead of adding to it."
+        ),
+        "Before the capture, give each parameter a `.grad` of zeros. Between steps, call "
+        "`zero_grad(set_to_none=False)`.",
     ),
     "frozen mode": Advice(
         "The graph captured{at} keeps the mode that {subject} had then.",

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ...core.failure import Mistake, WrongNumbers
+from ...core.origin import SourceLine
 from ...core.reference import GRAPHED
 from ...core.results import CaseResult
 from ...judge.compare import wrong_tensors
@@ -10,12 +11,19 @@ from ...judge.origin.locate import Located
 from ...judge.trainer import Ask
 from ...record.recording import Recording
 
-_DECISIVE: tuple[Mistake, ...] = ("second forward", "captured unscale", "other stream", "host draw")
+_DECISIVE: tuple[Mistake, ...] = (
+    "second forward",
+    "captured unscale",
+    "captured scheduler",
+    "other stream",
+    "host draw",
+)
 """The probes' findings that outrank a watcher's suspicion, which may be of a later mistake."""
 FROZEN_PYTHON: tuple[Mistake, ...] = (
     "frozen number",
     "frozen branch",
     "frozen mode",
+    "captured scheduler",
     "missing update",
 )
 """The probes' findings that two different commands can also produce."""
@@ -36,6 +44,16 @@ def with_proved_mistake(failure: WrongNumbers, found: Located) -> WrongNumbers:
     if found.line:
         return replace(failure, place=found.line.place, source_line=found.line.text)
     return failure
+
+
+def with_scheduler(found: Located, captured_step: SourceLine | None) -> Located:
+    """Blame a scheduler that is stepped in a capture, if the frozen Python is its or its rate."""
+    if not captured_step or found.mistake not in ("frozen number", "frozen branch"):
+        return found
+    is_on_its_line = found.line is not None and found.line.place == captured_step.place
+    if is_on_its_line or found.origin.phase == "update":
+        return found._replace(mistake="captured scheduler", line=captured_step)
+    return found
 
 
 def missing_wait(

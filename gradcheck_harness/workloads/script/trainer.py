@@ -32,7 +32,7 @@ from ...record.recorder import Request, Step
 from ...record.recording import Recording
 from . import startup
 from .case import GRAPHS_OFF, ScriptCase
-from .causes import missing_wait, with_proved_mistake
+from .causes import missing_wait, with_proved_mistake, with_scheduler
 from .command import ScriptCommand, take_first_run
 from .two_commands.comparison import CommandComparison
 
@@ -76,7 +76,7 @@ def _reference_of(case: ScriptCase, launch: Launch, eager: Recording) -> str:
         more = "A function of `graphs: bool`" if launch.function else "--eager"
         return (
             f"the same script, with the code captured at {some_of(places)} run again in Python at "
-            f"each replay. {more} also compares the code that runs only when graphs are on."
+            f"each replay. {more} would also compare the code that runs only when graphs are on."
         )
     return "the same script, with its graphs turned off."
 
@@ -151,10 +151,13 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
     def explain(
         self, failure: WrongNumbers, reference: Recording, graphed: Recording, first: Difference
     ) -> WrongNumbers:
+        self._captured_scheduler = graphed.remarks[failure.rank].captured_scheduler
         return replace(failure, is_of_te_graphs=graphed.remarks[failure.rank].calls_te)
 
     def with_cause(self, result: CaseResult, failure: WrongNumbers, found: Located) -> CaseResult:
-        return failed(result, with_proved_mistake(failure, found))
+        return failed(
+            result, with_proved_mistake(failure, with_scheduler(found, self._captured_scheduler))
+        )
 
     def reconsider(
         self, result: CaseResult, runs: tuple[Recording, Recording], ask: Ask

@@ -29,7 +29,10 @@ class ScriptWording(CommandWording):
         lines = found.lines
         if failure.place and failure.place not in (line.place for line in lines[:1]):
             rest = (replace(line, caption=line.caption or "the first difference") for line in lines)
-            lines = (*line_of(failure), *(line for line in rest if line.place != failure.place))
+            own = (
+                replace(line, caption="the mistake" if lines else "") for line in line_of(failure)
+            )
+            lines = (*own, *(line for line in rest if line.place != failure.place))
         return replace(found, lines=lines, why=tuple(filter(None, (*found.why, why))), fix=fix)
 
     def unstable(self, failure: kinds.Unstable, result: CaseResult) -> str:

@@ -79,7 +79,7 @@ def test_the_rank_whose_backward_went_wrong_is_blamed_and_the_printed_command_re
     first = "step 4: the gradient of decoder.layers.2.linear.bias on rank 1 (scaled by a constant"
     assert first in row["reason"]
     assert (row["module"], "on rank 1. That module" in row["reason"]) == (
-        "decoder.layers.2.linear",
+        "decoder.layers.2",
         True,
     ), row["reason"]
     assert "gradcheck verify" not in finished.out  # It is too long for the terminal.

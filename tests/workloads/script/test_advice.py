@@ -119,7 +119,7 @@ SCRIPTS = {
         if graphs:
             with torch.cuda.stream(side := torch.cuda.Stream()):
                 torch.cuda.synchronize()
-                model(x).square().mean().backward()
+                model[::2](x).square().mean().backward()
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):  # here
                 model(x).square().mean().backward()
         for step in range(4):
@@ -187,6 +187,32 @@ SCRIPTS = {
         model.eval()
         for step in steps(): graph.replay()
     """,
+    "captured scheduler": """
+        rate = torch.tensor(0.1, device=device)
+        adam = torch.optim.Adam(model.parameters(), lr=rate, capturable=True)
+        schedule = torch.optim.lr_scheduler.StepLR(adam, step_size=4, gamma=0.5)
+        def work():
+            backward()
+            adam.step()
+            if not fixed: schedule.step()  # here
+        graph = capture(work)
+        for step in range(6):
+            graph.replay()
+            if fixed: schedule.step()
+    """,
+    "overwritten gradient": """
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            torch.cuda.synchronize()
+            backward()
+        optimizer.zero_grad(set_to_none=not fixed)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):  # here
+            model(x).square().mean().backward()
+        for step in steps():
+            optimizer.zero_grad(set_to_none=False)
+            graph.replay()
+            x.copy_(draw(5, 8))
+            graph.replay()
+    """,
     "missing update": """
         extra = nn.Linear(8, 4).to(device)
         both = torch.optim.SGD([*model.parameters(), *extra.parameters()], lr=0.1)
@@ -217,10 +243,10 @@ SCRIPTS = {
         for parameter in model.parameters(): parameter.grad = torch.zeros_like(parameter)
         for step in steps():
             optimizer.zero_grad(set_to_none=False)
-            first = model(x).sum()
-            if fixed: first.backward()
-            second = model(-x).sum()  # here
-            (second if fixed else first + second).backward()
+            first = model(x)
+            if fixed: first.square().sum().backward()
+            second = model(-x)  # here
+            (second if fixed else first * second).square().sum().backward()
     """,
     "captured unscale": """
         scaler = torch.amp.GradScaler(device, init_scale=4.0)

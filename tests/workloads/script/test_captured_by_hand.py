@@ -263,7 +263,7 @@ FAULTY = {
             print(torch.stack(losses).mean().item())
         main()
         """,
-        "(`graph.replay()  # overwrites`). The script keeps an output",
+        "(`graph.replay()  # overwrites`).",
     ),
 }
 

@@ -66,7 +66,7 @@ def test_a_wrapped_endless_script_is_ended_cleanly(cli, device, tmp_path, monkey
 def test_a_capture_by_hand_needs_no_second_command(cli):
     finished = cli("run", "--device", "cpu", "--", sys.executable, SAMPLES / "whole_network.py")
     assert (finished.code, "\nVERIFIED: 1 pass" in finished.out) == (0, True), finished
-    assert "--eager also compares the code that runs only when graphs are on." in finished.out
+    assert "--eager would also compare the code that runs only when graphs are on." in finished.out
 
 
 def test_two_ranks_under_torchrun_pass(cli, device):

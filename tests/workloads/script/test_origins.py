@@ -222,12 +222,16 @@ EVIDENCE = {
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         def work():
             learn(model(x))
-            optimizer.step()  # here
-            schedule.step()
+            optimizer.step()
+            schedule.step()  # here
         graph = capture(work)
         for _ in range(4): graph.replay()
         """,
-        *(None, "", "given -0.05, the value at capture. Without graphs it is given -0.025"),
+        *(
+            "captured scheduler",
+            "",
+            "given -0.05, the value at capture. Without graphs it is given -0.025",
+        ),
     ),
     "a tensor that a number replaces": (
         """
@@ -247,8 +251,8 @@ def test_the_evidence_is_reported_with_its_line(name, device, tmp_path):
     body, cause, module, text = EVIDENCE[name]
     [case] = alone(path := written(tmp_path, START, body), device).cases.itertuples()
     assert (case.status, text in case.reason) == ("fail", True), case.reason
-    assert (case.cause, case.module) == (cause or case.cause, module), case.reason
-    assert not cause or case.location == line_of(path, "# here"), case.reason
+    assert (case.cause, case.module) == (cause, module), case.reason
+    assert case.location == line_of(path, "# here"), case.reason
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ class _Agent:
             graphs.onlookers.append(
                 ProgramProbes(link, graphs, probing, lambda: steps.upcoming, names)
             )
-        graphs.onlookers += [sampler, schedules := Schedules(link)]
+        graphs.onlookers += [sampler, schedules := Schedules(link, graphs)]
         self._add_onlookers(models, schedules)
         if link.order.reruns_captures:
             graphs.onlookers.append(reruns := Reruns(link, graphs, models))

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ....core.gaps import Gap
+from ....core.origin import SourceLine
 from ....core.patches import patch
-from ....record.live.graphs import Capture, Onlooker, Use
+from ....record.live.compiler import skipped
+from ....record.live.graphs import Capture, Graphs, Onlooker, Use
 from ....record.live.link import Link
 from ....record.live.places import here
 
@@ -32,13 +34,22 @@ class Schedules(Onlooker):
     ends.
     """
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, graphs: Graphs) -> None:
+        self._link, self._graphs = link, graphs
         self._rates: list[_Rate] = []
         self._by_optimizer: weakref.WeakKeyDictionary[Optimizer, _Rate] = (
             weakref.WeakKeyDictionary()
         )
-        patch("schedulers", self._noting)
+        patch("schedulers", {"__init__": self._noting, "step": self._noting_captured_step})
+
+    def _noting_captured_step(self, step: Callable[..., None]) -> Callable[..., None]:
+        def note(*args: Any, **kwargs: Any) -> None:
+            if self._graphs.current:
+                place = here()
+                self._link.remarks.captured_scheduler = SourceLine(str(place), place.source)
+            step(*args, **kwargs)
+
+        return wraps(step)(skipped(note))
 
     def _noting(self, build: Callable[..., None]) -> Callable[..., None]:
         @wraps(build)

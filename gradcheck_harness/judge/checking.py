@@ -1,0 +1,71 @@
+"""Checking one case in a worker, so that it has a result however its runs end."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..core.case import Case
+from ..core.errors import DISK_FULL, Unsupported, UnsupportedMidway, no_space
+from ..core.failure import (
+    Exceptional,
+    Unusable,
+)
+from ..core.ids import case_id
+from ..core.results import CaseResult
+from ..core.workload import failed
+from ..devices.machine import settings_as_run
+from ..record.exceptions import Raised
+from ..sources.surroundings import file_needed
+from .trainer import Assignment, Trainer
+from .trial import Trial
+
+
+def check(trainer: Trainer[Any], case: Case, assignment: Assignment) -> tuple[CaseResult, bool]:
+    """Return the case's result, and whether this process is now unfit for another case.
+
+    A process is unfit once a run has raised, because TE then leaves its classes patched.
+    """
+    started, device = time.perf_counter(), trainer.engine.device.type
+    result = CaseResult(case_id(case), "pass", settings=settings_as_run(case, device))
+    trainer.begin(case, assignment)
+    trial = Trial(trainer, case, result)
+    try:
+        if reason := case.why_refused() or (device == "cpu" and case.why_gpu()):
+            raise Unsupported(reason)
+        result, poisoned = trial.judge(), False
+    except Unsupported as lack:
+        result = replace(result, status="skipped", reason=str(lack))
+        poisoned = isinstance(lack, UnsupportedMidway)
+    except Raised as raised:
+        result, poisoned = (
+            _result_of_failed_run(raised, replace(result, ranks=raised.ranks), case),
+            True,
+        )
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        result, poisoned = failed(result, Unusable(message=no_space(assignment.launch.logs))), True
+    result = replace(
+        trainer.finish(result),
+        seconds=round(time.perf_counter() - started, 3),
+        capability=trainer.engine.capability(),
+    )
+    return result, poisoned or trial.poisoned
+
+
+def _result_of_failed_run(raised: Raised, result: CaseResult, case: Case) -> CaseResult:
+    """Return the result of a case in which a run failed.
+
+    The case is skipped if its graph.py needs a name that another file of the same TE source adds,
+    because that other file did not run.
+    """
+    message = raised.failure.message if isinstance(raised.failure, Exceptional) else ""
+    if case.source and (file := file_needed(case.source, Path(), message)):
+        return replace(
+            result,
+            status="skipped",
+            reason=f"the graph.py of {case.source} needs its own {file}, which did not run "
+            f"({message}). Install that TE, and run on a GPU",
+        )
+    return failed(replace(result, traceback=raised.trace), raised.failure)
