@@ -78,6 +78,7 @@ def _origin(examiner: Examiner, finding: Finding, trace: Trace, step: int) -> Or
     ]
     call, site = event.call, finding.site if finding.mistake == "frozen branch" else ()
     site = site or event.site
+    deeper = [replace(line, caption="the mistake, in the library") for line in finding.site[1:]]
     if event.kind == "gradient":  # It belongs to the pass of the module's latest node.
         passes = (
             e for e in reversed(events[: finding.index]) if e.module == event.module and e.call
@@ -86,6 +87,7 @@ def _origin(examiner: Examiner, finding: Finding, trace: Trace, step: int) -> Or
         call, site = latest.call if event.outputs else 0, latest.site
     earlier = [index for index in exits if index < finding.index]
     is_right = all(i in examiner.pairing.of_eager and not examiner.is_different(i) for i in earlier)
+    places = {line.place for line in site}
     has_operation = event.kind not in ("exit", "gradient") and finding.mistake != "missing update"
     return Origin(
         phase=event.phase,
@@ -95,7 +97,7 @@ def _origin(examiner: Examiner, finding: Finding, trace: Trace, step: int) -> Or
         calls=len(exits),
         is_forward_right=event.phase == "backward" and bool(earlier) and is_right,
         operation=event.name if has_operation else "",
-        lines=(*site, *(own for own in finding.lines if own.place not in (s.place for s in site))),
+        lines=(*site, *(line for line in (*deeper, *finding.lines) if line.place not in places)),
         evidence=(*finding.evidence, *([_COMPILED] if event.kind == "compiled" else [])),
         modules=_module_rows(examiner, trace, event, step),
     )

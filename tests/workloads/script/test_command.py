@@ -82,7 +82,7 @@ def test_a_fault_on_one_rank_under_torchrun_is_found_there(cli, tmp_path):
     finished = cli("run", "--", *TORCHRUN, path)
     assert finished.code == 1, finished
     assert "First wrong at step 4: the gradient of 0.weight on rank 1" in finished.out
-    assert f"other memory at {line_of(path, 'kept.clone')}" in finished.out
+    assert f"new memory at {line_of(path, 'kept.clone')}" in finished.out
 
 
 RANKS = """
