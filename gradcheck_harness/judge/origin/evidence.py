@@ -98,7 +98,7 @@ class Examiner:
                 (e.kind, e.name, e.module, e.step) == (ours.kind, ours.name, ours.module, ours.step)
                 for e in events
             )
-            for events in (pairing.eager, pairing.graphed)
+            for events in (pairing.eager, pairing.graphed_work())
         )
         if eagerly == with_graphs:
             text = f"{name} has a wrong gradient after this backward pass"

@@ -51,6 +51,10 @@ class Pairing:
         """Return the graphed event that is paired with an eager one."""
         return self.graphed[self.of_eager[index]] if index in self.of_eager else None
 
+    def graphed_work(self) -> list[ProbeEvent]:
+        """Return the graphed run's events, without those of a warm-up."""
+        return [event for index, event in enumerate(self.graphed) if index not in self._set_aside]
+
     def differs(self, index: int) -> bool:
         """Return whether an eager event has a counterpart with other outputs."""
         ours, theirs = self.eager[index], self.counterpart(index)
@@ -105,7 +109,7 @@ class Pairing:
         return merged
 
     def _warm_up(self) -> set[int]:
-        """Return the graphed run's surplus events that a graph repeats in the same step."""
+        """Return the graphed run's surplus events that a graph repeats later in their step."""
 
         def work(event: ProbeEvent) -> Hashable:
             return _identity(event), _pass_of(event), _line_of(event)
@@ -113,10 +117,10 @@ class Pairing:
         events = [pair for pair in enumerate(self.graphed) if pair[0] not in self._set_aside]
         surplus = Counter(work(event) for _, event in events)
         surplus.subtract(map(work, self.eager))
-        replayed = {work(event) for _, event in events if event.graph}
+        first_replays = {work(event): index for index, event in reversed(events) if event.graph}
         found = set()
         for index, event in events:
-            if not event.graph and (key := work(event)) in replayed and surplus[key] > 0:
+            if index < first_replays.get(key := work(event), 0) and surplus[key] > 0:
                 surplus[key] -= 1
                 found.add(index)
             elif not event.graph and event.phase == "backward" and index - 1 in found:
