@@ -104,7 +104,11 @@ def checksum_on_device(tensor: Tensor) -> Tensor:
         if _is_for_fused_kernel(tensor):
             return _digest_fused([tensor])[0]
         rows = _as_real(tensor.reshape(1, -1))
-        return _checksums((rows + 0 if rows.is_floating_point() else rows).contiguous())
+        rows = (rows + 0 if rows.is_floating_point() else rows).contiguous()
+        if rows.nbytes > _PIECE:
+            return _checksums(rows)
+        words = rows.view(_WORDS.get(rows.itemsize, torch.int32))  # It is all one piece.
+        return (words * _weights_of_first_piece(rows.device)[: words.shape[1]]).sum(1)
 
 
 def unpacked(tensor: Tensor) -> Tensor:
@@ -114,7 +118,7 @@ def unpacked(tensor: Tensor) -> Tensor:
 
 def prepare_for_capture(device: torch.device) -> None:
     """Put the checksum weights on the device now, since that cannot be done during a capture."""
-    _weights(device)
+    _weights_of_first_piece(device)
 
 
 def _is_for_fused_kernel(tensor: Tensor) -> bool:
@@ -166,6 +170,12 @@ def _checksums(rows: Tensor) -> Tensor:
     terms = (total.mul_(of_pieces[index % _PIECE]) for index, total in enumerate(sums))
     checksums: Tensor = reduce(Tensor.add_, terms)
     return checksums
+
+
+@cache
+def _weights_of_first_piece(device: torch.device) -> Tensor:
+    of_places, of_pieces = _weights(device)
+    return of_places * of_pieces[0]
 
 
 @cache

@@ -10,7 +10,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from gradcheck_harness.record import digest as digests
-from gradcheck_harness.record.digest import PendingDigests
+from gradcheck_harness.record.digest import PendingDigests, checksum_on_device
 
 from ..helpers import run
 
@@ -163,3 +163,11 @@ print(digest.PendingDigests(on_gpu).fetch()[0].peak)
 """
     finished = run(sys.executable, "-c", code)
     assert finished.out.strip() == "nan", finished.err
+
+
+@pytest.mark.parametrize("length", [1, 7, 2**15, 2**17 + 1, 2**20])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.complex64, torch.bool])
+def test_a_probes_checksum_is_that_of_the_digest(length, dtype, device):
+    tensor = torch.randn(length, 2, device=device).relu().neg().to(dtype)[:, 0]
+    [expected] = PendingDigests([tensor]).fetch()
+    assert checksum_on_device(tensor).tolist() == [expected.checksum]

@@ -186,19 +186,18 @@ class CaptureMode(TorchDispatchMode):
         return address(leaf)
 
 
-def observe(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Record a function that only reads, and return the tensor that gets its result at each replay.
+def observe(function: Callable[..., Tensor], length: int, *tensors: Tensor) -> Tensor:
+    """Record a function that reads tensors, and returns `length` integers.
 
-    Unlike an operation, it takes no memory from the graph's pool.
+    Return the tensor that gets them at each replay. It takes no memory from the graph's pool.
     """
     [mode] = (own for own in _get_current_dispatch_mode_stack() if isinstance(own, CaptureMode))
     with torch._C._DisableTorchDispatch():
-        result = function(*tensors)
-        mode.operations.append(
-            CapturedCall(
-                function, mapped(mode._fix, tensors), {}, [result], False, result.is_inference()
-            )
-        )
+        result = torch.empty(length, dtype=torch.int64, device="cpu")
+        operands = mapped(mode._fix, tensors)
+    mode.operations.append(
+        CapturedCall(function, operands, {}, [result], False, result.is_inference())
+    )
     return result
 
 

@@ -108,7 +108,7 @@ class ProbeLog:
         if self.capture and tensor.is_cuda and not torch.cuda.is_current_stream_capturing():
             return described
         if self.capture:
-            self.capture.checksums.append(self._in_graph(checksum_on_device, tensor))
+            self.capture.checksums.append(self._in_graph(checksum_on_device, 1, tensor))
             return described._replace(slot=len(self.capture.checksums) - 1)
         return described._replace(slot=self._store(checksum_on_device(tensor)))
 
@@ -133,7 +133,8 @@ class ProbeLog:
         assert graph is not None
         checksums, graph.checksums = graph.checksums, []
         with self.own_work():
-            graph.slots = self._in_graph(partial(torch.cat, checksums)) if checksums else None
+            gather = partial(torch.cat, checksums)
+            graph.slots = self._in_graph(gather, len(checksums)) if checksums else None
         return graph
 
     def replayed(self, graph: ProbedGraph, describe: Callable[[], ProbeEvent]) -> None:
@@ -177,9 +178,9 @@ class ProbeLog:
             for event, first in self._entries
         ]
 
-    def _in_graph(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    def _in_graph(self, function: Callable[..., Tensor], length: int, *tensors: Tensor) -> Tensor:
         """Make a function part of the graph. An emulated graph takes it whole, which is faster."""
-        return observe(function, *tensors) if self.emulated else function(*tensors)
+        return observe(function, length, *tensors) if self.emulated else function(*tensors)
 
     def _add_replayed(self, graph: ProbedGraph, event: ProbeEvent) -> None:
         if not self.is_on:

@@ -117,7 +117,8 @@ def text_at(folder, location):
 @pytest.mark.parametrize(("name", "check", "device"), SAMPLE_RUNS)
 def test_a_sample_leads_to_its_line(name, check, device):
     first, cause, line, evidence = SAMPLE_ANSWERS[name]
-    [case] = check(SAMPLES / f"{name}.py", device).cases.itertuples()
+    steps = 6 if name in ("ema_frozen_decay", "muon_plain_class") else None  # That is quicker.
+    [case] = check(SAMPLES / f"{name}.py", device, steps=steps).cases.itertuples()
     assert (case.status, case.cause) == ("fail", cause), case.reason
     assert case.reason.startswith(f"First wrong at step {first}"), case.reason
     assert line in text_at(SAMPLES, case.location), case.reason
@@ -131,16 +132,32 @@ def test_a_captured_forward_without_a_backward_leads_to_its_capture(check, devic
     assert "torch.cuda.graph(" in text_at(SAMPLES, case.location)
 
 
-def test_in_a_pipeline_the_rank_of_the_origin_is_told_from_the_one_that_receives(cli, device):
-    """The pipeline first runs its stages on uninitialized memory, which must not be the origin."""
+@pytest.mark.gpu
+def test_a_pipeline_under_torchrun_leads_to_its_second_forward(cli):
     torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    finished = cli("run", "--device", device, "--", *torchrun, SAMPLES / "pipelining_gpipe.py")
+    finished = cli("run", "--", *torchrun, SAMPLES / "pipelining_gpipe.py")
     [row] = read_csv("reports/run/cases.csv")
     assert (row["cause"], "TE" in row["reason"]) == ("second forward", False), finished
     assert "s.block(h)" in text_at(SAMPLES, row["location"])
-    if device == "cpu":  # On a GPU, the wrong values depend on the memory that the probes take.
-        assert "block.2 (Linear), at `mm`, in call 2 of 5, on rank 1." in row["reason"]
-        assert "then reach rank 0" in row["reason"]
+
+
+def test_in_a_pipeline_the_rank_of_the_origin_is_told_from_the_one_that_receives(tmp_path):
+    """The pipeline first runs its stages on uninitialized memory, which must not be the origin."""
+    body = f"""
+        import runpy, socket, torch.distributed.pipelining
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = str(free.getsockname()[1])
+        def rank_main(rank):
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
+            os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+            runpy.run_path({str(SAMPLES / "pipelining_gpipe.py")!r})
+        torch.multiprocessing.start_processes(rank_main, nprocs=2, start_method="fork")
+    """
+    [case] = alone(written(tmp_path, body), steps=2).cases.itertuples()
+    assert (case.cause, case.module) == ("second forward", "block.2"), case.reason
+    assert "s.block(h)" in text_at(SAMPLES, case.location)
+    assert "on rank 1. That module's forward pass is right" in case.reason
+    assert ("then reach rank 0" in case.reason, "TE" in case.reason) == (True, False)
 
 
 def test_a_function_gets_the_cause_and_the_line_that_its_script_gets():
