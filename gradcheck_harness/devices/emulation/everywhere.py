@@ -1,6 +1,7 @@
 """Emulated graphs behind `torch.cuda`'s own names, for a process that runs a user's script."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -31,6 +32,12 @@ class _AcceleratorGraph(Graph):
         self.capture_end()
 
 
+def _synchronize_accelerator(*_: object) -> None:
+    """Stand in for `torch.accelerator.synchronize`. Dynamo refuses one function under two names."""
+    synchronize: Any = CUDA_GRAPHS["synchronize"]
+    synchronize()
+
+
 def emulate_graphs(on_freed_memory: Callable[[Allocation], None]) -> None:
     """Emulate graphs for the rest of the process. `torch.cuda.is_available()` stays false."""
     replacements = CUDA_GRAPHS | {"make_graphed_callables": torch_function()}
@@ -39,7 +46,7 @@ def emulate_graphs(on_freed_memory: Callable[[Allocation], None]) -> None:
     if hasattr(torch.accelerator, "Graph"):
         patch(
             "emulated accelerator graphs",
-            {"Graph": always(_AcceleratorGraph), "synchronize": always(CUDA_GRAPHS["synchronize"])},
+            {"Graph": always(_AcceleratorGraph), "synchronize": always(_synchronize_accelerator)},
         )
     bear_witness(Witness(), on_freed_memory)
 
