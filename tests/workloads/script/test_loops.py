@@ -358,3 +358,12 @@ def test_an_emulated_graph_holds_a_conversion_that_is_made_in_inference_mode(tmp
             optimizer.step()
     """
     alone(written(tmp_path, body), strict=True).assert_verified()
+
+
+def test_the_compiler_accepts_the_emulated_functions(tmp_path):
+    body = """
+        model, head = graphed(mlp()), torch.compile(torch.tanh, backend="eager")
+        model.register_forward_hook(lambda module, given, output: head(output))
+        train(model, steps=3)
+    """
+    alone(written(tmp_path, body), strict=True).assert_verified()
