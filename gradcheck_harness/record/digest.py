@@ -174,8 +174,8 @@ def _checksums(rows: Tensor) -> Tensor:
 
 @cache
 def _weights_of_first_piece(device: torch.device) -> Tensor:
-    of_places, of_pieces = _weights(device)
-    return of_places * of_pieces[0]
+    weights = _weights(device)
+    return weights[0] * weights[1, 0]
 
 
 @cache
