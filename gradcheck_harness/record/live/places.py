@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+from ...core.origin import SourceLine
 from ..exceptions import is_framework
 
 _OWN_REFERENCES = 3  # The frame, our variable and the argument of `getrefcount` hold one each.
@@ -33,6 +34,10 @@ class Place(NamedTuple):
     def source(self) -> str:
         """The text of the line, without its indentation."""
         return linecache.getline(self.file, self.line).strip()
+
+    def quoted(self) -> SourceLine:
+        """Return the place together with its text, for a report."""
+        return SourceLine(str(self), self.source)
 
 
 def syntax_nodes(file: str) -> list[ast.AST]:

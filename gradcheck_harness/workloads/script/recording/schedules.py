@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ....core.gaps import Gap
-from ....core.origin import SourceLine
 from ....core.patches import patch
 from ....record.live.compiler import skipped
 from ....record.live.graphs import Capture, Graphs, Onlooker, Use
@@ -45,8 +44,7 @@ class Schedules(Onlooker):
     def _noting_captured_step(self, step: Callable[..., None]) -> Callable[..., None]:
         def note(*args: Any, **kwargs: Any) -> None:
             if self._graphs.current:
-                place = here()
-                self._link.remarks.captured_scheduler = SourceLine(str(place), place.source)
+                self._link.remarks.captured_scheduler = here().quoted()
             step(*args, **kwargs)
 
         return wraps(step)(skipped(note))

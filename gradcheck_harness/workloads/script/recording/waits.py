@@ -2,7 +2,6 @@
 
 import torch
 
-from ....core.origin import SourceLine
 from ....record.live.graphs import Capture, Onlooker
 from ....record.live.link import Link
 from ....record.live.places import here
@@ -18,7 +17,7 @@ class ReplayWaits(Onlooker):
         remarks = self._link.remarks
         is_aside = torch.cuda.current_stream() != torch.cuda.default_stream()
         if not remarks.replay_line or (is_aside and not remarks.replays_on_side_stream):
-            remarks.replay_line = SourceLine(str(place := here()), place.source)
+            remarks.replay_line = here().quoted()
             remarks.replays_on_side_stream = is_aside
         self.replayed(capture)
 

@@ -91,4 +91,4 @@ class Untrained:
                 self._learning.add(name)
                 self.found.pop(name, None)
             else:
-                self.found[name] = SourceLine(str(place), place.source)
+                self.found[name] = place.quoted()
