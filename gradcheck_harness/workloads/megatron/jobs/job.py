@@ -21,8 +21,11 @@ class Flags(dict[str, Words]):
     """Maps each flag to the words that follow it. The getters fall back on Megatron's defaults."""
 
     def text(self, flag: str) -> str:
-        """Return a flag's words joined by spaces, or an empty string if it has no value."""
-        default = options()[flag].default
+        """Return a flag's words joined by spaces, or an empty string if it has no value.
+
+        A flag that this Megatron lacks has no default.
+        """
+        default = options()[flag].default if flag in options() else None
         return " ".join(self[flag]) if flag in self else "" if default is None else str(default)
 
     def number(self, flag: str, unset: int = 0) -> int:

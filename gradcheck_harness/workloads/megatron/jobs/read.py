@@ -17,7 +17,9 @@ from .settings import LOG_HEAD, read_log
 _YAML_KEY = re.compile(r"(?m)^['\"]?(MODEL_ARGS|ARGS|ENV_VARS|model)['\"]?:")
 
 
-def read_arguments(words: Sequence[str], environment: Mapping[str, str]) -> Job:
+def read_arguments(
+    words: Sequence[str], environment: Mapping[str, str], arguments: Sequence[str] = ()
+) -> Job:
     """Return the job that the arguments of `gradcheck megatron` describe.
 
     They are a file's name followed by flags that override the file, or flags alone, or a whole

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from functools import cache
 from pathlib import Path
 
 from ....core.errors import UsageError
@@ -72,9 +71,8 @@ def from_bridge(pairs: Iterable[tuple[str, str]]) -> Job:
             given.get("share_embeddings_and_output_weights") == "False"
         ),
     }
-    settings = {
-        k: v for k, v in given.items() if k in _flags_by_setting() or not _BRIDGE_OWN.fullmatch(k)
-    }
+    with_flags = _flags_by_setting()
+    settings = {k: v for k, v in given.items() if k in with_flags or not _BRIDGE_OWN.fullmatch(k)}
     if not implied["group_query_attention"]:
         settings.pop("num_query_groups", None)
     job = _job(settings | {name: str(holds) for name, holds in implied.items()})
@@ -83,7 +81,6 @@ def from_bridge(pairs: Iterable[tuple[str, str]]) -> Job:
     return job
 
 
-@cache
 def _flags_by_setting() -> dict[str, list[str]]:
     flags: dict[str, list[str]] = {}
     for flag, option in options().items():
