@@ -104,8 +104,12 @@ def run_plan(
     progress: Progress | None = None,
     settings: dict[str, Any] | None = None,
     amend: Callable[[RunInfo], RunInfo] = lambda info: info,
+    name_defects: bool = True,
 ) -> Summary:
-    """Check the cases and write the reports, which are marked incomplete after an interrupt."""
+    """Check the cases and write the reports, which are marked incomplete after an interrupt.
+
+    Naming known defects takes further runs. A caller that shows the verdict first does that itself.
+    """
     progress = progress or Progress()
     pool.on_step, pool.on_load = progress.stepped, progress.loading
     digest = hashlib.sha256("".join(f"{case_id(item.case)}\n" for item in planned).encode())
@@ -135,7 +139,8 @@ def run_plan(
                         failures.append((case, result))
                     if fail_fast and result.status in TROUBLE:
                         break
-            _name_known_defects(pool, folder, failures)
+            pool.logs, pool.on_step = lambda _: None, lambda *_: None
+            _name_known_defects(pool, folder, failures if name_defects else [])
         except KeyboardInterrupt:
             pass
         except UsageError:  # The machine failed during the run. Keep the results so far.
@@ -147,7 +152,6 @@ def run_plan(
 
 def _name_known_defects(pool: Pool, folder: OutputFolder, failures: list[Outcome]) -> None:
     """Run the failures' controls, and add the name of any known defect to the journal's reason."""
-    pool.logs, pool.on_step = lambda _: None, lambda *_: None
     known = {case_id(case): text for case, text in known_defects(pool, failures).items()}
 
     def named(result: CaseResult) -> CaseResult:

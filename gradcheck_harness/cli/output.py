@@ -83,12 +83,8 @@ class ProgressBar(Progress):
         self._bar.update(self._task, description=self._label + note, advance=1)
 
 
-def conclude(summary: Summary, out: Path) -> NoReturn:
-    """Print the summary and where the reports are, and exit with the run's status.
-
-    The summary is the notes on the run, the failures, the table of verdicts, the notes on cases,
-    the headline and the gaps.
-    """
+def show_failures(summary: Summary) -> None:
+    """Print the notes on the run, and then its failures."""
     for line in first_few(summary.run_remarks, _SHOWN_NOTES):
         say(line, "dim")
     for result in summary.troubles:
@@ -96,6 +92,16 @@ def conclude(summary: Summary, out: Path) -> NoReturn:
         title, _, rest = message.partition("\n")
         say(f"\n{title}", "bold red")
         say(rest)
+
+
+def conclude(summary: Summary, out: Path, has_shown_failures: bool = False) -> NoReturn:
+    """Print the summary and where the reports are, and exit with the run's status.
+
+    The summary is the notes on the run, the failures, the table of verdicts, the notes on cases,
+    the headline and the gaps.
+    """
+    if not has_shown_failures:
+        show_failures(summary)
     if summary.troubles:
         say()
     if summary.unshown_troubles:

@@ -79,6 +79,10 @@ class Failure:
     rank: int = _detail(0)
     place: str = _detail("")
     """The line to look at, as `FILE:LINE`, if one is known."""
+    setting: str = _detail("")
+    """The setting that causes the failure without any graph, though it promises equal numbers."""
+    cleared_settings: str = _detail("")
+    """The settings of that kind that the case has, if they were shown to change nothing."""
 
     @property
     def cause(self) -> str:

@@ -292,6 +292,26 @@ PATCHES: dict[str, Patch] = {
         "Each training step and each evaluation is recorded.",
         _in("megatron.training.training", "train_step evaluate"),
     ),
+    "Megatron's parser": Patch(
+        _PYTHON,
+        "A job's flags, their spelling and their choices come from the user's own Megatron.",
+        ("argparse:ArgumentParser.parse_known_args",),
+    ),
+    "unwritten checkpoints": Patch(
+        _MEGATRON,
+        "A job does all that it does around saving a checkpoint, but writes none.",
+        optional=("megatron.training.training:save_checkpoint",),
+    ),
+    "tolerated NaN": Patch(
+        _MEGATRON,
+        "Megatron's check for NaN runs, but must not end a run before it can be compared.",
+        optional=("megatron.core.rerun_state_machine:RerunStateMachine.validate_result",),
+    ),
+    "lasting buckets": Patch(
+        _MEGATRON,
+        "Without overlap Megatron would merge its buckets, and so add up in another order.",
+        ("megatron.core.distributed:DistributedDataParallelConfig.__setattr__",),
+    ),
     "APEX check": Patch(
         _MEGATRON,
         "Without APEX, Megatron would refuse a job that asks for fused gradient accumulation.",

@@ -23,6 +23,11 @@ class Reference:
     """What a graphed run is compared with. By default, that is the same case without graphs."""
 
     name = "eager"
+    subject = GRAPHED
+    """The run that is compared with the reference."""
+    of_settings: "Reference | None" = None
+    """If the reference also lacks settings that promise equal numbers: the comparison that tests
+    those settings alone, without graphs."""
 
     @property
     def run(self) -> Run:
@@ -44,3 +49,7 @@ class Reference:
         Cases that map to one case may share its runs.
         """
         return case
+
+    def without_each_setting(self, case: Case) -> dict[str, Case]:
+        """Map each setting that the reference lacks, besides graphs, to the case without it."""
+        return {}

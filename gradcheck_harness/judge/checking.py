@@ -13,10 +13,11 @@ from ..core.failure import (
 )
 from ..core.ids import case_id
 from ..core.results import CaseResult
-from ..core.workload import failed
+from ..core.workload import failed, workload_of
 from ..devices.machine import settings_as_run
 from ..record.exceptions import Raised
 from ..sources.surroundings import file_needed
+from .settings import judge_with_settings
 from .trainer import Assignment, Trainer
 from .trial import Trial
 
@@ -29,11 +30,16 @@ def check(trainer: Trainer[Any], case: Case, assignment: Assignment) -> tuple[Ca
     started, device = time.perf_counter(), trainer.engine.device.type
     result = CaseResult(case_id(case), "pass", settings=settings_as_run(case, device))
     trainer.begin(case, assignment)
-    trial = Trial(trainer, case, result)
+    method = workload_of(case).reference(case)
+    trial = Trial(trainer, case, result, method)
     try:
         if reason := case.why_refused() or (device == "cpu" and case.why_gpu()):
             raise Unsupported(reason)
-        result, poisoned = trial.judge(), False
+        has_settings = method.of_settings is not None
+        result = (
+            judge_with_settings(trial, trainer, case, result) if has_settings else trial.judge()
+        )
+        poisoned = False
     except Unsupported as lack:
         result = replace(result, status="skipped", reason=str(lack))
         poisoned = isinstance(lack, UnsupportedMidway)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..core.case import Case
 from ..core.errors import Unsupported
 from ..core.failure import NoOrigin
-from ..core.reference import GRAPHED, Reference, Run
+from ..core.reference import Reference, Run
 from ..record.exceptions import Raised
 from ..record.probes.events import Depth, Probing
 from ..record.recorder import Key, Request
@@ -105,7 +105,7 @@ class Repeats:
 
     def _order(self, graphs: bool, depth: Depth | None) -> PlannedRun:
         case, method, *_ = self._failing
-        run: Run = GRAPHED if graphs else method.repeat
+        run: Run = method.subject if graphs else method.repeat
         request = replace(self._request, question="mistakes" if graphs else "shares")
         if depth and (depth != self._depths[0] or not self._carries_probes):
             request = replace(

@@ -150,6 +150,10 @@ class Trainer(ABC, Generic[CaseT]):
         """Load the case's `loaded_code`, and return its SHA-256 if it is the user's code."""
         return ""
 
+    def inspect(self, case: CaseT, launch: Launch) -> object:
+        """Return what the workload's command must know of the `loaded_code` to plan a case."""
+        return None
+
     def warm_up(self) -> None:
         """Do the first case's slow set-up early.
 

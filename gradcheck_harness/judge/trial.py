@@ -18,10 +18,10 @@ from ..core.failure import (
     WrongNumbers,
 )
 from ..core.gaps import Gap
-from ..core.reference import GRAPHED, Run
+from ..core.reference import GRAPHED, Reference, Run
 from ..core.results import CaseResult, TensorRow
 from ..core.wording import on_rank, some_of
-from ..core.workload import failed, workload_of
+from ..core.workload import failed
 from ..record.exceptions import Raised
 from ..record.recorder import PAIRED_ROLES, Request
 from ..record.recording import Recording, compared_tensors
@@ -38,10 +38,11 @@ _MOST_SITES = 4  # Each place of capture that is tested costs one more run.
 class Trial:
     """Judges one case. It records both runs, and then as many more as explain a difference."""
 
-    def __init__(self, trainer: Trainer[Any], case: Case, passed: CaseResult) -> None:
+    def __init__(
+        self, trainer: Trainer[Any], case: Case, passed: CaseResult, method: Reference
+    ) -> None:
         """`passed` is a bare passing result for the case, which the trial fills in."""
-        self._trainer, self._case, self._passed = trainer, case, passed
-        self._method = workload_of(case).reference(case)
+        self._trainer, self._case, self._passed, self._method = trainer, case, passed, method
         self._request = trainer.first_request(case)
         self._repeated_draw = ""
         """The site of a graph whose replays repeat their random numbers."""
@@ -61,7 +62,14 @@ class Trial:
                 self._reseed()
             elif result := self._verdict_on_difference(first):
                 return result
-        return self._verdict_on_equal_runs()
+        return self._verdict_on_equal_runs() if self._method.subject.graphs else self._passed
+
+    def agrees(self) -> bool:
+        """Return only whether the runs are equal, without looking into a difference."""
+        runs = self._reference, self._graphed = self._comparable_runs()
+        if (first := self._first_wrong(*runs)) and alignment.streams_differ(*runs, first):
+            self._reseed()
+        return not self._first_wrong(self._reference, self._graphed)
 
     def _case_of(self, run: Run) -> Case:
         return self._case if run.graphs else self._method.case_for(self._case)
@@ -79,14 +87,15 @@ class Trial:
         return None
 
     def _comparable_runs(self) -> tuple[Recording, Recording]:
-        parts = self._method.run, GRAPHED
+        parts = self._method.run, self._method.subject
         runs = [PlannedRun(self._case_of(run), run, self._request) for run in parts]
         with closing(self._trainer.record_all(runs)) as recordings:
             reference = next(recordings)
             _raise_if(None if reference.steps else NoStep(run=self._method.name), reference)
             graphed = next(recordings)
-        _raise_if(alignment.other_beginning(reference, graphed, GRAPHED), graphed)
-        _raise_if(self._trainer.why_incomparable(reference, graphed), graphed)
+        _raise_if(alignment.other_beginning(reference, graphed, parts[1]), graphed)
+        if self._method.subject.graphs:
+            _raise_if(self._trainer.why_incomparable(reference, graphed), graphed)
         if not (common := alignment.common_steps(reference, graphed)):
             _raise_if(alignment.other_steps(reference, graphed), graphed)
         reference.end_at(common)
@@ -201,12 +210,15 @@ class Trial:
         listed, row = self._listed_steps(), first.row
         if failure := trainer.why_worthless(*runs, first) or self._only_freed_state(listed):
             return failed(self._compared(listed)[0], failure)
+        has_graphs = self._method.subject.graphs
+        early = trainer.why_other_training(*runs, first) if has_graphs else None
+        if early and self._method.of_settings:  # The trial of the settings repeats the runs.
+            return failed(replace(bare, differences=[row]), early)
         if trainer.is_brief():
             wrong = WrongNumbers(
                 tensor_kind=row.kind, symptom="wrong values", rank=row.rank, tensor=row.tensor
             )
-            failure = trainer.why_other_training(*runs, first) or wrong
-            return failed(replace(bare, differences=[row]), failure)
+            return failed(replace(bare, differences=[row]), early or wrong)
         request, listed = trainer.plan_repeat(self._request, runs, listed, row.step)
         failing = Failing(self._case, self._method, *runs, first)
         repeats = Repeats(trainer, failing, request, partial(setattr, self, "poisoned", True))
@@ -215,10 +227,7 @@ class Trial:
             return failed(self._compared(listed)[0] if self._request.whole else bare, failure)
         if first.key.role in PAIRED_ROLES and self._is_unrepeatable(first):
             return None
-        if failure := trainer.why_other_training(*runs, first):
-            result = failed(bare, failure)
-        else:
-            result = self._diagnosed(first, repeats, request, listed)
+        result = failed(bare, early) if early else self._diagnosed(first, repeats, request, listed)
         other = trainer.reconsider(result, runs, partial(self._ask, self._request))
         return failed(result if other.concerns_graphs else bare, other) if other else result
 
@@ -283,7 +292,7 @@ class Trial:
         """Return the result of wrong numbers, with each tensor's diagnosis and any known cause."""
         repeat, watched, step = repeats.reference, repeats.graphed, first.row.step
         if not self._request.whole:  # Only digests were kept, so take the tensors from the reruns.
-            watched = watched or self._record(GRAPHED, request)
+            watched = watched or self._record(self._method.subject, request)
             self._reference = self._reference.with_tensors_of(repeat)
             self._graphed = self._graphed.with_tensors_of(watched)
         reference, graphed = self._reference, self._graphed

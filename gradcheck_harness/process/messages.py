@@ -39,15 +39,15 @@ class Ended(NamedTuple):
 class WorkerTask(NamedTuple):
     """Work for a worker. All but `warm up` are answered with a `Reply`."""
 
-    action: Literal["check", "fingerprint", "reproducer", "run script", "warm up"]
+    action: Literal["check", "fingerprint", "inspect", "reproducer", "run script", "warm up"]
     case: Case
     source: Any
     """A `GraphSource`, or None for a case that uses none."""
     extra: Any = None
     """The action's argument.
 
-    That is a `Launch` for `check`, all cases whose models are in one file for `fingerprint`, the
-    result to show for `reproducer`, and the script's path for `run script`.
+    That is a `Launch` for `check` and `inspect`, all cases whose models are in one file for
+    `fingerprint`, the result to show for `reproducer`, and the script's path for `run script`.
     """
     lines: frozenset[int] = frozenset()
     """For a check, the lines of the graph.py whose execution is to be reported."""

@@ -84,6 +84,7 @@ class Pool(AbstractContextManager["Pool"]):
         self._preload: tuple[str, ...] = ()
         self._variables: dict[str, str] = {}
         self._models: dict[str, str] = {}
+        self._unconfirmed: dict[Case, CaseResult] = {}
         self._orphaned: set[Case] = set()
         self._next_roll_call, self._brief = 0.0, False
         self._processes = 0  # summed over the current cases
@@ -155,10 +156,24 @@ class Pool(AbstractContextManager["Pool"]):
         return self.source(case.source) if case.source else None
 
     def results(self, cases: Iterable[Case], confirm: bool = True) -> dict[Case, CaseResult]:
-        """Check the cases, and return the result of each."""
+        """Check the cases, and return the result of each.
+
+        Without `confirm`, a case whose runs are processes of their own is checked only once.
+        """
         distinct = dict.fromkeys(cases)
-        self._processes = sum(case.processes for case in distinct)
-        return dict(self.run(batches(distinct), confirm))
+        known = (
+            {}
+            if confirm
+            else {c: self._unconfirmed[c] for c in distinct.keys() & self._unconfirmed}
+        )
+        new = [case for case in distinct if case not in known]
+        self._processes = sum(case.processes for case in new)
+        found = dict(self.run(batches(new), confirm))
+        if not confirm:
+            self._unconfirmed |= {
+                c: r for c, r in found.items() if not workload_of(c).trains_in_worker
+            }
+        return known | found
 
     def run(
         self, work: Iterable[Sequence[Case]], confirm: bool = True
@@ -191,6 +206,10 @@ class Pool(AbstractContextManager["Pool"]):
         """Return a script that shows the result without the harness, if the workload has one."""
         script: str | None = self._ask(self._task("reproducer", case, result), "write a script")
         return script
+
+    def inspect(self, case: Case) -> Any:
+        """Return what the case's trainer finds out about the code that the case loads."""
+        return self._ask(self._check_task(case)._replace(action="inspect"), "load that code")
 
     def run_script(self, case: Case, path: Path) -> tuple[int, str]:
         """Run a reproducer in a fresh worker. Return its exit code and its last line."""

@@ -88,6 +88,8 @@ def _answer(trainer: Trainer[Any], task: WorkerTask) -> object:
     try:
         if task.action == "reproducer":
             return trainer.reproducer(task.case, task.source, task.extra)
+        if task.action == "inspect":
+            return trainer.inspect(task.case, task.extra)
         if task.action == "run script":
             return _run_script(task.extra)
         return list(map(trainer.fingerprint, task.extra))

@@ -128,6 +128,8 @@ def wrong_input(
         return finding
     if our_writer is not None and twin is None and eager[our_writer].kind == "operation":
         return lacking_operation(pairing, our_writer)
+    if our_writer is not None and twin is None and _is_never_called(pairing, eager[our_writer]):
+        return Finding(our_writer, ["Only the eager run calls this module."])
     if our_writer is not None and twin is not None and twin == latest:
         return _changed_unseen(pairing, finding, our_writer, ours, theirs)
     if latest is not None and _is_surplus(graphed, latest, pairing.of_graphed, index):
@@ -145,6 +147,11 @@ def wrong_input(
     finding.evidence.append("No probed operation has written it in this step or the one before.")
     finding.is_received = True
     return finding
+
+
+def _is_never_called(pairing: Pairing, event: ProbeEvent) -> bool:
+    """Return whether an eager event is the call of a module that the graphed run never enters."""
+    return event.kind == "exit" and all(own.module != event.module for own in pairing.graphed)
 
 
 def surplus_operation(pairing: Pairing, index: int) -> Finding | None:

@@ -43,6 +43,8 @@ Wait = tuple[list[Any], float]
 
 The reply lists those that are ready, and is empty if the deadline passed.
 """
+Patience = Callable[[int], float]
+"""Takes the number of steps so far, and returns how many seconds the next one may take."""
 
 
 @dataclass
@@ -92,7 +94,7 @@ class Listener:
         for channel in self._channels:
             channel.close()
 
-    def listen(self, timeout: float) -> Generator[Wait, Any, Failure | None]:
+    def listen(self, patience: Patience) -> Generator[Wait, Any, Failure | None]:
         """Receive messages until the command ends or must be stopped. Return the failure, if any.
 
         This generator yields a `Wait` whenever it would block, so that several runs can share a
@@ -101,6 +103,7 @@ class Listener:
         code: int | None = None
         guardian = self._run.guardian
         while True:
+            timeout = patience(self._step)
             ranks = self._ranks.values()
             training = any(rank.training for rank in ranks)
             at_limit = not training and any(rank.at_limit for rank in ranks)

@@ -24,7 +24,7 @@ from ...record.recorder import Step
 from ...record.recording import Recording
 from ..protection import Method, Writes
 from ..protection.caches import shared_caches
-from .listener import Listener, Wait
+from .listener import Listener, Patience, Wait
 from .methods import works
 from .started import Become, HeadStart, StartedRun
 
@@ -82,11 +82,19 @@ class Runs:
         assignment: Assignment,
         on_step: Callable[[Step], None] = lambda _: None,
         on_torch_loaded: Callable[[], None] = lambda: None,
+        patience: Patience | None = None,
     ) -> Running:
-        """Start a run, or continue one that is held. Return its recording once it has ended."""
-        method = self.method
+        """Start a run, or continue one that is held. Return its recording once it has ended.
+
+        Without `patience`, each step may take as long as the launch's time-out.
+        """
+        method, patience = self.method, patience or (lambda _: assignment.launch.timeout)
         try:
-            return (yield from self._running(become, order, assignment, on_step, on_torch_loaded))
+            return (
+                yield from self._running(
+                    become, order, assignment, on_step, on_torch_loaded, patience
+                )
+            )
         except Raised as raised:
             is_refused = _REFUSED_BY_OVERLAY.search(f"{raised.failure} {raised.trace}")
             if method != "overlay" or not is_refused or not works("redirect"):
@@ -113,6 +121,7 @@ class Runs:
         assignment: Assignment,
         on_step: Callable[[Step], None],
         on_torch_loaded: Callable[[], None],
+        patience: Patience,
     ) -> Running:
         launch, on_stepping = assignment.launch, partial(assignment.progress, order.run)
         self.count += 1
@@ -128,7 +137,7 @@ class Runs:
                 stack.enter_context(closing(listener))
                 stack.callback(lambda: self._add_writes(run.guardian.writes))
                 stack.enter_context(closing(run.guardian))
-                failure = yield from listener.listen(launch.timeout)
+                failure = yield from listener.listen(patience)
                 # Check for a full disk now: torch.save and others do not report it, and the space
                 # is freed when the run ends.
                 if failure and shutil.disk_usage(run.folder).free < _LEAST_ROOM:

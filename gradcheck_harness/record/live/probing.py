@@ -48,6 +48,10 @@ class ProgramProbes(Onlooker):
                 self._covers_operations = True
                 self._probes.cover_operations()
 
+    def cover_optimizers(self) -> None:
+        """Start probing the steps of optimizers as a whole."""
+        self._probes.cover_optimizers()
+
     def making_callables(self, samples: Samples) -> None:
         self._probes.log.pauses += 1  # Only the graphed run has this warm-up.
 

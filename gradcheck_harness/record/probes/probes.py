@@ -16,6 +16,7 @@ from .events import Probing, Site, Trace
 from .log import Defer, ProbedGraph, ProbeLog
 from .modules import ModuleProbes
 from .operations import OperationProbes, probing_compiled_code
+from .optimizers import probing_optimizers
 from .sites import caller
 
 COMPILED_CODE = "torch._inductor.output_code"
@@ -59,6 +60,10 @@ class Probes:
         """Start probing the regions that Inductor has compiled."""
         probing = partial(probing_compiled_code, self.log, self._context)
         self._undo.enter_context(patch("compiled regions", probing))
+
+    def cover_optimizers(self) -> None:
+        """Start probing the steps of optimizers as a whole, since fused kernels go unseen."""
+        self._undo.enter_context(probing_optimizers(self.log, self._context))
 
     def begin_capture(self, defer: Defer, is_of_a_callable: bool) -> None:
         """Make probes part of the capture that has just begun."""

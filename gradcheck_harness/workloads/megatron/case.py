@@ -11,11 +11,12 @@ from ...core.values import Kind, choice, read_path, whole
 from ..model_case import ModelCase
 from .jobs import dropped, graphs, names
 from .jobs.depth import fit_patterns
-from .jobs.fit import USUAL_STEPS, prepare_to_run, require_known
+from .jobs.fit import USUAL_STEPS, prepare_to_run
 from .jobs.job import Flags, Job
 from .jobs.names import ACCOUNTS, GLOBAL_BATCH, GROUP, LAYERS, MICRO_BATCH, PIPELINE, SEQUENCE
 from .jobs.refusals import refusals
 from .jobs.sizes import ranks_of, replicas_of, sizes_of
+from .jobs.values import require_known
 
 _COST_OF_A_RANK = 10_000
 _OF_A_WHOLE_JOB = ("steps", "seed", "tolerance", "workload", "dp_size", "megatron_job", "entry")
@@ -215,7 +216,7 @@ def _grid_flags(case: MegatronCase, further: Flags) -> Flags:
         f"--hidden-size {case.hidden_size} --num-attention-heads {case.heads} "
         f"{SEQUENCE} {case.seq_len} {MICRO_BATCH} {case.batch_size} {PIPELINE} {case.pp_size} "
         f"--attention-dropout {case.dropout} --hidden-dropout {case.dropout} "
-        f"--position-embedding-type rope {dtype} {_RECIPES[case.recipe]}"
+        f"--position-embedding-type rope {dtype} {_RECIPES[case.recipe]} {names.NO_NAN_CHECK}"
     ).flags
     if "--fp16" in further:
         own.remove("--bf16")

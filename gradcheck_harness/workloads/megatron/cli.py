@@ -2,34 +2,38 @@
 
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ...cli.options import Device, Out, StepTimeout, Strict
-from ...cli.output import ProgressBar, conclude, say
+from ...cli.output import ProgressBar, conclude, say, show_failures
 from ...core.case import Planned
 from ...core.config import read_flags
 from ...core.errors import UsageError
-from ...core.failure import TimeOut
 from ...core.grid import Grid, plan
 from ...core.limits import DEFAULT_TIMEOUT, MAX_RANKS, USUAL_RANKS
 from ...core.redaction import redacted, remember, secrets_in
 from ...core.results import ExitCode, RunInfo
-from ...core.workload import fails_alike
-from ...devices.machine import visible_gpus
 from ...process.pool import Pool
 from ...report.folder import OutputFolder
 from ...report.summary import Summary
-from ...run import run_plan, uninterrupted
+from ...run import run_plan
 from .case import MegatronCase
-from .investigation import MegatronInvestigation, answer, fewest_flags, job_report, ways_out
+from .investigation import MegatronInvestigation, follow_up
+from .jobs.dropped import changes_behaviour
 from .jobs.fit import USUAL_STEPS, Plan, fit
+from .jobs.job import Job
+from .jobs.options import Table, release, using
 from .jobs.read import read_arguments
+from .jobs.unknown import unknowns
 from .plan import changes, headline, plan_text
+from .releases import is_installed
 
 
 def megatron(
@@ -39,6 +43,12 @@ def megatron(
             metavar="[FILE] [-- FLAGS...]",
             help="A launch script, a YAML config or a log. Megatron flags after -- override "
             "those in the file.",
+        ),
+    ] = None,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--arg", metavar="VALUE", help="The launch script's $1. Repeat it for $2 and so on."
         ),
     ] = None,
     entry: Annotated[
@@ -67,7 +77,8 @@ def megatron(
     only_plan: Annotated[
         bool,
         typer.Option(
-            "--plan", help="Only print the fitted job. This needs neither a GPU nor Megatron."
+            "--plan",
+            help="Only print the fitted job. This works without a GPU and without Megatron.",
         ),
     ] = False,
     as_json: Annotated[
@@ -81,7 +92,7 @@ def megatron(
     out: Out = Path("reports/megatron"),
     strict: Strict = False,
 ) -> None:
-    """Fit a Megatron job to one GPU, train it with graphs and without, and compare every step.
+    """Fit a Megatron job to one GPU, train it and a plain version of it, and compare every step.
 
     The file is read and never run. The job gets mock data, and loads and saves nothing.
 
@@ -93,17 +104,78 @@ def megatron(
     axes = read_flags({name: text for name, text in texts.items() if text is not None})
     if several := [name for name, values in axes.items() if values[1:]]:
         raise UsageError(f"{several[0]} has several values. Give one, or sweep with `verify`.")
+    read = partial(_read, words or [], arguments or [])
+    entry = axes["entry"][0] if entry else ""
+    with Pool(device, None, timeout) as pool:
+        table, remarks = _own_table(pool, read, entry, only_plan, device)
+        with using(table):
+            job = read()
+            job.remarks += remarks
+            fitted = fit(job, ranks, axes["steps"][0], entry)
+            item = _planned(axes, fitted)
+            if only_plan:
+                text = json.dumps(redacted(fitted.to_json()), indent=2)
+                print(text if as_json else plan_text(fitted, entry))
+                raise typer.Exit(ExitCode.INCONCLUSIVE if strict and fitted.job.unchecked else 0)
+            summary = _check(pool, item, fitted, out, strict, timeout)
+            show_failures(summary)
+            if summary.troubles:
+                with suppress(KeyboardInterrupt):  # The verdict is already in the reports.
+                    summary = follow_up(pool, item.case, out, search, say) or summary
+    conclude(summary, out, has_shown_failures=True)
+
+
+def _read(words: list[str], arguments: list[str]) -> Job:
     try:
-        job = read_arguments(words or [], os.environ)
+        job = read_arguments(words, os.environ, arguments)
     except ModuleNotFoundError as error:  # In a clone, `make` installs only what its target needs.
         raise UsageError(
             f"reading this file needs {error.name}. Run `pip install pyyaml tree-sitter "
             "tree-sitter-bash charset-normalizer`."
         ) from None
     remember(secrets_in(job.flags.words(), job.environment))
-    fitted = fit(job, ranks, axes["steps"][0], entry or "")
+    return job
+
+
+def _own_table(
+    pool: Pool, read: Callable[[], Job], entry: str, only_plan: bool, device: str
+) -> tuple[Table | None, list[str]]:
+    """Return the flags that the user's Megatron offers, and any remark on them.
+
+    A plan falls back on the stored table, for which this returns None.
+    """
+    if only_plan and not (entry or is_installed()):
+        return None, []
+    try:
+        variables = read().environment  # The imports of torch and TE already need them.
+    except UsageError:
+        if not entry:  # A fork's parser may make sense of what the stored table cannot.
+            raise
+        variables = {}
+    known = {k: v for k, v in variables.items() if changes_behaviour(k) and not unknowns(v)}
+    case = MegatronCase(
+        workload="megatron",
+        graph_impl="local",
+        entry=entry,
+        megatron_flags=str(Job(environment=known)),
+    )
+    needs_gpu = not only_plan and device.lower() != "cpu"
+    try:
+        if pool.prepare([case]).engine == "cpu" and needs_gpu:
+            raise UsageError(
+                "Megatron needs an NVIDIA GPU, and none is visible. --plan shows the fitted job "
+                "without one."
+            )
+        return (pool.inspect(case) if entry or is_installed() else None), []
+    except UsageError as error:
+        if not only_plan:
+            raise
+        return None, [f"The plan follows the flags of {release()}, and not your own: {error}"]
+
+
+def _planned(axes: dict[str, Any], fitted: Plan) -> Planned:
+    """Return the case for a fitted job and the values of the command's options."""
     [item] = plan([Grid(axes | {name: [value] for name, value in fitted.axes().items()})])
-    assert isinstance(item.case, MegatronCase)
     if reason := item.case.why_refused():
         raise UsageError(f"{reason}.")
     if "graph_source" in item.ignored:
@@ -111,25 +183,7 @@ def megatron(
             "this job's graphs are Megatron's own, and call no graph.py. Remove --graph-source, or "
             "end the command with `-- --cuda-graph-impl transformer_engine`."
         )
-    if only_plan:
-        if as_json:
-            print(json.dumps(redacted(fitted.to_json()), indent=2))
-        else:
-            print(plan_text(fitted, entry or ""))
-        raise typer.Exit(ExitCode.INCONCLUSIVE if strict and fitted.job.unchecked else 0)
-
-    with Pool(device, None, timeout) as pool:
-        if device.lower() != "cpu" and not visible_gpus() and pool.prepare([]).engine == "cpu":
-            raise UsageError(
-                "Megatron needs an NVIDIA GPU, and none is visible. --plan shows the fitted job "
-                "without one."
-            )
-        summary = _check(pool, item, fitted, out, strict, timeout)
-        failure = summary.troubles[0].failure if summary.troubles else None
-        if search and failure and failure.concerns_graphs and not isinstance(failure, TimeOut):
-            with suppress(KeyboardInterrupt):  # The verdict is already in the reports.
-                summary = _search(pool, item.case, out)
-    conclude(summary, out)
+    return item
 
 
 def _check(
@@ -137,7 +191,10 @@ def _check(
 ) -> Summary:
     def amend(info: RunInfo) -> RunInfo:
         remarks = [*info.remarks, *changes(fitted), *fitted.job.remarks, headline(fitted)]
-        return replace(info, remarks=remarks, unchecked_flags=fitted.job.unchecked)
+        versions = info.versions | {"megatron": release().removeprefix("megatron-core ")}
+        return replace(
+            info, remarks=remarks, unchecked_flags=fitted.job.unchecked, versions=versions
+        )
 
     with OutputFolder(out, MegatronInvestigation.file_names) as folder:
         folder.remove_added_files()
@@ -151,21 +208,5 @@ def _check(
             progress=progress,
             settings={"timeout": timeout},
             amend=amend,
+            name_defects=False,
         )
-
-
-def _search(pool: Pool, case: MegatronCase, out: Path) -> Summary:
-    with OutputFolder(out) as folder:
-        info, [result] = folder.journal.info(), folder.journal.results()
-        say(f"{result.reason}\nLooking for the flags that cause it. Ctrl-C skips this.")
-        smallest = fewest_flags(pool, case, result, lambda n: say(f"  {n} flags are left", "dim"))
-        # The search did not confirm its failures, so confirm the one that goes into the report.
-        shown = pool.results([smallest])[smallest] if smallest != case else result
-        if not fails_alike(shown, result):
-            smallest, shown = case, result
-        found = answer(smallest, ways_out(pool, case, smallest))
-        files = job_report(pool, info, smallest, shown, found)
-        with uninterrupted(discard=True):
-            folder.add_files(files)
-            reason = f"{result.reason.rstrip('.')}. {found} That job is in repro.sh."
-            return folder.record(info, [replace(result, reason=reason)])

@@ -8,9 +8,11 @@ from ...core.wording import counted
 from ...report.text import printable
 from .case import MegatronCase
 from .jobs.fit import Plan
-from .jobs.graphs import impl_of, without_graphs
+from .jobs.graphs import impl_of
+from .jobs.hybrid import pattern_of
 from .jobs.job import Job
 from .jobs.names import GLOBAL_BATCH, LAYERS, MICRO_BATCH
+from .jobs.plain import neutral_flags, plain_flags
 from .jobs.sizes import DATA
 
 _LONGEST_VALUE = 60
@@ -63,8 +65,10 @@ def plan_text(plan: Plan, entry: str) -> str:
         for line in (f"{title}:", *(f"  {item}" for item in items))
     ]
     unchecked = [f"  {name}: {why}" for name, why in plan.job.unchecked.items()]
+    neutral = ", ".join(neutral_flags(plan.job.flags))
     blocks = [
         ["The graphed run:", *_command_lines(plan.job, plan.ranks, entry)],
+        [f"The reference runs without graphs, and without {neutral}."] if neutral else [],
         listed,
         ["Not checked:", *unchecked] if unchecked else [],
         [*plan.job.remarks, headline(plan)],
@@ -74,7 +78,8 @@ def plan_text(plan: Plan, entry: str) -> str:
 
 def _command_lines(job: Job, ranks: int, entry: str) -> list[str]:
     """Return the shell lines that export the job's variables and start it with torchrun."""
-    launcher = f"torchrun --nproc-per-node {ranks} {shlex.quote(entry or 'pretrain_gpt.py')}"
+    script = "pretrain_hybrid.py" if pattern_of(job.flags) else "pretrain_gpt.py"
+    launcher = f"torchrun --nproc-per-node {ranks} {shlex.quote(entry or script)}"
     variables = Job(environment=job.environment).parts().values()
     *flags, last = Job(job.flags).parts().values()
     exports = [f"export {variable}" for variable in variables]
@@ -84,12 +89,12 @@ def _command_lines(job: Job, ranks: int, entry: str) -> list[str]:
 def launch_script(case: MegatronCase) -> str:
     """Return the text of repro.sh, a bash script for the case's graphed run."""
     job = case.job
-    eager = without_graphs(job.flags)
+    eager = plain_flags(job.flags)
     graphing = " ".join(flag for flag in job.flags if flag not in eager)
     lines = [
         "#!/bin/bash",
         "# The graphed run, for a checkout of Megatron-LM and a GPU per rank.",
-        f"# The eager run is the same without {graphing}.",
+        f"# It is compared with the same job without {graphing}.",
         "# To compare the two on one GPU, give this file to `gradcheck megatron`.",
         *([_NEEDS_GRAPH_PY] if case.graph_source != "installed" else []),
         *_command_lines(job, case.processes, case.entry),

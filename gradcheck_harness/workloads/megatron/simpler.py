@@ -3,6 +3,7 @@
 Each variant is returned as the new values of the case's axes, for `Case.changed`.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from ...core.errors import UsageError
@@ -13,10 +14,14 @@ from .jobs.job import Job
 from .jobs.sizes import DATA, NEEDED_BY, ranks_of, sizes_of
 
 PARALLELISM = (names.PIPELINE, names.TENSOR, names.CONTEXT, names.EXPERT, names.EXPERT_TENSOR, DATA)
+_NO_COMPILER = "TORCHDYNAMO_DISABLE"
 _IN_EVERY_JOB = (
     *(names.LAYERS, names.HIDDEN, names.HEADS, names.SEQUENCE, names.POSITIONS, names.WARM_UP),
     *(names.MICRO_BATCH, names.GLOBAL_BATCH, *graphs.SWITCHES),
-    *("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "CUBLAS_WORKSPACE_CONFIG"),
+    *("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "CUBLAS_WORKSPACE_CONFIG", _NO_COMPILER),
+    *("MAMBA_DETERMINISTIC", "CAUSAL_CONV1D_DETERMINISTIC", *names.HYBRID_PATTERNS),
+    *(names.DECAY_STYLE, names.BUCKET_SIZE, "--loss-scale-window"),
+    *("--mamba-num-heads", "--mamba-num-groups"),
 )
 _OF_EXPERTS = ("--moe-", "--expert-", *NEEDED_BY[names.EXPERT])
 
@@ -46,6 +51,13 @@ def without(case: MegatronCase, parts: set[str]) -> dict[str, Any]:
     if "--eval-interval" in parts and case.megatron_job:
         job.flags.remove("--eval-iters")
     return _change_to(case, job, 1 if DATA in parts else case.dp_size)
+
+
+def uncompiled(case: MegatronCase) -> MegatronCase:
+    """Return the case with Megatron's compiled functions turned off, which halves its time."""
+    job = Job.from_text(case.megatron_job)
+    job.environment[_NO_COMPILER] = "1"
+    return replace(case, megatron_job=str(job)) if case.megatron_job else case
 
 
 def with_impl(case: MegatronCase, impl: str) -> dict[str, Any]:

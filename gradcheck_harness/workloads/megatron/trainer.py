@@ -1,13 +1,16 @@
 """Running a Megatron job under the recorder."""
 
 import hashlib
+import time
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from ...core.errors import UsageError
 from ...core.failure import Failure, WrongNumbers
+from ...core.launch import Launch
+from ...core.limits import DEFAULT_TIMEOUT
+from ...core.results import CaseResult
 from ...judge import alignment
 from ...judge.compare import Difference
 from ...judge.trainer import Assignment, PlannedRun
@@ -15,24 +18,27 @@ from ...process.command.methods import best_method
 from ...process.command.runs import Running, Runs
 from ...process.command.trainer import CommandTrainer
 from ...record.live.messages import Order
+from ...record.recorder import Request
 from ...record.recording import Recording
 from .case import MegatronCase
+from .jobs.options import Table
+from .jobs.plain import neutral_flags
+from .releases import is_installed
+from .running.entry import load_table
 from .running.launcher import become_launcher
+
+_PATIENCE_IN_RUNS = 3  # One step may take as long as this many whole runs, start-up included.
+_LEAST_PATIENCE = 30  # seconds
+_SLOWDOWN_BY_PROBES = 4
 
 
 class MegatronTrainer(CommandTrainer[MegatronCase]):
     """Runs a Megatron job by starting its ranks directly, as torchrun would."""
 
     def begin(self, case: MegatronCase, assignment: Assignment) -> None:
-        """Prepare for a case.
-
-        Files are protected only under a user's entry, as ours writes none.
-        """
         super().begin(case, assignment)
-        # A checkout compiles its dataset helper in this folder. All runs share that build.
-        helper = Path(case.entry).resolve().parent / "megatron/core/datasets"
-        built = {"megatron": str(helper)} if (helper / "Makefile").exists() else {}
-        self.runs = Runs(best_method(), built) if case.entry else Runs()
+        self.runs, self._pace = _runs_of(case), 0.0
+        self._neutral = neutral_flags(case.job.flags)
 
     def can_overlap_runs(self) -> bool:
         """Neither run may see the other's new files, which takes an overlay."""
@@ -42,7 +48,31 @@ class MegatronTrainer(CommandTrainer[MegatronCase]):
         case, run, request = planned
         order = Order(run, request, emulated=not assignment.launch.gpus, two_commands=True)
         become = partial(become_launcher, case, assignment.source, order, assignment.launch)
-        return self.runs.running(become, order, assignment)
+        began, patience = time.monotonic(), partial(self._patience, request, assignment.launch)
+        recording = yield from self.runs.running(become, order, assignment, patience=patience)
+        self._pace = self._pace or time.monotonic() - began
+        return recording
+
+    def _patience(self, request: Request, launch: Launch, steps: int) -> float:
+        """Return how long the next step may take, judging by how long the first whole run took.
+
+        A run's first step may have kernels to build, so it always gets the full time-out.
+        """
+        if not (steps and self._pace) or launch.timeout != DEFAULT_TIMEOUT:
+            return launch.timeout
+        limit = max(_LEAST_PATIENCE, round(_PATIENCE_IN_RUNS * self._pace))
+        return min(launch.timeout, limit * (_SLOWDOWN_BY_PROBES if request.probing else 1))
+
+    def describe_pass(
+        self, result: CaseResult, reference: Recording, graphed: Recording, reseeded: bool
+    ) -> CaseResult:
+        result = super().describe_pass(result, reference, graphed, reseeded)
+        plain = f" The reference ran without graphs, and without {', '.join(self._neutral)}."
+        return replace(result, reason=result.reason + plain) if self._neutral else result
+
+    def inspect(self, case: MegatronCase, launch: Launch) -> Table:
+        """Return the flags that the case's Megatron offers."""
+        return load_table(case, _runs_of(case), launch)
 
     def why_other_training(
         self, reference: Recording, graphed: Recording, first: Difference
@@ -64,12 +94,20 @@ class MegatronTrainer(CommandTrainer[MegatronCase]):
                 raise UsageError(
                     f"cannot read the entry {case.entry}: {error.strerror}. Check the path."
                 ) from None
-        if self.engine.device.type == "cuda" and not find_spec("megatron"):
+        if self.engine.device.type == "cuda" and not is_installed():
             raise UsageError(
                 "Megatron is not installed. Run `pip install 'gradcheck-harness[megatron]'` on "
                 "Python 3.12, or give a checkout's pretrain_gpt.py as --entry."
             )
         return ""
+
+
+def _runs_of(case: MegatronCase) -> Runs:
+    """Return the state that a case's runs share. Only a user's entry needs its files protected."""
+    # A checkout compiles its dataset helper in this folder. All runs share that build.
+    helper = Path(case.entry).resolve().parent / "megatron/core/datasets"
+    built = {"megatron": str(helper)} if (helper / "Makefile").exists() else {}
+    return Runs(best_method(), built) if case.entry else Runs()
 
 
 def _is_due_to_tracker(reference: Recording, graphed: Recording, first: Difference) -> bool:

@@ -13,16 +13,28 @@ class MegatronWording(CommandWording):
     """Gives advice in terms of Megatron's flags, since a user cannot edit the job's loop."""
 
     def explanation(self, failure: kinds.Failure, result: CaseResult) -> Explanation:
-        """Explain a failure. If a run without graphs did not finish, also say what is to blame."""
+        """Explain a failure, and say whether the graphs, a flag or the machine is to blame."""
         found = super().explanation(failure, result)
+        if failure.setting:
+            cause = (
+                f"Cause: {failure.setting}, which should make no difference to the training. The "
+                "graphs are not to blame, because the job goes wrong without them too."
+            )
+            return replace(found, why=(*found.why, cause))
+        if failure.cleared_settings:
+            cleared = (
+                "The graphs are to blame: without them, the job gives the same numbers with "
+                f"{failure.cleared_settings} as the plain job does."
+            )
+            return replace(found, why=(*found.why, cleared))
         did_not_end = isinstance(failure, kinds.Exceptional | kinds.Crash | kinds.TimeOut)
         if not did_not_end or failure.concerns_graphs:
             return found
-        blame = (
-            ". Free the GPU, or use fewer --ranks or --jobs."
-            if "out of memory" in found.what
-            else ", so the fault is Megatron's or the flags'."
-        )
+        blame = ", so the fault is Megatron's or the flags'."
+        if "out of memory" in found.what:
+            blame = ". Free the GPU, or use fewer --ranks or --jobs."
+        elif getattr(failure, "exception", "") in ("ModuleNotFoundError", "ImportError"):
+            blame = ". Install the package that is missing."
         return replace(found, what=f"{found.what.rstrip('. ')}. That is without any graph{blame}")
 
     def wrong_numbers(self, failure: kinds.WrongNumbers, result: CaseResult) -> Explanation:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ...core.case import Case, flag_name
 from ...core.failure import WrongNumbers
+from ...core.reference import Reference
 from ...core.results import CaseResult, RunInfo
 from ...core.wording import rerun_flags
 from ...core.workload import Workload
@@ -12,19 +13,22 @@ from ...devices.machine import TE
 from .case import MegatronCase
 from .jobs.dropped import may_be_read_at_import
 from .known_defects import KNOWN_DEFECTS
+from .references import NeutralFlags, PlainJob
 from .wording import MegatronWording
 
 _SET_FOR_EVERY_WORKER = "NVTE_ALLOW_NONDETERMINISTIC_ALGO"
 
 
 class MegatronWorkload(Workload):
-    """Compares a Megatron job with the same job without the flags that turn graphs on."""
+    """Compares a Megatron job with the plain job, which has no graphs and no neutral flags."""
 
     case_type = MegatronCase
     trainer = f"{__package__}.trainer:MegatronTrainer"
     commands = (f"{__package__}.cli:megatron",)
     investigation = f"{__package__}.investigation:MegatronInvestigation"
     wording = MegatronWording()
+    references = (PlainJob(), Reference())
+    other_runs = (NeutralFlags().subject, NeutralFlags().repeat)
     known_defects = KNOWN_DEFECTS
     trains_in_worker = False
 

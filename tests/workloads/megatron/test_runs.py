@@ -56,10 +56,12 @@ def test_the_flag_at_fault_is_found_among_many(cli):
     finished, row = check(cli, *flags, "transformer_engine", options=())
     assert (finished.code, row["status"]) == (1, "fail"), finished
     assert "First wrong at step 3: the gradient of decoder.layers.3.linear." in row["reason"]
+    assert finished.out.index("The runs first differ") < finished.out.index("Looking for the flags")
+    assert "Cause: --fp32-residual-connection. This is the known defect input-alw" in row["reason"]
     assert (
-        "Cause: --fp32-residual-connection. The job passes without --fp32-residual-connection, or "
+        "The job passes without --fp32-residual-connection, or "
         "with --cuda-graph-impl local. The fewest flags that still fail, beside sizes and graphs: "
-        "--fp32-residual-connection."
+        "--fp32-residual-connection --bf16."
     ) in row["reason"]
     assert "torchrun --nproc-per-node 1 " in (OUT / "issue.md").read_text()
     plan = json.loads(cli("megatron", OUT / "repro.sh", "--plan", "--json").out)
@@ -98,7 +100,6 @@ def test_the_rank_whose_backward_went_wrong_is_blamed_and_the_printed_command_re
         ("MEGATRON_TOY_FAULT=buffer:0:graphed", "fail", "decoder.layers.0.expert_bias"),
         ("MEGATRON_TOY_FAULT=noise:0:eager", "unstable", "does not repeat itself"),
         ("--cuda-graph-impl local --cuda-graph-modules attn", "error", "replayed no graph"),
-        ("--cuda-graph-impl local --cuda-graph-modules all", "error", "invalid choice: 'all'"),
     ],
 )
 def test_verdicts(cli, flags, status, words):
@@ -211,6 +212,8 @@ def test_without_a_gpu_nothing_is_verified(cli):
 def test_an_entry_with_a_loop_of_its_own_or_none_at_all(cli, tmp_path):
     (tmp_path / "own.py").write_text("print('trained')")
     finished = cli("megatron", "--device", "cpu", "--entry", "own.py", "--", "--swiglu")
+    assert (finished.code, "check it with `gradcheck run`" in finished.err) == (2, True), finished
+    finished = cli("verify", "--device", "cpu", "--entry", "own.py", "--case", "c1-m2-l1")
     assert (finished.code, "without calling train_step" in finished.out) == (3, True), finished
     finished = cli("megatron", "--device", "cpu", "--entry", "gone.py", "--", "--swiglu")
     assert (finished.code, "cannot read the entry gone.py" in finished.err) == (2, True)

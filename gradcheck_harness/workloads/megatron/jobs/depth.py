@@ -13,10 +13,23 @@ from typing import TypeVar
 
 from ....core.errors import UsageError
 from ....core.limits import MAX_LAYERS
+from . import hybrid
 from .job import Flags, Job
-from .names import ACCOUNTS, CHUNKS, FIRST, GROUP, LAST, LAYERS, LAYOUT, PER_CHUNK, PIPELINE
+from .names import (
+    ACCOUNTS,
+    CHUNKS,
+    FIRST,
+    GROUP,
+    LAST,
+    LAYERS,
+    LAYOUT,
+    PER_CHUNK,
+    PIPELINE,
+    PREDICTION_LAYERS,
+)
 
 _WITHOUT_PIPELINE = 4  # Layers to keep: a first, a last and two between them.
+_PREDICTIONS = 2  # Multi-token prediction layers to keep: the second takes the output of the first.
 _PLAIN_SENDS = "--no-overlap-p2p-communication"
 _NEEDS_MIDDLE = "it needs a pipeline of three stages or more; raise --ranks"
 T = TypeVar("T")
@@ -53,6 +66,8 @@ def chunks_of(flags: Flags) -> int:
     ranks = max(1, flags.number(PIPELINE))
     if LAYOUT in flags:
         return _share(len(_layout_stages(flags)), ranks, f"the stages of {LAYOUT}", PIPELINE)
+    if stages := hybrid.stages_of(flags):
+        return _share(len(stages), ranks, "the stages of the hybrid pattern", PIPELINE)
     if PER_CHUNK in flags:
         return _share(
             _slots(flags), ranks * flags.number(PER_CHUNK), LAYERS, f"{PIPELINE} × {PER_CHUNK}"
@@ -74,16 +89,26 @@ def fit_depth(job: Job, original: Flags) -> None:
     """Reduce the layers and virtual stages of a job whose pipeline size is already fitted."""
     flags = job.flags
     ranks, chunks = max(1, flags.number(PIPELINE)), min(chunks_of(original), 2)
+    if LAYOUT not in flags and flags.number(PREDICTION_LAYERS) > _PREDICTIONS:
+        flags.put(PREDICTION_LAYERS, _PREDICTIONS)
     if ranks == 1:
         flags.remove(LAYOUT, CHUNKS, PER_CHUNK, FIRST, LAST, GROUP, *ACCOUNTS)
-        flags.put(LAYERS, min(original.number(LAYERS), _WITHOUT_PIPELINE))
+        most = max(_WITHOUT_PIPELINE, len(hybrid.layer_kinds(flags)) + 2)
+        flags.put(LAYERS, min(original.number(LAYERS), most))
+        hybrid.fit_pattern(job, [flags.number(LAYERS)])
         return
+    counts: list[int] = []
     if LAYOUT in flags:
         _fit_layout(job, ranks, chunks)
+    elif stages := hybrid.stages_of(flags):
+        kept = _kept_stages(stages, ranks * chunks)
+        counts = _reduced_counts(list(map(len, kept)), max(map(len, stages)))
+        flags.put(LAYERS, sum(counts))
     elif FIRST in flags or LAST in flags:
         _fit_ends(flags, original, ranks, chunks)
     else:
         _fit_even(flags, original, ranks, chunks)
+    hybrid.fit_pattern(job, counts or [flags.number(LAYERS)])
     if CHUNKS in flags:
         flags.put(CHUNKS, chunks)
     if GROUP in flags:
@@ -123,11 +148,7 @@ def _fit_ends(flags: Flags, original: Flags, ranks: int, chunks: int) -> None:
 def _fit_layout(job: Job, ranks: int, chunks: int) -> None:
     """Fit an explicit pipeline layout, by keeping its first stages and its last two."""
     original = _layout_stages(job.flags)
-    kept = (
-        [*original[: ranks * chunks - 2], *original[-2:]]
-        if ranks * chunks > 2
-        else [original[0], original[-1]]
-    )
+    kept = _kept_stages(original, ranks * chunks)
     counts = _reduced_counts(
         [stage.count("t") for stage in kept], max(stage.count("t") for stage in original)
     )
@@ -140,6 +161,11 @@ def _fit_layout(job: Job, ranks: int, chunks: int) -> None:
     layout = "|".join("t" * t + "m" * m for t, m in zip(counts, predicting, strict=True))
     job.flags.put(LAYOUT, f"E{layout}L")
     job.flags.put(LAYERS, sum(counts))
+
+
+def _kept_stages(stages: list[str], count: int) -> list[str]:
+    """Return the first stages and the last two, or the first and the last if only two stay."""
+    return [*stages[: count - 2], *stages[-2:]] if count > 2 else [stages[0], stages[-1]]
 
 
 def _reduced_counts(counts: list[int], largest: int) -> list[int]:

@@ -5,12 +5,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ....core.errors import UsageError, suggest
-from . import dropped, graphs, names
+from . import dropped, graphs, hybrid, names
 from .depth import fit_depth, fit_patterns, keep_last_layer, wants_middle_stage
 from .job import Flags, Job
-from .names import CONTEXT, EXPERT_OVERLAP, GLOBAL_BATCH, LAYERS, MICRO_BATCH, TENSOR, WARM_UP
-from .options import options, release
+from .names import (
+    CONTEXT,
+    EXPERT_OVERLAP,
+    GLOBAL_BATCH,
+    LAYERS,
+    LR_WARM_UP,
+    MICRO_BATCH,
+    SAVE_INTERVAL,
+    TENSOR,
+    WARM_UP,
+)
+from .options import is_users_table, options, release
 from .refusals import refusals
+from .schedules import fit_evaluation, shorten_schedules
 from .sizes import (
     DATA,
     WARM_UP_STEPS,
@@ -22,7 +33,8 @@ from .sizes import (
     replicas_of,
     sizes_of,
 )
-from .unknown import as_written, unknowns
+from .unknown import as_written
+from .values import OF_A_FORK, require_choices, require_known
 
 _GRAPHED_STEPS = 3  # A defective graph can still be right on its first replay.
 USUAL_STEPS = WARM_UP_STEPS + _GRAPHED_STEPS
@@ -33,7 +45,7 @@ _SMALL_JOB = {
     names.SEQUENCE: 32,
     MICRO_BATCH: 2,
 }
-_OTHER_MODELS = re.compile(r"--(hybrid-.*(pattern|ratio)|is-hybrid-model|(en|de)coder-num-layers)")
+_OTHER_MODELS = re.compile(r"--(hybrid-.*-ratio|(en|de)coder-num-layers)")
 _DISPATCHER = "--moe-token-dispatcher-type"
 _OF_FLEX = re.compile(
     r"--moe-(flex-.*|enable-deepep|deepep-.*|(.*-)?hybridep(-.*)?|ncclep-.*|paged-stash.*|"
@@ -79,13 +91,18 @@ class Plan:
 def fit(given: Job, ranks: int | None = None, steps: int = USUAL_STEPS, entry: str = "") -> Plan:
     """Return the plan for checking a job with at most `ranks` processes for `steps` steps.
 
-    `entry` is the user's own training script, if any. That script may define more flags, so flags
-    that Megatron does not know are then kept.
+    `entry` is the user's own training script, if any. If its parser could not be loaded, flags and
+    values that the stored table lacks are kept, since that script may define them.
     """
     job = replace(given, unchecked=dict(given.unchecked), remarks=list(given.remarks))
-    job.flags = _kept_flags(job, entry)
+    is_table_complete = is_users_table() or not entry
+    job.flags = graphs.respelled(given.flags)
+    shorten_schedules(job)
+    job.flags = _kept_flags(job, is_table_complete)
     job.environment = {k: v for k, v in given.environment.items() if dropped.changes_behaviour(k)}
     require_known(job)
+    if is_table_complete:
+        require_choices(job.flags)
     _complete(job, entry)
     flags, own = job.flags, Flags(job.flags)
     own_replicas = replicas_of(sizes_of(own), job.world_size or 0)
@@ -102,8 +119,10 @@ def fit(given: Job, ranks: int | None = None, steps: int = USUAL_STEPS, entry: s
     fit_batch(
         flags, sizes, own.number(GLOBAL_BATCH, usual) // own.number(MICRO_BATCH) // own_replicas
     )
+    fit_evaluation(flags, own)
     _fit_communication(job, sizes)
     _turn_graphs_on(job)
+    job.flags = graphs.respelled(job.flags)
     prepare_to_run(job, steps)
     if steps <= job.flags.number(WARM_UP):
         raise UsageError(
@@ -124,70 +143,64 @@ def prepare_to_run(job: Job, steps: int) -> None:
     most = flags.number(WARM_UP) + 2 if graphs.impl_of(flags) == "full_iteration" else 1
     flags.put("--eval-iters", min(flags.number("--eval-iters"), most if interval else 0))
     flags.put("--eval-interval", interval if flags.number("--eval-iters") else steps)
+    if SAVE_INTERVAL in flags:
+        flags.put(
+            SAVE_INTERVAL, min(flags.number(SAVE_INTERVAL) or steps, flags.number(WARM_UP) + 2)
+        )
+    if LR_WARM_UP in flags:  # The rate still rises after the capture, and then follows its decay.
+        flags.put(LR_WARM_UP, min(flags.number(LR_WARM_UP), flags.number(WARM_UP) + 1, steps - 1))
+    flags.setdefault(names.DECAY_STYLE, ("constant",))
     flags |= dropped.harness_flags(flags, steps)
     environment["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"
     if environment.get("CUBLAS_WORKSPACE_CONFIG") != ":16:8":
         environment["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    has_own_rule = flags.keys() & {"--use-torch-fsdp2", "--use-megatron-fsdp", EXPERT_OVERLAP}
+    if hybrid.layer_kinds(flags):
+        environment |= {"MAMBA_DETERMINISTIC": "1", "CAUSAL_CONV1D_DETERMINISTIC": "1"}
+    has_own_rule = flags.keys() & {*names.FSDP, EXPERT_OVERLAP}
     if max(flags.number(TENSOR), flags.number(CONTEXT)) > 1 and not has_own_rule:
         environment[_CONNECTIONS] = "1"  # Megatron requires this on GPUs older than Blackwell.
 
 
-def _kept_flags(job: Job, entry: str) -> Flags:
+def _kept_flags(job: Job, is_table_complete: bool) -> Flags:
     """Return the flags that stay, and record in `job.unchecked` those that cannot be checked."""
     kept = Flags()
     for flag, words in job.flags.items():
+        if (
+            flag.endswith("-ratio")
+            and _OTHER_MODELS.fullmatch(flag)
+            and hybrid.pattern_of(job.flags)
+        ):
+            continue  # The pattern already says how many layers of each kind there are.
         if _OTHER_MODELS.fullmatch(flag) and words[:1] not in (("0",), ("0.0",)):
             raise UsageError(
-                f"{flag} selects a model other than GPT, and only GPT models can be fitted. Shrink "
-                "the job yourself, and check it with `gradcheck run`."
+                f"{flag} selects a model that cannot be fitted. Only GPT models, and hybrid ones "
+                "with a pattern of layers, can. Shrink the job yourself, and check it with "
+                "`gradcheck run`."
             )
         if why := dropped.why_unchecked(flag):
             job.unchecked[flag] = why
         elif dropped.is_dropped(flag):
             continue
-        elif flag in options() or entry:
+        elif flag in options() or not is_table_complete:
             kept[flag] = words
         else:
             hint = suggest(flag, options())
             hint = f" {hint}" if hint.endswith("?") else ""
-            job.unchecked[flag] = (
-                f"{release()} has no such flag.{hint} If a fork defines it, pass --entry"
-            )
+            job.unchecked[flag] = f"{release()} has no such flag.{hint} {OF_A_FORK}"
     return kept
-
-
-def require_known(job: Job) -> None:
-    """Raise an error for a flag or variable whose value is unknown, missing or not a number."""
-    # The exact values of these flags do not matter to the check.
-    for flag in ("--eval-iters", "--eval-interval", "--seed", names.POSITIONS):
-        if unknowns(" ".join(job.flags.get(flag, ()))):
-            job.flags.put(flag, 1000)
-    for flag, words in job.flags.items():
-        option = options().get(flag)
-        example = flag if option and option.is_switch else f"{flag} VALUE"
-        for unknown in unknowns(" ".join(words)):
-            raise UsageError(unknown.explain(flag, f"end the command with `-- {example}`"))
-        if option and not words and option.takes not in (True, False, "*"):
-            raise UsageError(
-                f"{flag} has no value, perhaps because a shell variable is empty. End the command "
-                f"with `-- {example}`."
-            )
-        counts = option and option.takes == "1" and type(option.default) is int
-        if flag == names.EXPERTS or (counts and not flag.endswith("-freq")):
-            job.flags.fraction(flag)
-    for name, value in job.environment.items():
-        for unknown in unknowns(value):
-            raise UsageError(unknown.explain(name, f"end the command with `-- {name}=VALUE`"))
 
 
 def _complete(job: Job, entry: str) -> None:
     """Fill in the model sizes that the job omits, and note a training script that is not run."""
     flags = job.flags
-    if re.fullmatch(r"(?!pretrain_gpt\.py).*\.py", job.script) and not entry:
+    pattern = hybrid.pattern_of(flags)
+    usual = ("pretrain_hybrid.py", "pretrain_mamba.py") if pattern else ("pretrain_gpt.py",)
+    if job.script.endswith(".py") and job.script not in usual and not entry:
         job.unchecked[job.script] = (
-            "the job runs this script, but the check runs Megatron's plain GPT; pass --entry"
+            "the job runs this script, but the check runs Megatron's own model; pass --entry"
         )
+    if pattern:
+        flags.put(LAYERS, hybrid.layer_count(flags))
     if LAYERS not in flags:
         if job.unchecked.keys() & {"--use-checkpoint-args", "--yaml-cfg"} or job.script:
             raise UsageError(
@@ -200,6 +213,8 @@ def _complete(job: Job, entry: str) -> None:
         flags.put(LAYERS, stage_count * each if stage_count > 1 else _SMALL_JOB[LAYERS])
         if "--fp16" not in flags:
             flags.put("--bf16")
+        if graphs.impl_of(flags) == "full_iteration":
+            flags.put(names.NO_NAN_CHECK)  # Older releases cannot capture the check.
     for flag, size in _SMALL_JOB.items():
         if not flags.number(flag):
             flags.put(flag, size)
@@ -213,6 +228,11 @@ def _fit_communication(job: Job, sizes: Sizes) -> None:
     if flags.text(_DISPATCHER) == "flex":
         flags.put(_DISPATCHER, "alltoall")
         job.unchecked[_DISPATCHER] = "flex needs a GPU for each rank, so the check uses alltoall"
+        if graphs.holds_experts(
+            flags
+        ):  # With alltoall, only padding gives the experts fixed shapes.
+            flags.setdefault("--moe-expert-capacity-factor", ("1.0",))
+            flags.put("--moe-pad-expert-input-to-capacity")
     flags.remove(*filter(_OF_FLEX.fullmatch, list(flags)))
     if kinds := flags.get("--cp-comm-type"):
         flags.put("--cp-comm-type", *("p2p" if kind == "a2a+p2p" else kind for kind in kinds))
@@ -230,7 +250,7 @@ def _turn_graphs_on(job: Job) -> None:
     impl = graphs.impl_of(job.flags)
     if impl in graphs.IMPLS:
         return
-    if impl != "none":
+    if impl not in ("none", ""):
         raise UsageError(f"{names.IMPL} is {impl!r}. {suggest(impl, graphs.IMPLS)}")
     job.flags = graphs.with_impl(job.flags, "transformer_engine")
     job.remarks.append("The job has no graph flags, so it is checked with TE's graphs on.")

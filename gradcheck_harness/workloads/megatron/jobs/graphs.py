@@ -2,8 +2,19 @@
 
 from ....core.limits import MAX_STEPS
 from .depth import has_dense_layers
+from .hybrid import layer_kinds
 from .job import Flags
-from .names import DROPOUTS, EXPERT_OVERLAP, EXPERTS, IMPL, MODULES, WARM_UP
+from .names import (
+    DROPOUTS,
+    EXPERT_OVERLAP,
+    EXPERTS,
+    IMPL,
+    MODULES,
+    NO_NAN_CHECK,
+    OPTIMIZER_GRAPH,
+    WARM_UP,
+)
+from .options import options
 
 IMPLS = ("transformer_engine", "local", "full_iteration")
 _OLD_SWITCHES = {"--enable-cuda-graph": "local", "--external-cuda-graph": "transformer_engine"}
@@ -54,17 +65,33 @@ def with_impl(flags: Flags, impl: str) -> Flags:
     graphed.put(IMPL, impl)
     if impl == "full_iteration" or not modules_of(flags):
         graphed.remove(MODULES, _OLD_MODULES)
+    if impl == "full_iteration":
+        graphed.put(NO_NAN_CHECK)  # Older releases cannot capture the check.
     if impl != "full_iteration" and flags.number(EXPERTS) > 1 and not modules_of(flags):
         routes = "moe" not in recomputed(flags)
         drops = "--moe-expert-capacity-factor" in flags and not has_fixed_capacity(flags)
         parts = {
             "attn": True,
+            "mamba": "M" in layer_kinds(flags),
             "mlp": has_dense_layers(flags) and EXPERT_OVERLAP not in flags,
             "moe_router": routes,
             "moe_preprocess": routes and not drops and "--moe-router-padding-for-fp8" not in flags,
         }
-        graphed.put(MODULES, *(part for part, can in parts.items() if can))
+        option = options().get(MODULES) or options().get(_OLD_MODULES)
+        offered = (option and option.choices) or parts
+        graphed.put(MODULES, *(part for part, can in parts.items() if can and part in offered))
     return graphed
+
+
+def respelled(flags: Flags) -> Flags:
+    """Return the flags with those for graphs spelled as the loaded table's Megatron spells them."""
+    own, known = Flags(flags), options()
+    if MODULES not in known and _OLD_MODULES in known:
+        own = Flags({_OLD_MODULES if flag == MODULES else flag: v for flag, v in flags.items()})
+        if own.text(IMPL) == "full_iteration":
+            own.put(IMPL, "local")
+            own.put(_OLD_MODULES, "full_iteration")
+    return own
 
 
 def without_expert_modules(flags: Flags) -> Flags:
@@ -79,10 +106,10 @@ def without_expert_modules(flags: Flags) -> Flags:
 
 def without_graphs(flags: Flags) -> Flags:
     """Return the flags of the eager run that the graphed run is compared with."""
-    graphing = ("--cuda-graph-", "--delay-offload-until-cuda-graph", *_OLD_SWITCHES)
-    eager = Flags({flag: words for flag, words in flags.items() if not flag.startswith(graphing)})
-    if "--optimizer-cuda-graph" in flags:
+    eager = Flags({flag: words for flag, words in flags.items() if "cuda-graph" not in flag})
+    if OPTIMIZER_GRAPH in flags:
         # This flag also selects Adam's kernels, so it stays. An endless warm-up prevents capture.
+        eager.put(OPTIMIZER_GRAPH)
         eager.put(WARM_UP, MAX_STEPS + 1)
     if _recomputes_a_draw(flags):
         # This tracker makes recomputation draw new masks, so both runs would be equally wrong.
@@ -99,10 +126,10 @@ def _recomputes_a_draw(flags: Flags) -> bool:
 
 
 def shifts_within_steps(flags: Flags) -> bool:
-    """Return whether the graphed and eager random streams diverge between microbatches.
+    """Return whether the random streams of a job's runs can diverge between microbatches.
 
     TE's attention advances the random stream even without dropout, and so does recomputing the
-    attention. A layer's graph recomputes nothing, so the next microbatch draws different numbers in
-    the graphed run.
+    attention. A layer's graph and the plain job recompute nothing, so their next microbatch draws
+    different numbers.
     """
-    return "core_attn" in recomputed(flags) and impl_of(flags) != "full_iteration"
+    return "core_attn" in recomputed(flags) or flags.text("--recompute-granularity") == "full"

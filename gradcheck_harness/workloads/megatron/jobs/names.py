@@ -24,8 +24,18 @@ GLOBAL_BATCH = "--global-batch-size"
 EXPERTS = "--num-experts"
 STEPS = "--train-iters"
 DROPOUTS = ("--attention-dropout", "--hidden-dropout")
+HYBRID_PATTERNS = ("--hybrid-layer-pattern", "--hybrid-override-pattern")
+PREDICTION_LAYERS = "--mtp-num-layers"
+
+DECAY_STYLE = "--lr-decay-style"
+LR_WARM_UP = "--lr-warmup-iters"
+SAVE_INTERVAL = "--save-interval"
+NO_NAN_CHECK = "--no-check-for-nan-in-loss-and-grad"
+BUCKET_SIZE = "--ddp-bucket-size"
+FSDP = ("--use-megatron-fsdp", "--use-torch-fsdp2")
 
 IMPL = "--cuda-graph-impl"
 MODULES = "--cuda-graph-modules"
 WARM_UP = "--cuda-graph-warmup-steps"
+OPTIMIZER_GRAPH = "--optimizer-cuda-graph"
 EXPERT_OVERLAP = "--overlap-moe-expert-parallel-comm"

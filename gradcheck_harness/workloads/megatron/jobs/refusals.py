@@ -8,7 +8,7 @@ from .graphs import has_fixed_capacity, impl_of, modules_of, recomputed
 from .job import Flags
 from .names import CONTEXT, DROPOUTS, EXPERT, EXPERT_OVERLAP, EXPERTS, PIPELINE, TENSOR
 
-_RECOMPUTE = (
+RECOMPUTATION = (
     *("--recompute-granularity", "--recompute-activations", "--recompute-modules"),
     *("--recompute-method", "--recompute-num-layers", "--distribute-saved-activations"),
 )
@@ -52,9 +52,9 @@ def _of_graphs(flags: Flags) -> _Rules:
         (
             by_layer and flags.text("--recompute-granularity") == "full",
             "only a graph of the full iteration allows full recomputation",
-            _RECOMPUTE,
+            RECOMPUTATION,
         ),
-        (redraws, "a graph cannot recompute a module that has dropout", _RECOMPUTE),
+        (redraws, "a graph cannot recompute a module that has dropout", RECOMPUTATION),
         (
             by_layer and flags.number("--cpu-offloading-num-layers"),
             "only a graph of the full iteration allows offloading to the CPU",

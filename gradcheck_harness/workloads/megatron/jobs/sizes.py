@@ -8,13 +8,16 @@ from math import lcm
 from ....core.limits import USUAL_RANKS
 from .depth import chunks_of
 from .graphs import holds_experts
+from .hybrid import fit_mixers
 from .job import Flags, Job
 from .names import (
+    BUCKET_SIZE,
     CONTEXT,
     EXPERT,
     EXPERT_OVERLAP,
     EXPERT_TENSOR,
     EXPERTS,
+    FSDP,
     GLOBAL_BATCH,
     GROUP,
     HEADS,
@@ -34,7 +37,7 @@ _BY_PRIORITY = (PIPELINE, EXPERT, TENSOR, CONTEXT, EXPERT_TENSOR, DATA)
 _QUICK_RANKS = 4
 _FOR_DATA_PARALLELISM = (
     *("--use-distributed-optimizer", "--overlap-grad-reduce"),
-    *("--use-megatron-fsdp", "--use-torch-fsdp2"),
+    *FSDP,
 )
 NEEDED_BY = {
     PIPELINE: ("--defer-embedding-wgrad-compute", "--overlap-param-gather-with-optimizer-step"),
@@ -55,6 +58,7 @@ _CEILINGS = {
     "--recompute-num-layers": 1,
     WARM_UP: WARM_UP_STEPS,
     "--manual-gc-interval": 2,
+    "--check-weight-hash-across-dp-replicas-interval": WARM_UP_STEPS + 2,
     MICRO_BATCH: 2,
 }
 _GROUPS = "--num-query-groups"
@@ -139,6 +143,7 @@ def fit_sizes(flags: Flags, sizes: Sizes) -> None:
     for flag, most in _CEILINGS.items():
         _shrink(flags, flag, most)
     _fit_attention(flags, tensor * context)
+    fit_mixers(flags, tensor * context)
     for flag in _INNER_WIDTHS:
         _shrink(flags, flag, _BLOCK * max(4, 2 * tensor), tensor)
     for flag in _NARROW_WIDTHS:
@@ -157,7 +162,7 @@ def fit_sizes(flags: Flags, sizes: Sizes) -> None:
     if "--overlap-grad-reduce" in flags and "--ddp-num-buckets" not in flags:
         # With a larger bucket, the small model's gradients would all wait for a single reduction.
         bucket = 4 * flags.number(HIDDEN) ** 2
-        flags.put("--ddp-bucket-size", min(flags.number("--ddp-bucket-size", bucket), bucket))
+        flags.put(BUCKET_SIZE, min(flags.number(BUCKET_SIZE, bucket), bucket))
 
 
 def _fit_attention(flags: Flags, splits: int) -> None:

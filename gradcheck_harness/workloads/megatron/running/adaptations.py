@@ -4,12 +4,15 @@ import ctypes
 import fcntl
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, partialmethod
+from importlib.util import find_spec
 from pathlib import Path
 from threading import Thread
 from types import ModuleType
 from typing import Any
+
+from torch.nn import Module
 
 from ....core.errors import Unsupported
 from ....core.gaps import Gap
@@ -24,10 +27,13 @@ from ....sources.files import GraphSource
 from ....sources.releases import NEWEST_TESTED, predates
 from ..case import recipe_of
 from ..jobs.graphs import impl_of, recomputed
+from ..jobs.hybrid import pattern_of
 from ..jobs.job import Flags
+from ..jobs.names import BUCKET_SIZE
+from ..references import PLAIN_RUNS
 
 _DISCARD_THEIR_OUTPUT = {"layernorm", "mla_up_proj", "moe_act"}
-
+_FLASH_MODULES = ("flash_attn", "flash_attn_3", "flash_attn_interface")
 _CU_CTX_SCHED_BLOCKING_SYNC = 4
 _NO_APEX = "APEX is not installed, so the output layer adds up its gradient without fusion."
 
@@ -84,8 +90,13 @@ def adapt(flags: Flags, source: GraphSource | None, link: Link) -> None:
     if not link.order.emulated:
         if recipe := recipe_of(flags):
             require_recipe(recipe)
+        _require_packages(flags)
         _sleep_while_waiting()
     adapt_builds(flags)
+    patch_on_import("unwritten checkpoints", always(_read_checkpoint_state))
+    patch_on_import("tolerated NaN", _never_fatal)
+    if link.order.run in PLAIN_RUNS and BUCKET_SIZE in flags:
+        patch_on_import("lasting buckets", _keeping_bucket_size)
     after_import("megatron.core.tensor_parallel.layers", partial(_do_without_apex, flags, link))
     patch_on_import("no autotuning", _first_config_only)
     patch_on_import("one compiler thread", always(1))
@@ -93,6 +104,37 @@ def adapt(flags: Flags, source: GraphSource | None, link: Link) -> None:
         if "--delay-wgrad-compute" in flags and "backward_dw" not in source.names():
             raise Unsupported(f"the graph.py of {source.name} has no delayed weight gradients")
         patch_on_import("TE's graphed callables", always(partial(_make_graphs, source, link)))
+
+
+def _require_packages(flags: Flags) -> None:
+    """Raise `Unsupported` if the job needs an optional package that is not installed."""
+    if flags.text("--attention-backend") == "flash" and not any(map(find_spec, _FLASH_MODULES)):
+        raise Unsupported(
+            "--attention-backend flash needs the package flash-attn, which is not installed. "
+            "Install it, or end the command with `-- --attention-backend fused`"
+        )
+    if "M" in pattern_of(flags) and not all(map(find_spec, ("mamba_ssm", "causal_conv1d"))):
+        raise Unsupported(
+            "Mamba layers need the packages mamba-ssm and causal-conv1d. Install both"
+        )
+
+
+def _read_checkpoint_state(_: int, model: Sequence[Module], *__: Any, **___: Any) -> None:
+    """Stand in for `save_checkpoint`: collect the model's state, and write nothing."""
+    for chunk in model:
+        chunk.state_dict()
+
+
+def _never_fatal(validate: Callable[..., None]) -> Callable[..., None]:
+    return lambda *args, **kwargs: validate(*args, **kwargs | {"fatal": False})
+
+
+def _keeping_bucket_size(assign: Callable[[Any, str, Any], None]) -> Callable[..., None]:
+    def assign_unless_clearing(config: Any, name: str, value: Any) -> None:
+        if name != "bucket_size" or value is not None or name not in vars(config):
+            assign(config, name, value)
+
+    return assign_unless_clearing
 
 
 def _sleep_while_waiting() -> None:

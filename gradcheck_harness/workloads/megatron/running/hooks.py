@@ -80,11 +80,14 @@ class TrainingHooks:
         self._role: Role = "scaled" if scales_loss else "value"
         self._random, self._shifts_within_steps = RandomStates(link), shifts_within_steps
         self._chunks: Sequence[Module] = ()
+        self._updated: Named = {}
+        """The parameters as the optimizer sees them. FSDP swaps others in after the update."""
         self._probes = None
         if probing := link.order.request.probing:
             self._probes = ProgramProbes(
                 link, self._graphs, probing, self._probed_step, self._names
             )
+            self._probes.cover_optimizers()
             self._graphs.onlookers.append(self._probes)
         patch_on_import(
             "Megatron's steps",
@@ -119,9 +122,8 @@ class TrainingHooks:
             result = train_step(*call.args, **call.kwargs)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # Megatron's own logging is about to do the same.
-        self._take(tensors.weights(tensors.parameters(chunks)), "weight")
-        state = tensors.optimizer_state(optimizer, tensors.parameters(chunks))
-        self._take(state, "state", "optimizer")
+        self._take(tensors.weights(self._updated), "weight")
+        self._take(tensors.optimizer_state(optimizer, self._updated), "state", "optimizer")
         self._take(tensors.buffers(chunks), "state", "attribute")
         self._take_losses(result[0], "")
         if self._probes and result[0]:
@@ -138,7 +140,7 @@ class TrainingHooks:
 
     def _update(self, chunks: Any, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Record the gradients, which are final here and not yet clipped, and run the optimizer."""
-        named = tensors.parameters(chunks)
+        named = self._updated = tensors.parameters(chunks)
         self._take(tensors.gradients(named), "param_grad", self._role)
         self._link.remarks.depths = {name: tensors.depth(name) for name in named}
         self._steps.note_update()

@@ -17,7 +17,8 @@ from ....record.live.messages import Order
 from ....sources.files import GraphSource
 from ..case import MegatronCase
 from ..jobs.dropped import may_be_read_at_import
-from ..jobs.graphs import shifts_within_steps, without_graphs
+from ..jobs.graphs import shifts_within_steps
+from ..references import flags_of
 from . import rank
 
 _OF_OTHER_LAUNCHERS = ("TORCHELASTIC_", "SLURM_")
@@ -36,7 +37,7 @@ def become_launcher(
     The guardian process then ends any ranks that remain.
     """
     job, ranks = case.job, case.processes
-    flags = job.flags if order.run.graphs else without_graphs(job.flags)
+    flags = flags_of(order.run, job.flags)
     entry = str(Path(case.entry).absolute()) if case.entry else ""
     import_path = [str(Path(p).absolute()) for p in sys.path]
     task = rank.RankTask(

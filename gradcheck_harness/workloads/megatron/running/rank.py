@@ -6,6 +6,7 @@ import pickle
 import runpy
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -17,12 +18,15 @@ from ....record.exceptions import root_cause
 from ....record.live.link import Link
 from ....record.live.messages import Order
 from ....sources.files import GraphSource
+from ..jobs.graphs import respelled
 from ..jobs.job import Flags
+from ..jobs.options import Table, using
+from ..releases import why_too_old
 from . import adaptations
+from .entry import enter, patch_parser
 from .hooks import TrainingHooks
 
 TASK = "task.pickle"
-_OWN_ENTRY = str(Path(__file__).with_name("pretrain.py"))
 
 
 class RankTask(NamedTuple):
@@ -59,12 +63,8 @@ def main(folder: str) -> NoReturn:
 
 def _train(task: RankTask, link: Link, folder: Path) -> None:
     """Run the job's entry script. This returns only if the script ends before the last step."""
-    (scratch := folder / "work").mkdir(exist_ok=True)
-    os.chdir(scratch)  # Files written to relative paths are then deleted with the run.
-    sys.path[:] = (
-        [str(Path(task.entry).parent), *task.import_path] if task.entry else task.import_path
-    )
-    sys.argv = [task.entry or _OWN_ENTRY, *task.flags.words()]
+    enter(task.entry, task.import_path, folder, task.flags.words())
+    patch_parser(partial(_give_flags, task.flags, link))
     patch("short argument errors", always(_raise_argument_error))
     adaptations.adapt(task.flags, task.source, link)
     TrainingHooks(link, "--fp16" in task.flags, task.shifts_within_steps)
@@ -73,6 +73,14 @@ def _train(task: RankTask, link: Link, folder: Path) -> None:
     except SystemExit as end:
         if end.code:
             raise
+
+
+def _give_flags(flags: Flags, link: Link, table: Table) -> None:
+    """Put the flags on the command line as this Megatron spells them, just before it reads them."""
+    if reason := why_too_old(table):
+        link.refuse(reason)
+    with using(table):
+        sys.argv[1:] = respelled(flags).words()
 
 
 def _raise_argument_error(_: argparse.ArgumentParser, message: str) -> NoReturn:

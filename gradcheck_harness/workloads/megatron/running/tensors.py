@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ....core.limits import MAX_LAYERS
-from ....record.live.tensors import Named, gradient_in, local, state_of
+from ....record.live.tensors import Named, gradient_in, has_values, local, state_of
 
 _GRADIENTS = ("main_grad", "decoupled_grad", "grad")
 _LAYER = re.compile(r"(?:^|\.)decoder\.layers\.(\d+)")
@@ -56,9 +56,10 @@ def weights(named: Named) -> Named:
     """Return the optimizer's copies of the weights, or this rank's shards of them, if it has any.
 
     The model's copies may be gathered only during the next forward pass. An error in them shows in
-    that pass's results.
+    that pass's results. A weight of which FSDP leaves this rank no part is left out.
     """
-    return {name: local(tensor) for name, tensor in (_main_copies(named) or named).items()}
+    own = {name: local(tensor) for name, tensor in (_main_copies(named) or named).items()}
+    return {name: tensor for name, tensor in own.items() if has_values(tensor)}
 
 
 def optimizer_state(optimizer: Any, named: Named) -> Named:

@@ -23,13 +23,28 @@ class Layer(nn.Module):
         return hidden + nn.functional.dropout(self.linear(hidden).tanh(), self.dropout)
 
 
+class FusedSGD(torch.optim.Optimizer):
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.data.sub_(parameter.main_grad, alpha=group["lr"])
+
+
 class Optimizer:
-    def __init__(self, chunk):
+    def __init__(self, args, chunk):
         self.parameters = list(chunk.parameters())
+        self.optimizer = FusedSGD(self.parameters, {"lr": 0.01})
+        self.args, self.steps, self.graph = args, 0, None
 
     def step(self):
-        for parameter in self.parameters:
-            parameter.data -= 0.01 * parameter.main_grad
+        if self.args.optimizer_cuda_graph and self.steps == self.args.cuda_graph_warmup_steps:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                self.optimizer.step()
+            self.graph = graph
+        self.graph.replay() if self.graph else self.optimizer.step()
+        self.steps += 1
+        if self.args.lr_decay_style != "constant":
+            self.optimizer.param_groups[0]["lr"] /= 2
 
 
 def build(args, rank):
@@ -39,6 +54,8 @@ def build(args, rank):
     stage.decoder.layers = nn.ModuleList(
         Layer(rank * count + index + 1, args.hidden_dropout) for index in range(count)
     )
+    if rank == args.pipeline_model_parallel_size - 1:
+        stage.decoder.final_layernorm = nn.LayerNorm(WIDTH)
     for parameter in stage.parameters():
         parameter.main_grad = torch.zeros_like(parameter)
         parameter.register_post_accumulate_grad_hook(accumulate)
@@ -112,6 +129,11 @@ def train_step(forward_step_func, args, model, optimizer, iteration):
             hidden = (layer.graphs[microbatch] if layer.graphs else layer)(hidden)
             if getattr(layer, "spoils", layer.graphs and b"NVTE_TOY=spoils" in STARTED_WITH):
                 hidden.register_hook(lambda gradient: 2 * gradient)
+        if last and not args.overlap_moe_expert_parallel_comm:
+            hidden = model[0].module.decoder.final_layernorm(hidden) * args.signs
+        elif last:
+            assert not args.overlap_grad_reduce, "a bucket lacks a gradient"
+            hidden = hidden * args.signs
         if not last:
             distributed.send(hidden.detach().clone(), args.rank + 1)
         passes.append((given, hidden))
@@ -135,20 +157,27 @@ def evaluate(model):
     return {"lm loss": model[0].module.decoder.layers[0].linear.bias.sum()}, None, False
 
 
+def save_checkpoint(iteration, model):
+    raise AssertionError("a check must write no checkpoint")
+
+
 def pretrain(args):
     distributed.init_process_group("gloo")
     args.rank, stages = distributed.get_rank(), args.pipeline_model_parallel_size
     args.stage, replicas = args.rank % stages, distributed.get_world_size() // stages
     args.microbatches = args.global_batch_size // args.micro_batch_size // replicas
     args.data = torch.Generator().manual_seed(args.rank)
+    args.signs = torch.linspace(-1, 2, WIDTH)
     torch.manual_seed(args.rank)
     model = [build(args, args.stage)]
-    optimizer = Optimizer(model[0])
+    optimizer = Optimizer(args, model[0])
     Path("stray-output.txt").touch()
-    has_graphs = args.cuda_graph_impl != "none" and args.cuda_graph_modules != "attn"
+    has_graphs = args.cuda_graph_impl != "none" and args.cuda_graph_modules != ["attn"]
     for iteration in range(args.train_iters):
         if has_graphs and iteration == args.cuda_graph_warmup_steps:
             capture(args, model[0].module.decoder.layers)
         train_step(forward_step, args, model, optimizer, iteration)
         if args.eval_iters and (iteration + 1) % args.eval_interval == 0:
             evaluate(model)
+        if args.save and (iteration + 1) % args.save_interval == 0:
+            save_checkpoint(iteration, model)

@@ -1,0 +1,104 @@
+"""Telling the graphs' fault from that of a setting, when the reference has neither.
+
+Settings such as recomputation promise not to change the numbers. A reference without them also
+catches what the case gets wrong without graphs. It takes further runs only if the case fails.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from ..core.case import Case
+from ..core.failure import OtherTraining, Unstable, WrongNumbers
+from ..core.reference import Reference
+from ..core.results import CaseResult
+from ..core.workload import failed, workload_of
+from ..record.exceptions import Raised
+from .trainer import Trainer
+from .trial import Trial
+
+_WORDS_FOR_RUNS = {
+    "with graphs": "in this job",
+    "With graphs": "In this job",
+    "without graphs": "in the plain job",
+    "Without graphs": "In the plain job",
+    "with them": "in this job",
+    "the graphed run": "this job",
+    "the eager run": "the plain job",
+    "without": "in the plain job",
+}
+"""The evidence speaks of graphs. These words replace that where neither run has any."""
+
+
+def judge_with_settings(
+    trial: Trial, trainer: Trainer[Any], case: Case, passed: CaseResult
+) -> CaseResult:
+    """Return the trial's result, or that of the settings alone if the failure needs no graph."""
+    if isinstance(result := _outcome(trial), Raised):
+        has_settings = result.failure.run not in (None, workload_of(case).reference(case).name)
+        is_due = has_settings and not trainer.is_brief()
+        if is_due and (found := _of_settings(trainer, case, passed)):
+            return found
+        raise result
+    failure = result.failure
+    if trainer.is_brief() and isinstance(failure, OtherTraining):
+        return failed(
+            result,
+            WrongNumbers(
+                tensor_kind=failure.tensor_kind,
+                symptom="wrong values",
+                rank=failure.rank,
+                tensor=failure.tensor,
+            ),
+        )
+    if isinstance(failure, OtherTraining | Unstable):
+        return _of_settings(trainer, case, passed) or result
+    if isinstance(failure, WrongNumbers) and not trainer.is_brief():
+        # The run that repeated the reference had the settings, and gave the reference's numbers.
+        settings = workload_of(case).reference(case).without_each_setting(case)
+        return failed(result, replace(failure, cleared_settings=", ".join(settings)))
+    return result
+
+
+def _outcome(trial: Trial) -> CaseResult | Raised:
+    """Return a trial's result or its error.
+
+    A run that is forked inside an `except` block would take that error for the cause of its own.
+    """
+    try:
+        return trial.judge()
+    except Raised as raised:
+        return raised
+
+
+def _of_settings(trainer: Trainer[Any], case: Case, passed: CaseResult) -> CaseResult | None:
+    """Compare the case without graphs with the reference, and return None if they are equal."""
+    method = workload_of(case).reference(case).of_settings
+    assert method is not None
+    if isinstance(result := _outcome(Trial(trainer, case, passed, method)), Raised):
+        if result.failure.run == method.subject.name:
+            result.failure = replace(result.failure, setting=_guilty(trainer, case, passed, method))
+        raise result
+    if not isinstance(failure := result.failure, WrongNumbers):
+        return result if failure else None
+    if failure.origin:
+        evidence = tuple(map(_reworded, failure.origin.evidence))
+        failure = replace(failure, origin=replace(failure.origin, evidence=evidence))
+    rows = [row._replace(diagnosis=_reworded(row.diagnosis)) for row in result.differences]
+    failure = replace(failure, setting=_guilty(trainer, case, passed, method))
+    return failed(replace(result, differences=rows), failure)
+
+
+def _guilty(trainer: Trainer[Any], case: Case, passed: CaseResult, method: Reference) -> str:
+    """Return the first setting without which the case equals the reference, or else all of them."""
+    variants = method.without_each_setting(case)
+    for name, variant in variants.items() if len(variants) > 1 else ():
+        with suppress(Raised):
+            if Trial(trainer, variant, passed, method).agrees():
+                return name
+    return " or ".join(variants)
+
+
+def _reworded(text: str) -> str:
+    return re.sub("|".join(_WORDS_FOR_RUNS), lambda found: _WORDS_FOR_RUNS[found[0]], text)

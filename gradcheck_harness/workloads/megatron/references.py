@@ -1,0 +1,60 @@
+"""What a Megatron job is compared with, and the flags that each of its runs gets."""
+
+from dataclasses import replace
+from typing import Any
+
+from ...core.case import Case
+from ...core.reference import Reference, Run
+from .case import MegatronCase
+from .jobs.graphs import without_graphs
+from .jobs.job import Flags, Job
+from .jobs.plain import neutral_flags, plain_flags, without_neutral
+
+
+class _WithoutNeutralFlags(Reference):
+    """The plain job, as the reference of a job that has neutral flags."""
+
+    name = "plain"
+
+    def applies_to(self, case: Any) -> bool:
+        return bool(neutral_flags(case.job.flags))
+
+    def without_each_setting(self, case: Any) -> dict[str, Case]:
+        return {flag: _without(case, flag) for flag in neutral_flags(case.job.flags)}
+
+
+class NeutralFlags(_WithoutNeutralFlags):
+    """Compares the job without graphs with the plain job, which tests its neutral flags alone."""
+
+    subject = Reference().run
+
+
+class PlainJob(_WithoutNeutralFlags):
+    """Compares the graphed job with the plain job."""
+
+    of_settings = NeutralFlags()
+
+    @property
+    def repeat(self) -> Run:
+        """The job without graphs. If it repeats the plain job, its neutral flags are cleared."""
+        return Reference().repeat
+
+
+PLAIN_RUNS = (NeutralFlags().run, NeutralFlags().repeat)
+
+
+def flags_of(run: Run, graphed: Flags) -> Flags:
+    """Return the flags of one run of the job that has these flags."""
+    if run.graphs:
+        return graphed
+    return plain_flags(graphed) if run in PLAIN_RUNS else without_graphs(graphed)
+
+
+def _without(case: MegatronCase, flag: str) -> MegatronCase:
+    job = Job.from_text(case.megatron_job or case.megatron_flags)
+    text = str(Job(without_neutral(job.flags, flag), job.environment))
+    return (
+        replace(case, megatron_job=text)
+        if case.megatron_job
+        else replace(case, megatron_flags=text)
+    )

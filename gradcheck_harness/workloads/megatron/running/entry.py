@@ -1,0 +1,96 @@
+"""Starting a job's training script, and getting hold of the parser with which it reads flags."""
+
+import argparse
+import os
+import pickle
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ....core.errors import UsageError
+from ....core.launch import Launch
+from ....core.patches import patch
+from ....process.command.forked import as_new_python
+from ....process.command.inside import UNLESS_SET, protect_this_process
+from ....process.command.runs import Runs
+from ....process.command.started import Caches
+from ..case import MegatronCase
+from ..jobs.names import LAYERS
+from ..jobs.options import Table, groups_of
+from ..releases import why_too_old
+from .adaptations import adapt_builds
+
+_OWN_ENTRY = str(Path(__file__).with_name("pretrain.py"))
+_TABLE = "table.pickle"
+_ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+
+
+def enter(entry: str, import_path: Sequence[str], folder: Path, words: Sequence[str]) -> None:
+    """Set up this process for the script `entry`, or for our own if that is empty."""
+    (scratch := folder / "work").mkdir(exist_ok=True)
+    os.chdir(scratch)  # Files written to relative paths are then deleted with the run.
+    sys.path[:] = [str(Path(entry).parent), *import_path] if entry else import_path
+    sys.argv = [entry or _OWN_ENTRY, *words]
+
+
+def patch_parser(on_table: Callable[[Table], object]) -> None:
+    """Call `on_table` just before Megatron's parser reads the command line.
+
+    The parser then has every flag that the script adds to Megatron's own.
+    """
+
+    def watching(parse: Callable[..., Any]) -> Callable[..., Any]:
+        def parse_known_args(parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
+            if LAYERS in parser._option_string_actions:
+                version = getattr(sys.modules.get("megatron.core"), "__version__", "")
+                release = f"megatron-core {version}" if version else "your Megatron"
+                on_table(Table.from_groups(release, groups_of(parser)))
+            return parse(parser, *args, **kwargs)
+
+        return parse_known_args
+
+    patch("Megatron's parser", watching)
+
+
+def load_table(case: MegatronCase, runs: Runs, launch: Launch) -> Table:
+    """Run the case's script as far as its parser, and return the flags that it offers."""
+    entry = str(Path(case.entry).absolute()) if case.entry else ""
+    script = case.entry or "the built-in training script"
+    with closing(runs.start(partial(_store_table, case, entry), launch.environment)) as run:
+        has_ended = run.guardian.channel.poll(launch.timeout)
+        if not (run.folder / _TABLE).exists():
+            last = run.output.tail().strip().rpartition("\n")[2]
+            how = f"ended with `{last}`" if last else "ended"
+            raise UsageError(
+                f"{script} {how if has_ended else 'ran out of time'} before it reached Megatron's "
+                "parser of flags. Make sure that it starts in this environment. If it has a "
+                "training loop of its own, check it with `gradcheck run`."
+            )
+        table: Table | UsageError = pickle.loads((run.folder / _TABLE).read_bytes())
+    if isinstance(table, UsageError):
+        raise table
+    if reason := why_too_old(table):
+        raise UsageError(reason)
+    return table
+
+
+def _store_table(case: MegatronCase, entry: str, folder: Path, caches: Caches) -> NoReturn:
+    def store(outcome: Table | UsageError) -> NoReturn:
+        (folder / _TABLE).write_bytes(pickle.dumps(outcome))
+        os._exit(0)
+
+    as_new_python(UNLESS_SET | dict(os.environ) | case.job.environment | _ONE_RANK)
+    if caches is not None:
+        protect_this_process(folder, caches)
+    enter(entry, [str(Path(place).absolute()) for place in sys.path], folder, ())
+    adapt_builds(case.job.flags)
+    patch_parser(store)
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except UsageError as error:
+        store(error)
+    os._exit(0)
