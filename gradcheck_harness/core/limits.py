@@ -2,7 +2,7 @@
 
 MAX_CONFIG_BYTES = 1_000_000
 MAX_LOG_BYTES = 50_000_000
-MAX_SHELL_STEPS = 20_000  # the statements that reading a launch script may follow
+MAX_SHELL_STEPS = 50_000  # the statements, or as much other work, that reading a script may take
 MAX_RANKS = 64
 USUAL_RANKS = 8  # the most that a Megatron job is fitted to, unless more are asked for
 MAX_LAYERS = 10_000  # of a Megatron job, before it is fitted

@@ -5,6 +5,8 @@ from pathlib import Path
 from ....core.limits import MAX_CONFIG_BYTES
 from ....core.text import read_limited
 
+SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm", ".sub")
+
 
 def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
     """Return the text of a launch file, or refuse one of over `limit` bytes."""

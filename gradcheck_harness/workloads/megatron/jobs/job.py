@@ -8,13 +8,14 @@ from functools import lru_cache
 
 from ....core.errors import UsageError
 from .options import options
-from .unknown import as_written, bare, unknowns
+from .unknown import Doubt, as_written, bare, unknowns, unset_in, without_unset
 
 Words = tuple[str, ...]
 ASSIGNMENT = re.compile(r"[A-Z_][A-Z0-9_]*=")
 _SPLIT_BY_MISTAKE = ("-size-schedule", "--split", "-path", "-exp-name")
 """Endings of flags whose one value often has unquoted spaces. A fitted job drops all of them."""
-_HOLDS_FLAGS = re.compile(r"ARGS|OPTS|OPTIONS|FLAGS|PARAMS|CONFIG|EXTRA", re.IGNORECASE)
+_NAMES_A_VALUE = re.compile(r"-(path|dir|file|name|id|key|token)$")
+"""Endings by which a flag that only a fork has is known to take a value."""
 
 
 class Flags(dict[str, Words]):
@@ -131,21 +132,56 @@ def parse_flags(words: Iterable[str]) -> Flags:
     If a script passes a flag only under a condition that cannot be decided, the condition's mark
     (see `unknown.py`) is added to the flag's values.
     """
-    flags, flag = Flags(), ""
+    groups: list[tuple[str, list[str]]] = [("", [])]
     for word in _separated(words):
         if bare(word).startswith("--"):
             name, equals, value = word.partition("=")
-            for unknown in unknowns(name):
-                if not unknown.is_condition:
-                    raise UsageError(unknown.explain("a flag's name", "write it into the file"))
-            flag = spelling(bare(name))
-            conditions = tuple(unknown.mark for unknown in unknowns(name))
-            flags = flags.overridden(Flags({flag: (value, *conditions) if equals else conditions}))
-        elif flag and _takes_another(flag, flags[flag], word):
-            flags[flag] += (_unquoted(word),)
+            groups.append((name, [value] if equals else []))
         else:
+            groups[-1][1].append(word)
+    by_setting: dict[str, tuple[str, Words]] = {}
+    open_list = ""  # The latest flag that is certainly passed, if it takes any number of values.
+    for name, following in groups:
+        flag = spelling(bare(name)) if name else ""
+        values = _values(flag, name, following)
+        if not (conditions := unknowns(name)):
+            open_list = flag if flag in options() and options()[flag].is_list else ""
+        elif open_list and _has_other_values(flag, following):
+            listed, earlier = by_setting[_setting(open_list)]
+            by_setting[_setting(open_list)] = listed, (*earlier, conditions[0].mark)
+        if flag:  # As in Megatron's parser, a later flag replaces an earlier one.
+            by_setting.pop(_setting(flag), None)
+            by_setting[_setting(flag)] = flag, values
+    return Flags(by_setting.values())
+
+
+def _has_other_values(flag: str, following: list[str]) -> bool:
+    """Return whether a conditional flag is followed by words that may be there without it."""
+    words, option = list(filter(bare, following)), options().get(flag)
+    is_beyond = option and not option.is_list and len(words) > (not option.is_switch)
+    return bool(is_beyond) or not all(map(unknowns, words))
+
+
+def _values(flag: str, name: str, following: list[str]) -> Words:
+    """Return a flag's values. `name` is the flag as the script made it, with any marks."""
+    for unknown in unknowns(name):
+        if not unknown.is_condition:
+            raise UsageError(unknown.explain("a flag's name", "write it into the file"))
+    values = [unknown.mark for unknown in unknowns(name)]
+    unset, count = unset_in(name), 0
+    for word in following:
+        if not bare(word) and all(unknown.is_condition for unknown in unknowns(word)):
+            unset += unset_in(word)  # The word is empty.
+            continue
+        if not flag or not _takes_another(flag, count, word):
             raise UsageError(_stray(word, flag))
-    return flags
+        # A number that is 0 because a variable is unset is as good as missing.
+        blamed = unset_in(word) if bare(word) == "0" else []
+        values.append(blamed[0].as_value().mark if blamed else _unquoted(without_unset(word)))
+        count += 1
+    if unset and not count and flag in options() and not options()[flag].is_switch:
+        values.append(unset[0].as_value().mark)
+    return tuple(values)
 
 
 def _separated(words: Iterable[str]) -> Iterable[str]:
@@ -155,32 +191,31 @@ def _separated(words: Iterable[str]) -> Iterable[str]:
     backslash leaves is dropped.
     """
     for word in words:
-        if re.match(r"\s*--[^\s=]+\s", word):
+        if re.match(r"\s*--[^\s=]+\s", bare(word)):
             yield from split(word)
         elif word.strip():
             yield word.strip()
 
 
-def _takes_another(flag: str, values: Words, word: str) -> bool:
-    """Return whether `word` is a further value of a flag that already has `values`."""
+def _takes_another(flag: str, count: int, word: str) -> bool:
+    """Return whether `word` is a further value of a flag that already has `count` values."""
     found, option = unknowns(word), options().get(flag)
     if any(unknown.is_condition for unknown in found) and bare(word):
         return True
-    count = sum(bool(bare(v)) or not all(u.is_condition for u in unknowns(v)) for v in values)
+    if not bare(word) and any(unknown.kind is Doubt.WORDS for unknown in found):
+        # The words could be flags, unless they stand where a value must.
+        needs_value = not option.is_switch if option else _NAMES_A_VALUE.search(flag)
+        return bool(needs_value) and not count
     if option and not option.is_list and not flag.endswith(_SPLIT_BY_MISTAKE):
         return not option.is_switch and count < int(option.takes)
-    may_be_flags = not bare(word) and any(_HOLDS_FLAGS.search(u.source) for u in found)
-    return not (may_be_flags and (count or not option)) and not word.startswith(
-        ("\u2013", "\u2014")
-    )
+    return not word.startswith(("\u2013", "\u2014"))
 
 
 def _stray(word: str, flag: str) -> str:
     """Return the error message for a word that is neither a flag nor the value of one."""
     if not bare(word):
-        [unknown, *_] = unknowns(word)
-        empty = f" (`{unknown.variable}=` if there are none)" if unknown.variable else ""
-        return unknown.explain("the list of flags", f"write the flags into the file{empty}")
+        unknown = min(unknowns(word), key=lambda unknown: unknown.is_condition)
+        return unknown.explain("the list of flags", "write the flags into the file")
     after = f" after {flag}" if flag else ""
     return (
         f"{as_written(word)!r}{after} is neither a flag nor the value of a flag. Remove it, or "

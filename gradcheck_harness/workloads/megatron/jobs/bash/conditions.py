@@ -1,132 +1,164 @@
-"""Evaluates the tests `[ ]`, `[[ ]]` and `test`, whose result may be true, false or unknown."""
+"""Evaluates the tests `[ ]`, `test` and `[[ ]]`, whose result may be true, false or unknown."""
 
 import operator
+import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from fnmatch import fnmatchcase
+from collections import deque
+from collections.abc import Callable
 
-from tree_sitter import Node
+from ..unknown import Doubt, bare, unknowns
+from .arithmetic import integer
+from .context import ShellContext, Undetermined
+from .folders import local_path
+from .patterns import glob_pattern, regex_pattern
+from .state import Truth, any_of, both, negated
+from .syntax import Predicate, Word
+from .variables import find
+from .words import expand_text, pieces_of
 
-from ..unknown import Unknown, bare, unknowns
-from .words import Expander, source
-
-Truth = bool | Unknown
-_COMPARISONS: dict[str, Callable[[int, int], bool]] = {
+_NUMERIC: dict[str, Callable[[int, int], bool]] = {
     f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
-_BINARY = ("=", "==", "!=", "=~", "<", ">", "-nt", "-ot", "-ef", *_COMPARISONS)
+_BINARY = ("=", "==", "!=", "<", ">", "-nt", "-ot", "-ef", *_NUMERIC)
+_UNARY = re.compile(r"-[abcdefghknoprstuvwxzGLNORS]")
+_FILE_TESTS = {
+    "-e": os.path.exists,
+    "-f": os.path.isfile,
+    "-r": os.path.isfile,
+    "-d": os.path.isdir,
+}
+_LONGEST_SEARCHED = 200  # In characters, since a regular expression can take polynomial time.
 
 
-def negated(truth: Truth) -> Truth:
-    """Return the logical NOT. An unknown stays unknown."""
-    return not truth if isinstance(truth, bool) else truth
+class _Malformed(Exception):
+    """`[` rejects its arguments, and so fails."""
 
 
-def both(first: Truth, second: Truth) -> Truth:
-    """Return the logical AND. One false side decides it, even if the other side is unknown."""
-    return False if False in (first, second) else second if first is True else first
+def matches(shell: ShellContext, text: str, pattern: Word) -> Truth:
+    """Return whether text matches a pattern."""
+    pieces = pieces_of(shell, pattern)
+    if [(piece.text, piece.quoted) for piece in pieces] == [("*", False)]:
+        return True
+    try:
+        known = [(" " * p.starts_word + shell.known(p.text), p.quoted) for p in pieces]
+        if not any(part for part, _ in known):
+            return negated(shell.is_filled(text))
+        compiled = glob_pattern(known)
+        return bool(compiled.match(shell.known(text))) if compiled else shell.unsupported()
+    except Undetermined as error:
+        return error.unknown
 
 
-def any_of(first: Truth, second: Truth) -> Truth:
-    """Return the logical OR. One true side decides it, even if the other side is unknown."""
-    return negated(both(negated(first), negated(second)))
+def predicate(shell: ShellContext, node: Predicate) -> Truth:
+    """Evaluate one comparison within `[[ ]]`."""
+    left, sign = expand_text(shell, node.operands[0]), node.operator
+    if not node.operands[1:]:
+        return _unary(shell, sign, left)
+    if sign in ("=", "==", "!="):
+        truth = matches(shell, left, node.operands[1])
+        return negated(truth) if sign == "!=" else truth
+    if sign == "=~":
+        pieces = pieces_of(shell, node.operands[1])
+        regex = regex_pattern((shell.known(piece.text), piece.quoted) for piece in pieces)
+        if regex is None or len(left := shell.known(left)) > _LONGEST_SEARCHED:
+            return shell.unsupported(node.at)
+        return bool(regex.search(left))
+    right = expand_text(shell, node.operands[1])
+    if sign in _NUMERIC:
+        return _NUMERIC[sign](integer(shell, left, node.at), integer(shell, right, node.at))
+    return shell.unsupported(node.at)
 
 
-def matches(text: str, pattern: str) -> Truth:
-    """Return whether the text matches a glob pattern, or the unknown that this depends on."""
-    return pattern == "*" or next(iter(unknowns(text + pattern)), fnmatchcase(text, pattern))
+def test(shell: ShellContext, words: list[str]) -> Truth:
+    """Evaluate the arguments of `test`, or those of `[` without the closing bracket."""
+    for unknown in (unknown for word in words for unknown in unknowns(word)):
+        if unknown.kind not in (Doubt.TEXT, Doubt.WORD, Doubt.OPTIONAL_WORD):
+            return unknown.as_value()  # Even the number of arguments is unknown.
+    try:
+        return _by_count(shell, words)
+    except _Malformed:
+        return False
 
 
-class Test:
-    """Evaluates one test command.
-
-    The operands are parsed again from a flat list, because tree-sitter gives `-a` the wrong
-    precedence. When a test for emptiness meets an unset variable, the variable counts as empty, as
-    it does in bash, and the shell's `taken_as_unset` records it.
-    """
-
-    def __init__(self, shell: Expander, node: Node, operands: list[Node]) -> None:
-        self._shell, self._node = shell, node
-        self._rest = [leaf for operand in operands for leaf in _leaves(operand)]
-
-    def truth(self) -> Truth:
-        """Return the result of the test."""
-        truth = self._disjunction() if self._rest else False
-        return self._shell.undecided(self._node) if self._rest else truth
-
-    def _take(self, *signs: str) -> str:
-        found = self._rest and source(self._rest[0]).lstrip("\\") in signs
-        return source(self._rest.pop(0)) if found else ""
-
-    def _disjunction(self) -> Truth:
-        truth = self._conjunction()
-        while self._take("||", "-o"):
-            truth = any_of(truth, self._conjunction())
-        return truth
-
-    def _conjunction(self) -> Truth:
-        truth = self._term()
-        while self._take("&&", "-a"):
-            truth = both(truth, self._term())
-        return truth
-
-    def _term(self) -> Truth:
-        if self._take("!"):
-            return negated(self._term())
-        if self._take("("):
-            truth, _ = self._disjunction(), self._take(")")
+def _by_count(shell: ShellContext, words: list[str]) -> Truth:
+    """Apply POSIX's rules, by which the number of arguments decides what each one means."""
+    match words:
+        case []:
+            return False
+        case [text]:
+            return shell.is_filled(text)
+        case [left, sign, right] if sign in _BINARY:
+            return _binary(shell, left, sign, right)
+        case [left, "-a" | "-o" as sign, right]:
+            return (both if sign == "-a" else any_of)(*map(shell.is_filled, (left, right)))
+        case ["!", *rest] if len(rest) <= 3:
+            return negated(_by_count(shell, rest))
+        case [sign, text] if _UNARY.fullmatch(sign):
+            return _unary(shell, sign, text)
+        case ["(", *inner, ")"] if len(inner) in (1, 2):
+            return _by_count(shell, inner)
+    if len(words) > 3:
+        truth = _expression(shell, rest_of := deque(words))
+        if not rest_of:
             return truth
-        if not self._rest:
-            return self._shell.undecided(self._node)
-        first = self._rest.pop(0)
-        if (sign := self._take(*_BINARY)) and self._rest:
-            return self._compare(self._shell.text(first), sign, self._rest.pop(0))
-        if not re.fullmatch(r"-[a-zA-Z]", source(first)) or not self._rest:
-            return self._is_filled(self._shell.text(first))
-        text = self._shell.text(self._rest.pop(0))
-        if source(first) == "-v":
-            return text in self._shell.state.variables
-        if source(first) in ("-n", "-z"):
-            filled = self._is_filled(text)
-            return filled if source(first) == "-n" else negated(filled)
-        # What remains tests a file, and the cluster's files may differ from the local ones.
-        return self._shell.undecided(self._node)
-
-    def _is_filled(self, text: str) -> Truth:
-        """Return whether the text is not empty."""
-        found = unknowns(text)
-        if undecided := [u for u in found if u.is_condition or not (u.variable or bare(text))]:
-            return undecided[0]
-        for unknown in found if not bare(text) else ():
-            self._shell.taken_as_unset.setdefault(unknown.variable, unknown.place)
-        return bool(bare(text))
-
-    def _compare(self, left: str, sign: str, node: Node) -> Truth:
-        right = self._shell.text(node)
-        if sign in ("=", "==", "!="):
-            if "" in (left, right):
-                equal = negated(self._is_filled(left + right))
-            elif source(self._node).startswith("[["):  # Only this form matches patterns.
-                equal = matches(left, self._shell.pattern(node))
-            else:
-                equal = next(iter(unknowns(left + right)), left == right)
-            return negated(equal) if sign == "!=" else equal
-        if sign in _COMPARISONS:
-            left, right = (self._shell.arithmetic(text, self._node) for text in (left, right))
-        if found := unknowns(left + right):
-            return found[0]
-        if sign in _COMPARISONS:
-            return _COMPARISONS[sign](int(left), int(right))
-        if sign == "=~" and re.fullmatch(r"[\w\-^$|().]*(\.\*[\w\-^$|]*)?", right):
-            with suppress(re.error):
-                return bool(re.search(right, left))
-        return self._shell.undecided(self._node)
+    shell.known("".join(words))  # An unknown word may be the operator that is missing.
+    raise _Malformed
 
 
-def _leaves(node: Node) -> Iterator[Node]:
-    if node.type in ("binary_expression", "unary_expression", "parenthesized_expression"):
-        for child in node.children:
-            yield from _leaves(child)
-    else:
-        yield node
+def _expression(shell: ShellContext, rest: deque[str], sign: str = "-o") -> Truth:
+    truth = _expression(shell, rest, "-a") if sign == "-o" else _term(shell, rest)
+    if rest and rest[0] == sign:
+        rest.popleft()
+        return (any_of if sign == "-o" else both)(truth, _expression(shell, rest, sign))
+    return truth
+
+
+def _term(shell: ShellContext, rest: deque[str]) -> Truth:
+    if not rest:
+        raise _Malformed
+    first = rest.popleft()
+    if first == "!":
+        return negated(_term(shell, rest))
+    if first == "(":
+        truth = _expression(shell, rest)
+        if not rest or rest.popleft() != ")":
+            raise _Malformed
+        return truth
+    if len(rest) >= 2 and rest[0] in _BINARY:
+        return _binary(shell, first, rest.popleft(), rest.popleft())
+    if rest and _UNARY.fullmatch(first):
+        return _unary(shell, first, rest.popleft())
+    return shell.is_filled(first)
+
+
+def _binary(shell: ShellContext, left: str, sign: str, right: str) -> Truth:
+    try:
+        if sign in _NUMERIC:
+            numbers = shell.known(left), shell.known(right)
+            if not all(re.fullmatch(r"\s*[-+]?[0-9]{1,19}[ \t]*", text) for text in numbers):
+                raise _Malformed
+            return _NUMERIC[sign](*map(int, numbers))
+        if sign not in ("=", "==", "!="):
+            return shell.unsupported()
+        if "" in (left, right):
+            equal = negated(shell.is_filled(left + right))
+        else:
+            equal = shell.known(left) == shell.known(right)
+    except Undetermined as error:
+        return error.unknown
+    return negated(equal) if sign == "!=" else equal
+
+
+def _unary(shell: ShellContext, sign: str, text: str) -> Truth:
+    if sign in ("-n", "-z"):
+        return shell.is_filled(text) if sign == "-n" else negated(shell.is_filled(text))
+    if sign == "-v" and (name := shell.known(text)).isidentifier():
+        value = find(shell.get(name))
+        return value is not None and (not unknowns(value) or shell.is_filled(value))
+    if sign in _FILE_TESTS and not unknowns(text):
+        if not bare(text):
+            return shell.is_filled(text)
+        if (path := local_path(shell, text)) and _FILE_TESTS[sign](path):
+            return True
+    # A file that this machine lacks may still exist on the cluster.
+    return shell.unknown()

@@ -1,279 +1,163 @@
 """Performs bash's expansions, which turn a word as written into the words that a command gets."""
 
-import glob
 import re
-from abc import ABC, abstractmethod
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from tree_sitter import Node
+from ..unknown import Doubt, Unknown, as_text, bare, shortened, unknowns
+from .arithmetic import calculate
+from .context import ShellContext, Undetermined
+from .parameters import Piece, expand_parameter
+from .syntax import (
+    Calculation,
+    Characters,
+    DoubleQuoted,
+    Expansion,
+    Part,
+    Substitution,
+    Unsupported,
+    Word,
+    has_braces,
+)
+from .word_parser import MAY_ASSIGN
 
-from .....core.errors import UsageError
-from .....core.limits import MAX_CONFIG_BYTES
-from ..unknown import Unknown, marks, unknowns
-from .arithmetic import assigned_names, calculate
-from .state import ShellState
-
-_EXPANSIONS = ("simple_expansion", "expansion", "command_substitution", "arithmetic_expansion")
-_CASES = {
-    ",,": str.lower,
-    "^^": str.upper,
-    ",": lambda text: text[:1].lower() + text[1:],
-    "^": lambda text: text[:1].upper() + text[1:],
-}
-_LONGEST_MATCHED = 500  # In characters. A pattern is tried on every substring, which is slow.
-_LONGEST_RANGE = 1000
-
-
-class Piece(NamedTuple):
-    """A part of an expanded word, before word splitting."""
-
-    text: str
-    quoted: bool = False
-    splits: bool = False
-    """Whether whitespace in the text separates words."""
-    starts_word: bool = False
-    """Whether the piece begins a new word, as the later elements of `${array[@]}` do."""
+USUAL_IFS = " \t\n"
+_BRACES = re.compile(r"\{(?:(-?[1-9]\d{0,8}|0)\.\.(-?[1-9]\d{0,8}|0)|([^{},]*(?:,[^{},]*)+))\}")
+_WILDCARD = re.compile(r"[*?]|\[.+\]")
+_NOT_A_FILE = re.compile(r"--.*|\[[\w,.-]+\]|(?=.*[\[(|EtM])[][()\d*+,|\\/'\"EtmLMGD-]+")
+"""Megatron's flags, lists and patterns of layers, such as `[0]*2+[1]*30`. No file has such a name,
+so bash passes them on as they are."""
+_WORDS_PER_STEP = 20
 
 
-def source(node: Node | None) -> str:
-    """Return a node's text as the script writes it, or an empty string for None."""
-    return ((node and node.text) or b"").decode()
+class _Field(NamedTuple):
+    text: str = ""
+    unquoted: str = ""
+    """The parts of the text that are outside quotes."""
+    has_quotes: bool = False
 
 
-class Expander(ABC):
-    """Expands variables, quotes, arithmetic and command substitutions in the current state."""
-
-    state: ShellState
-    taken_as_unset: dict[str, str]
-    """The place where each unknown variable was first tested and assumed to be empty."""
-
-    @abstractmethod
-    def unknown(self, node: Node, variable: str = "") -> str:
-        """Return a mark for this node's value. `variable` is the one that would supply it."""
-
-    @abstractmethod
-    def unset(self, name: str, node: Node) -> str:
-        """Return the value to use for a variable that is not set at this point."""
-
-    @abstractmethod
-    def output(self, substitution: Node) -> str:
-        """Return what a command substitution prints, or a mark if that cannot be known."""
-
-    def undecided(self, node: Node) -> Unknown:
-        """Return the result for a statement whose success cannot be known."""
-        return unknowns(self.unknown(node))[0]
-
-    def words(self, *nodes: Node) -> list[str]:
-        """Expand the nodes and split them into words, as for a command's arguments."""
-        made: list[str] = []
-        for node in nodes:
-            is_open = False
-            for piece in self._pieces(node):
-                parts = re.split(r"[ \t\n]+", piece.text) if piece.splits else [piece.text]
-                for index, part in enumerate(parts):
-                    is_open = is_open and not index and not piece.starts_word
-                    if part or piece.quoted:
-                        made.append((made.pop() if is_open else "") + part)
-                        is_open = True
-        return made
-
-    def text(self, *nodes: Node) -> str:
-        """Expand the nodes into one string without word splitting, as for an assignment."""
-        pieces = [piece for node in nodes for piece in self._pieces(node)]
-        return self.within_limit("".join(f" {p.text}" if p.starts_word else p.text for p in pieces))
-
-    def pattern(self, *nodes: Node) -> str:
-        """Expand the nodes into a glob pattern, in which quoted parts match literally."""
-        pieces = (piece for node in nodes for piece in self._pieces(node))
-        return "".join(glob.escape(p.text) if p.quoted else p.text for p in pieces)
-
-    def interpolated(self, node: Node, escapes: str, trim: int = 0) -> list[Piece]:
-        """Expand a node as if it were in double quotes.
-
-        `escapes` lists the characters that a backslash escapes. `trim` is the number of quote
-        characters to remove from each end.
-        """
-        pieces, data, at = [], node.text or b"", trim
-        for part in [*_outermost_expansions(node), None]:
-            end = part.start_byte - node.start_byte if part else len(data) - trim
-            # The parser includes the whitespace before an expansion in the expansion's node.
-            end += len(source(part)) - len(source(part).lstrip())
-            between = re.sub(rf"\\\n|\\([{escapes}])", r"\1", data[at:end].decode())
-            pieces += ([Piece(between)] if between else []) + (self._pieces(part) if part else [])
-            at = part.end_byte - node.start_byte if part else at
-        return [piece._replace(quoted=True, splits=False) for piece in pieces]
-
-    def arithmetic(self, text: str, node: Node) -> str:
-        """Evaluate an arithmetic expression. If it is unknown, so are the variables it assigns."""
-
-        def get(name: str) -> str:
-            value = self.state.variables.get(name, {}).get("0")
-            return self.unset(name, node) if value is None else value
-
-        def put(name: str, value: str) -> None:
-            self.state.variables[name] = {"0": value}
-
-        result = calculate(text.replace('"', ""), get, put) or self.unknown(node)
-        for name in assigned_names(text) if marks(result) else ():
-            put(name, result)
-        return result
-
-    def inner_text(self, node: Node) -> str:
-        """Return a node's text with the expansions inside it done."""
-        return "".join(piece.text for piece in self.interpolated(node, "$"))
-
-    def within_limit(self, text: str) -> str:
-        """Return the text, or raise an error if the script has made it too long."""
-        if len(text) > MAX_CONFIG_BYTES:
-            raise UsageError(
-                f"a value in the script is over the limit of {MAX_CONFIG_BYTES:,} characters. "
-                "Give the job's flags after `--`."
-            )
-        return text
-
-    def _pieces(self, node: Node) -> list[Piece]:
-        match node.type:
-            case "concatenation" | "command_name" | "translated_string":
-                return [piece for child in node.children for piece in self._pieces(child)]
-            case "string":
-                pieces = self.interpolated(node, r'$`"\\', trim=1)
-                return pieces if pieces or "@" in source(node) else [Piece("", quoted=True)]
-            case "raw_string":
-                return [Piece(source(node)[1:-1], quoted=True)]
-            case "ansi_c_string":
-                text = source(node)[2:-1].replace("\\n", "\n").replace("\\t", "\t")
-                return [Piece(text, quoted=True)]
-            case "simple_expansion" | "expansion":
-                return self._parameter(node)
-            case "command_substitution" if source(node).lstrip().startswith("$(("):
-                return [Piece(self.arithmetic(self.inner_text(node).strip()[3:-2], node))]
-            case "command_substitution":
-                return [Piece(self.output(node), splits=True)]
-            case "arithmetic_expansion":
-                text = re.sub(r"^\s*\$(\(\(|\[)|(\)\)|\])$", "", self.inner_text(node))
-                return [Piece(self.arithmetic(text, node))]
-            case "brace_expression":
-                low, high = (int(source(number)) for number in node.named_children)
-                if 0 <= high - low <= _LONGEST_RANGE:
-                    return [Piece(" ".join(map(str, range(low, high + 1))), splits=True)]
-            case "process_substitution" | "array":
-                pass
-            case _:
-                parts = re.split(r"\\(.)", source(node).replace("\\\n", ""))
-                return [Piece(text, quoted=bool(index % 2)) for index, text in enumerate(parts)]
-        return [Piece(self.unknown(node))]
-
-    def _parameter(self, node: Node) -> list[Piece]:
-        """Expand `$NAME` or `${...}`, with any default value or modifier."""
-        parts = node.children[1 : -1 if node.type == "expansion" else None]
-        prefix = source(parts.pop(0)) if len(parts) > 1 and not parts[0].is_named else ""
-        if not parts:
-            return [Piece(self.unknown(node))]
-        name, index = self._reference(parts[0])
-        values = self._lookup(name, index, keys=prefix == "!")
-        if prefix == "!" and index not in ("@", "*"):
-            if not values or marks(*values):
-                return [Piece(self.unknown(node))]
-            found = re.fullmatch(r"(.*?)(?:\[(.*)\])?", values[0], re.DOTALL)
-            assert found
-            name, index = found[1], found[2] or "0"
-            values = self._lookup(name, index)
-        sign, operands = source(parts[1]) if parts[1:] else "", parts[2:]
-        if sign.lstrip(":") in ("-", "=", "+"):
-            missing = not values or (sign[0] == ":" and values == [""])
-            if missing != sign.endswith("+"):
-                if sign.endswith("="):
-                    self.state.variables[name] = {"0": self.text(*operands)}
-                pieces = (piece for operand in operands for piece in self._pieces(operand))
-                # An unknown value may be empty, so the result of `${NAME:+word}` is unknown too.
-                doubt = [Piece(marks(*values or []))] if sign.endswith("+") else []
-                return [*(p._replace(splits=not p.quoted) for p in pieces), *doubt]
-            values, sign = [] if sign.endswith("+") else values, ""
-        if values is None:
-            values = [self.unset(name, node)]
-            values = values if values[0] or index not in ("@", "*") else []
-        if prefix == "#":
-            values = [marks(*values) or str(len(values if index in ("@", "*") else values[0]))]
-        elif sign and not sign.endswith("?"):
-            values = self._modified(values, index in ("@", "*"), sign, operands, node)
-        if "*" in (name, index):
-            values = [" ".join(values)]
-        return [Piece(text, splits=True, starts_word=n > 0) for n, text in enumerate(values)]
-
-    def _reference(self, node: Node) -> tuple[str, str]:
-        if node.type != "subscript":
-            return source(node), source(node) if source(node) in ("@", "*") else "0"
-        name = source(node.child_by_field_name("name"))
-        return name, self.index(name, node)
-
-    def index(self, name: str, subscript: Node) -> str:
-        """Return the key that an array subscript selects. A negative index counts from the end."""
-        text = self.text(*subscript.children_by_field_name("index"))
-        value = self.state.variables.get(name, {})
-        if text in ("@", "*") or text in value or not all(map(str.isdigit, value)):
-            return text
-        number = self.arithmetic(text, subscript)
-        return str(len(value) + int(number)) if number.startswith("-") else number
-
-    def _lookup(self, name: str, index: str, keys: bool = False) -> list[str] | None:
-        """Return the selected elements of a variable, or its keys, or None if it is not set."""
-        arguments = self.state.arguments
-        if name == "#":
-            return [str(len(arguments or []))]
-        if name in ("@", "*"):
-            return arguments or []
-        if name.isdigit() and name != "0":
-            return (arguments or [])[int(name) - 1 :][:1] or None
-        if (value := self.state.variables.get(name)) is None:
-            return None
-        if index in ("@", "*"):
-            return [*value] if keys else [*value.values()]
-        return [marks(index)] if marks(index) else [value[index]] if index in value else None
-
-    def _modified(
-        self, values: list[str], is_array: bool, sign: str, operands: list[Node], node: Node
-    ) -> list[str]:
-        """Apply a modifier that changes case, takes a slice, or removes or replaces a pattern."""
-        cut = next((n for n, o in enumerate(operands) if source(o) == sign[0]), len(operands))
-        first, second = operands[:cut], operands[cut + 1 :]
-        if mark := marks(*values, self.text(*operands)):
-            return [mark]
-        if sign in _CASES:
-            return list(map(_CASES[sign], values))
-        if sign == ":":
-            bounds = [self.arithmetic(self.text(*part), node) for part in (first, second) if part]
-            if mark := marks(*bounds):
-                return [mark]
-            start, length = int(bounds[0] if first else 0), int(bounds[-1]) if second else None
-            return values[start:][:length] if is_array else [values[0][start:][:length]]
-        if sign[0] in "#%/" and all(len(value) <= _LONGEST_MATCHED for value in values):
-            pattern, new = self.pattern(*first), self.text(*second)
-            if "$" not in pattern:  # The parser misses the expansions in some patterns.
-                return [_replaced(value, sign, pattern, new) for value in values]
-        return [self.unknown(node)]
+def expand_words(shell: ShellContext, words: Iterable[Word]) -> list[str]:
+    """Expand words and split them, as for a command's arguments."""
+    made: list[str] = []
+    for word in (each for written in words for each in _without_braces(shell, written)):
+        fields = _fields(shell, pieces_of(shell, word))
+        shell.spend(len(fields) / _WORDS_PER_STEP)
+        for field in fields:
+            if field.has_quotes or bare(field.text) or unknowns(field.text):
+                made.append(_finished(shell, field))
+            elif field.text:
+                # The word vanishes. A flag that thereby loses its value keeps the reason.
+                shell.note_unset(field.text)
+                if made and re.fullmatch(r"--[^=\s]+", made[-1]):
+                    made[-1] += field.text
+    shell.check_size(made)
+    return made
 
 
-def _outermost_expansions(node: Node) -> list[Node]:
-    return [
-        found
-        for child in node.children
-        for found in ([child] if child.type in _EXPANSIONS else _outermost_expansions(child))
-    ]
+def expand_text(shell: ShellContext, word: Word) -> str:
+    """Expand a word into one string without splitting it, as for an assignment."""
+    pieces = pieces_of(shell, word)
+    return as_text("".join(f" {p.text}" if p.starts_word else p.text for p in pieces))
 
 
-def _replaced(text: str, sign: str, pattern: str, new: str) -> str:
-    """Apply `${text#pattern}`, `${text%pattern}`, `${text/pattern/new}` or a variant of them."""
-    ends = range(len(text) + 1)
-    spans = {
-        "#": ((0, end) for end in ends),
-        "##": ((0, end) for end in reversed(ends)),
-        "%": ((start, len(text)) for start in reversed(ends)),
-        "%%": ((start, len(text)) for start in ends),
-    }
-    anywhere = ((start, end) for start in ends for end in reversed(ends[start + 1 :]))
-    for start, end in spans.get({"/#": "##", "/%": "%%"}.get(sign, sign), anywhere):
-        if fnmatchcase(text[start:end], pattern):
-            rest = _replaced(text[end:], sign, pattern, new) if sign == "//" else text[end:]
-            return text[:start] + new + rest
+def pieces_of(shell: ShellContext, word: Word, quoted: bool = False) -> list[Piece]:
+    """Expand a word, without splitting it yet."""
+    pieces = [piece for part in word for piece in _expand(shell, part, quoted)]
+    shell.check_size([piece.text for piece in pieces])
+    return pieces
+
+
+def _expand(shell: ShellContext, part: Part, quoted: bool) -> list[Piece]:
+    try:
+        match part:
+            case Characters():
+                return [Piece(part.text, quoted or part.quoted)]
+            case DoubleQuoted():
+                pieces = pieces_of(shell, part.parts, quoted=True)
+                if any(isinstance(inner, Expansion) and inner.is_list for inner in part.parts):
+                    # `"$@"` gives no word if there are no arguments.
+                    has_word = any(p.is_element or bare(p.text) or unknowns(p.text) for p in pieces)
+                    return pieces if has_word else []
+                return [Piece("", quoted=True), *pieces]
+            case Expansion():
+                return expand_parameter(shell, part, quoted, partial(pieces_of, shell))
+            case Calculation():
+                text = calculate(shell, expand_text(shell, part.expression), part.at)
+            case Substitution():
+                text = as_text(shell.output_of(partial(shell.substitute, part.body)).rstrip("\n"))
+            case Unsupported():
+                if part.may_assign:
+                    shell.forget(shell.unsupported(part.at))
+                text = shell.unsupported(part.at).mark
+    except Undetermined as error:
+        is_list = isinstance(part, Expansion) and part.is_list
+        kind = Doubt.WORD if isinstance(part, Calculation) else Doubt.TEXT
+        text = error.unknown.marked(Doubt.WORDS if is_list else kind)
+    return [Piece(text, quoted, splits=not quoted)]
+
+
+def _fields(shell: ShellContext, pieces: Sequence[Piece]) -> list[_Field]:
+    fields = [_Field()]
+    for piece in pieces:
+        for index, text in enumerate(_split(shell, piece.text) if piece.splits else [piece.text]):
+            if index or piece.starts_word:
+                fields.append(_Field())
+            before = fields[-1]
+            unquoted = before.unquoted + ("" if piece.quoted else text)
+            fields[-1] = _Field(before.text + text, unquoted, before.has_quotes or piece.quoted)
+    return fields
+
+
+def _split(shell: ShellContext, text: str) -> list[str]:
+    """Split at white space. If the script has changed `IFS`, only text without it is known."""
+    separators = shell.state.variables["IFS"].elements
+    if separators in ((), (USUAL_IFS,)):
+        return re.split(r"[ \t\n]+", text)
+    if unknowns(separators[0]) or set(bare(text)) & set(separators[0]):
+        unknown = shell.unsupported()._replace(cause="splits words while IFS is changed")
+        return [unknown.mark]
+    return [text]
+
+
+def _finished(shell: ShellContext, field: _Field) -> str:
+    """Return a field as a word, whose marks say whether it may really be several words."""
+    text = field.text
+    is_pattern = _WILDCARD.search(field.unquoted) and not shell.is_on("-f")
+    if is_pattern and (shell.text_of("-nullglob") or not _NOT_A_FILE.fullmatch(bare(text))):
+        cause, remedy = "is a pattern for the names of files", "put it in quotes"
+        unknown = Unknown(shell.at.place, shortened(text), "", Doubt.VALUES, cause, remedy)
+        return unknown.mark
+    for unknown in unknowns(field.unquoted):
+        if unknown.kind is Doubt.TEXT:
+            kind = Doubt.VALUES if bare(text).strip("'\"") else Doubt.WORDS
+            text = text.replace(unknown.mark, unknown.marked(kind))
+        elif unknown.kind is Doubt.OPTIONAL_WORD and not bare(text):
+            text = text.replace(unknown.mark, unknown.marked(Doubt.VALUES))
     return text
+
+
+def _without_braces(shell: ShellContext, word: Word) -> list[Word]:
+    """Expand `{a,b}` and `{1..4}`, if the braces hold only plain text."""
+    if not has_braces(word):
+        return [word]
+    plain = [part.text if isinstance(part, Characters) and not part.quoted else "" for part in word]
+    index = next(n for n, text in enumerate(plain) if "{" in text)
+    found = _BRACES.match(plain[index], plain[index].index("{"))
+    before = word[index - 1] if index and plain[index].startswith("{") else None
+    # In `$A{1,2}` the variables are A1 and A2.
+    if not found or (isinstance(before, Expansion) and before.is_bare):
+        is_plain = all(isinstance(part, Characters) for part in word)
+        return [(Unsupported(shell.at, not is_plain and bool(MAY_ASSIGN.search(shell.at.text))),)]
+    if found[3] is None:
+        first, last = int(found[1]), int(found[2])
+        shell.spend(abs(last - first))
+        step = 1 if first <= last else -1
+        choices = list(map(str, range(first, last + step, step)))
+    else:
+        choices = found[3].split(",")
+        shell.spend(len(choices))
+    start, end = plain[index][: found.start()], plain[index][found.end() :]
+    words = ((*word[:index], Characters(start + c + end), *word[index + 1 :]) for c in choices)
+    return [each for word in words for each in _without_braces(shell, word)]

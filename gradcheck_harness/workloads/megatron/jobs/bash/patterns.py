@@ -1,0 +1,65 @@
+"""Matches the patterns of `case`, `[[ ]]` and `${NAME#pattern}`, and regular expressions."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import translate
+from glob import escape
+
+_BRACKETS = r"\[[!^]?[\w.,+ =/-]+\]"
+_PLAIN_PATTERN = re.compile(rf"(?:{_BRACKETS}|[^\[\\(]|(?<![?*+@!])\()*")
+_PLAIN_REGEX = re.compile(
+    rf"(?:(?:(?!\[!){_BRACKETS}|\\[^\w<>`']|[\w.,:/ =-])[*+?]?|\)\??|[(|^$])*"
+)
+_MOST_REPEATS = 3  # Each further repetition multiplies the time that a failing match can take.
+_MATCHES_PER_STEP = 50
+
+Pieces = Iterable[tuple[str, bool]]
+"""The parts of a pattern, each with whether it is quoted, and so matches only itself."""
+
+
+def glob_pattern(pieces: Pieces) -> re.Pattern[str] | None:
+    """Compile a pattern of `*`, `?` and simple brackets, or return None for any other."""
+    parts = []
+    for text, quoted in pieces:
+        if not (quoted or _PLAIN_PATTERN.fullmatch(text)):
+            return None
+        parts.append(escape(text) if quoted else text.replace("[^", "[!"))
+    return re.compile(translate("".join(parts)))
+
+
+def regex_pattern(pieces: Pieces) -> re.Pattern[str] | None:
+    """Compile a regular expression that means the same in Python as in bash, or return None."""
+    text = "".join(re.escape(text) if quoted else text for text, quoted in pieces)
+    if not _PLAIN_REGEX.fullmatch(text) or len(re.findall(r"[*+?|]", text)) > 4 * _MOST_REPEATS:
+        return None
+    if len(re.findall(r"[*+]", text)) > _MOST_REPEATS:
+        return None
+    try:
+        return re.compile(re.sub(r"(?<!\\)\$", r"\\Z", text), re.DOTALL)
+    except re.error:
+        return None
+
+
+def replacing_steps(text: str, operator: str) -> float:
+    """Return the most work that `replaced` does, in steps of the interpreter."""
+    return len(text) ** (2 if operator in ("/", "//") else 1) / _MATCHES_PER_STEP / 4
+
+
+def replaced(text: str, operator: str, pattern: re.Pattern[str], new: str) -> str:
+    """Apply `${text#pattern}`, `${text%pattern}`, `${text/pattern/new}` or a variant of them."""
+    ends = range(len(text) + 1)
+    if operator not in ("/", "//"):
+        is_longest = len(operator) == 2
+        if "#" in operator:
+            found = (n for n in (ends[::-1] if is_longest else ends) if pattern.match(text, 0, n))
+            return next((new + text[n:] for n in found), text)
+        found = (n for n in (ends if is_longest else ends[::-1]) if pattern.match(text, n))
+        return next((text[:n] + new for n in found), text)
+    parts, start = [], 0
+    while start < len(text):
+        end = next((n for n in ends[:start:-1] if pattern.match(text, start, n)), None)
+        if end and operator == "/":
+            return text[:start] + new + text[end:]
+        parts.append(new if end else text[start])
+        start = end or start + 1
+    return "".join(parts)

@@ -1,0 +1,212 @@
+"""Records the programs that a script runs, and follows those that are bash scripts themselves."""
+
+import re
+from functools import partial
+from itertools import pairwise
+from pathlib import PurePosixPath
+
+from ..files import SCRIPT_SUFFIXES
+from ..job import ASSIGNMENT
+from ..unknown import Doubt, bare, unknowns
+from .assignments import EXPORTED_FUNCTION
+from .context import CannotFollow, ProgramCall, ShellContext
+from .folders import MOVED, local_path, output_key
+from .ranks import slurm_variables
+from .scripts import load, missing, parsed_text
+from .state import ShellState, ShellVariable, Truth, scalar
+from .syntax import Block
+from .words import USUAL_IFS
+
+_SHELLS = ("bash", "sh")
+_LAUNCHERS = re.compile(
+    r"s(run|batch|alloc)|mpi(run|exec)|torchrun|env|nohup|time|timeout|numactl|taskset|stdbuf|nsys|"
+    r"singularity|apptainer|docker|podman|enroot|ssh|sudo"
+)
+"""Programs that run the command in their arguments."""
+_ISOLATES = re.compile(
+    r"^(docker|podman|ssh|sudo) |(^| )env -i | --(cleanenv|containall|export=(?!\S*ALL))"
+)
+"""Finds the launchers and options that pass on only the variables that they name."""
+_SUBMITTED = "-sbatch"
+"""The key of the variable that holds the text of the batch script that is running."""
+_CHANGES_FILES = ("sed", "perl", "tee", "cp", "mv", "ln", "rsync")
+
+
+def run_program(shell: ShellContext, words: list[str], stdin: str | None) -> Truth:
+    """Interpret a command that is neither a function nor a builtin."""
+    _note_changed_files(shell, words)
+    start = _start_of_script(shell, words)
+    if start is None and not (stdin and _name(words[0]) in ("sbatch", "srun")):
+        _record(shell, words)
+        shell.write(shell.unknown().mark)
+        return shell.unknown()
+    start = len(words) if start is None else start
+    truth = shell.in_subshell(partial(_follow, shell, words[:start], words[start:], stdin))
+    return shell.unknown() if start else truth
+
+
+def start_shell(shell: ShellContext, path: str, arguments: list[str]) -> None:
+    """Give a new shell the variables that bash itself sets."""
+    own = {"0": path, "BASH_SOURCE": path, "IFS": USUAL_IFS, "OPTIND": "1"}
+    for name, text in own.items():
+        shell.put(name, scalar(text))
+    shell.set_arguments(arguments)
+
+
+def _name(word: str) -> str:
+    return PurePosixPath(bare(word)).name
+
+
+def _note_changed_files(shell: ShellContext, words: list[str]) -> None:
+    """Make the text of the files unknown that a program such as `sed -i` or `cp` writes."""
+    name = _name(words[0])
+    edits = any(re.match(r"-\w*i|--in-place", word) for word in words)
+    if name in _CHANGES_FILES and words[1:] and (edits or name not in ("sed", "perl")):
+        for word in words[1:] if name in ("sed", "perl", "tee") else words[-1:]:
+            shell.put(output_key(shell, word), scalar(shell.unknown().mark))
+
+
+def _start_of_script(shell: ShellContext, words: list[str]) -> int | None:
+    """Return the index of the word that names a shell or a bash script to run, if there is one."""
+    launches = _LAUNCHERS.fullmatch(_name(words[0])) or not bare(words[0])
+    for index, word in enumerate(words if launches else words[:1]):
+        name = _name(word)
+        if name.endswith(".py") or re.fullmatch(r"python[\d.]*", name):
+            return None
+        if name in _SHELLS or bare(word).startswith("--wrap"):
+            return index
+        if re.match(r"-|\w+=", bare(word)) or (index and words[index - 1] in ("-o", "-e", "-J")):
+            continue
+        if name.endswith(SCRIPT_SUFFIXES) or ("/" in word and _has_shebang(shell, word)):
+            return index
+    return None
+
+
+def _has_shebang(shell: ShellContext, name: str) -> bool:
+    if (key := output_key(shell, name)) in shell.state.variables:
+        return shell.text_of(key).startswith("#!")
+    if not (path := local_path(shell, name)) or not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            return bool(re.match(rb"#!.*\b(ba)?sh\b", file.read(100)))
+    except OSError:
+        return False
+
+
+def _follow(shell: ShellContext, launcher: list[str], words: list[str], stdin: str | None) -> Truth:
+    """Interpret the script that a command runs in a new shell. `words` begins with the shell."""
+    switches, rest = [], list(words)
+    if words and bare(words[0]).startswith("--wrap"):
+        launcher, switches = [*launcher, *words[1:]], ["-c"]
+        rest = [words[0].partition("=")[2] or "".join(words[1:2])]
+    elif words and _name(words[0]) in _SHELLS:
+        rest.pop(0)
+        while rest and re.fullmatch(r"[-+]-?\w+", bare(rest[0])):
+            switches.append(bare(rest.pop(0)))
+            switches += [rest.pop(0)] if switches[-1].endswith("o") and rest else []
+    if rest and any(re.fullmatch(r"-\w*c\w*", switch) for switch in switches):
+        path, text, arguments = "".join(rest[1:2]) or "bash", rest[0], rest[2:]
+        block = parsed_text(shell, text)
+    elif not rest or "-s" in switches:
+        path, text, arguments = "bash", stdin or shell.unknown().mark, rest
+        block = parsed_text(shell, text)
+    elif loaded := load(shell, rest[0]):
+        (path, text, block), arguments = loaded, rest[1:]
+    else:
+        unknown = missing(shell, rest[0])
+        if any(word.endswith(".py") for word in rest):
+            # The missing script only wraps a whole command, as one that binds ranks to cores does.
+            shell.notes.unread.setdefault(bare(rest[0]), unknown)
+            _record(shell, [*launcher, *words])
+        raise CannotFollow(unknown.explain("the job", "give a run's log"))
+    options = [re.sub("[^-+aefuokPB]", "", s) if s[0] in "-+" else s for s in switches]
+    return _run_in_new_shell(shell, launcher, (path, text, block), arguments, options)
+
+
+def _run_in_new_shell(
+    shell: ShellContext,
+    launcher: list[str],
+    script: tuple[str, str, Block],
+    arguments: list[str],
+    options: list[str],
+) -> Truth:
+    path, text, block = script
+    old, exported = shell.state, _exported(shell, launcher)
+    kept = {
+        k: v
+        for k, v in old.variables.items()
+        if k in ("PWD", MOVED, _SUBMITTED) or k.startswith(">")
+    }
+    functions = {n: f for n, f in old.functions.items() if EXPORTED_FUNCTION + n in old.variables}
+    shell.state = ShellState(exported | kept, functions, old.unread)
+    outer = shell.scopes, shell.launchers, shell.tested
+    shell.scopes, shell.launchers, shell.tested = [], [*shell.launchers, launcher], 0
+    try:
+        start_shell(shell, path, arguments)
+        if submits := [n for n, word in enumerate(launcher) if _name(word) == "sbatch"]:
+            if old.variables.get(_SUBMITTED) == scalar(text):
+                return True  # The job submits itself again, to continue where it will end.
+            submit(shell, text, launcher[submits[0] + 1 :])
+        shell.command(
+            ["set", *(o for o in options if o.strip("-+") and o[:2] != "--")], None, False
+        )
+        return shell.run(block)
+    finally:
+        shell.scopes, shell.launchers, shell.tested = outer
+
+
+def submit(shell: ShellContext, text: str, options: list[str]) -> None:
+    """Set the variables that Slurm gives a batch script, given the options of `sbatch`."""
+    shell.put(_SUBMITTED, scalar(text))
+    for name, value in slurm_variables(text, options).items():
+        if name not in shell.supplied:
+            shell.put(name, ShellVariable((value,), exported=True))
+    for name in ("SLURM_JOB_ID", "SLURM_JOBID"):
+        unknown = shell.unknown()._replace(source=f"${name}", variable=name)
+        if name not in shell.supplied:
+            shell.put(name, ShellVariable((unknown.marked(Doubt.WORD),), exported=True))
+    if "SLURM_SUBMIT_DIR" not in shell.supplied:
+        shell.put("SLURM_SUBMIT_DIR", ShellVariable((shell.text_of("PWD"),), exported=True))
+
+
+def _exported(shell: ShellContext, launcher: list[str]) -> dict[str, ShellVariable]:
+    """Return the variables that a program gets from the shell and from its launcher's options."""
+    shell.spend(len(shell.state.variables) / 100)
+    exported = {}
+    for name, variable in shell.state.variables.items():
+        if variable.exported and variable.elements and not variable.is_array:
+            doubt = "" if variable.exported is True else variable.exported.marked(Doubt.CONDITION)
+            value = (variable.elements[0] + doubt,)
+            exported[name] = ShellVariable(value, exported=True, inherited=variable.inherited)
+    words = [part for word in launcher for part in _without_option(word)]
+    if _ISOLATES.search(" ".join([*map(_name, launcher[:1]), *launcher[1:], ""])):
+        exported = {name: variable for name, variable in exported.items() if name in words}
+    for before, word in pairwise(["", *words]):
+        name, _, value = word.partition("=")
+        if ASSIGNMENT.match(bare(word)):
+            doubt = "".join(unknown.mark for unknown in unknowns(name))
+            exported[bare(name)] = ShellVariable((value + doubt,), exported=True)
+        elif before == "-u" and "env" in words:
+            exported.pop(word, None)
+    return exported
+
+
+def _without_option(word: str) -> list[str]:
+    """Return the settings in `--export=A=1,B=2` or `--env=A=1`, or else the word itself."""
+    option, _, settings = word.partition("=")
+    if option in ("--export", "--env", "--container-env"):
+        return re.split(r",(?=\w+(?:[=,]|$))", settings)
+    return re.split(r",(?=\w+(?:[=,]|$))", word) if word.startswith("ALL,") else [word]
+
+
+def _record(shell: ShellContext, words: list[str]) -> None:
+    """Remember a command that could be a Megatron launch."""
+    if not any(bare(word).lstrip().startswith("--") or word.endswith(".py") for word in words):
+        return
+    end = next((n for n, word in enumerate(words) if word.endswith(".py")), len(words))
+    variables = _exported(shell, words[:end])
+    environment = {name: v.elements[0] for name, v in variables.items() if not v.inherited}
+    condition = shell.doubts[-1] if shell.doubts else None
+    call = ProgramCall(shell.at.place, words, environment, shell.launchers, condition)
+    shell.notes.calls.append(call)
