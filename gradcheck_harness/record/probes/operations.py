@@ -133,10 +133,16 @@ class OperationProbes(TorchDispatchMode):
         ]
 
         def finish(result: Any) -> None:
+            # A copy to the host that does not block has not arrived yet.
+            is_ready = not (
+                given.get("non_blocking") and isinstance(result, Tensor) and log.is_on_host(result)
+            )
             self._context.claim_nodes(event)
             for index, part in enumerate(parts):
                 own = result[index] if part is not given and isinstance(result, list) else result
-                outputs = self._operands(_results(operation, part, own), with_values, True)
+                outputs = self._operands(
+                    _results(operation, part, own), with_values and is_ready, True
+                )
                 log.add(
                     event._replace(inputs=inputs[index], outputs=outputs, settings=settings[index])
                 )

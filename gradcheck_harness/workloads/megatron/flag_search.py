@@ -12,6 +12,11 @@ from .jobs.refusals import refusals
 from .simpler import PARALLELISM, optional_parts, uncompiled, with_impl, without
 
 _INSTALLED = "with --graph-source installed"
+_OF_DATA_PARALLELISM = (
+    "--use-distributed-optimizer",
+    "--overlap-grad-reduce",
+    "--overlap-param-gather",
+)
 _MOST_EARLY_SUSPECTS = 2
 
 
@@ -27,7 +32,9 @@ class FlagSearch:
     ) -> None:
         """`smallest` is given if the job has already been reduced."""
         self._pool, self._case, self._failure, self._smallest = pool, case, failure, smallest
-        self._setting = failure.failure.setting if failure.failure else ""
+        assert failure.failure is not None
+        self._setting = failure.failure.setting
+        self._is_due_to_graphs = failure.failure.concerns_graphs and not self._setting
 
     @property
     def smallest(self) -> MegatronCase:
@@ -55,7 +62,7 @@ class FlagSearch:
     def ways_out(self) -> list[str]:
         """Return a phrase, such as "without --fp8-format", for each change that makes it pass."""
         changes, case = self._removals(), self._case
-        others = [] if self._setting or not case.megatron_job else graphs.IMPLS
+        others = graphs.IMPLS if self._is_due_to_graphs and case.megatron_job else ()
         for impl in (impl for impl in others if impl != case.impl):
             needs = impl == "full_iteration" and names.NO_NAN_CHECK not in case.job.flags
             also = f" {names.NO_NAN_CHECK}" if needs else ""
@@ -79,7 +86,8 @@ class FlagSearch:
         case = self._case
         kinds = {name for name in optional_parts(case) if name in PARALLELISM}
         one_rank = self._without(case, *kinds) or case
-        if self._explore(cheapest := uncompiled(one_rank)):
+        cheapest = uncompiled(self._without(one_rank, *_OF_DATA_PARALLELISM) or one_rank)
+        if self._explore(cheapest):
             return cheapest
         one_kind = (self._without(case, *kinds - {kind}) or case for kind in sorted(kinds))
         variants = [one_rank, *map(uncompiled, one_kind)]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.case import Case
-from ...core.failure import TimeOut
+from ...core.failure import Exceptional, TimeOut
 from ...core.redaction import redact
 from ...core.results import CaseResult, RunInfo
 from ...process.confirm import Outcome
@@ -74,7 +74,8 @@ def follow_up(
     """
     with OutputFolder(out) as folder:
         info, [result] = folder.journal.info(), folder.journal.results()
-        if not (failure := result.failure) or not failure.concerns_graphs:
+        failure = result.failure
+        if not failure or not (failure.concerns_graphs or isinstance(failure, Exceptional)):
             return None
         findings: list[str] = []
 
@@ -109,9 +110,9 @@ def job_report(
     """Return repro.sh and issue.md for a job. `answer` says which of its flags matter."""
     source, script = pool.sources.get(case.graph_source), redact(launch_script(case))
     symptom = "raises" if failure.status == "error" else "gives other numbers than eager training"
-    title = f"# Megatron with CUDA graphs {symptom}"
-    if setting := failure.failure and failure.failure.setting:
-        title = f"# Megatron gives other numbers with {setting}"
+    assert failure.failure is not None
+    culprit = failure.failure.setting or ("CUDA graphs" if failure.failure.concerns_graphs else "")
+    title = f"# Megatron with {culprit} {symptom}" if culprit else f"# Megatron {symptom}"
     blocks = [title, *symptom_blocks(failure), markdown(answer)]
     blocks += ["## To reproduce", fenced(script, "sh"), *environment_blocks(info, source)]
     return as_files({"repro.sh": script, "issue.md": "\n\n".join(blocks) + "\n"}, source)

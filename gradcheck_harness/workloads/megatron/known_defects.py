@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from functools import partial
 
-from ...core.failure import Exceptional, Failure, NoReplay, TimeOut, WrongNumbers
+from ...core.case import Change
+from ...core.failure import Exceptional, Failure, HostRead, NoReplay, TimeOut, WrongNumbers
 from ...core.workload import KnownDefect
 from .case import MegatronCase, recipe_of
+from .jobs.depth import ends_dense
 from .jobs.graphs import modules_of, recomputed
 from .jobs.job import Flags
-from .jobs.names import EXPERT_OVERLAP, EXPERTS, PIPELINE
+from .jobs.names import EXPERT_OVERLAP, EXPERTS, OPTIMIZER_GRAPH, PIPELINE
 from .simpler import with_flags, with_impl, without
 
 _TE, _BF16_ENDS, _MTP = "transformer_engine", "--first-last-layers-bf16", "--mtp-num-layers"
 _RESIDUAL, _POSITIONS = "--fp32-residual-connection", "--position-embedding-type"
+_COUNT_ZEROS = "--log-num-zeros-in-grad"
 _USE_TE = f"--cuda-graph-impl {_TE}"
 _WITH_TE = partial(with_impl, impl=_TE)
 _NO_DROPOUT = partial(with_flags, text="--hidden-dropout 0 --attention-dropout 0")
@@ -23,15 +26,22 @@ def _under(
 ) -> Callable[[MegatronCase, Failure], object]:
     """Return a test for a job that uses `impl` graphs and whose flags satisfy `holds`.
 
-    The failure's message must contain `text`. A failure that comes from the RNG tracker never
-    matches.
+    The failure's message must contain `text`. A failure that comes from the RNG tracker, or that
+    needs no graph, never matches.
     """
 
     def could_be(case: MegatronCase, failure: Failure) -> object:
-        fits = case.impl == impl and text in getattr(failure, "message", "")
+        fits = case.impl == impl and not failure.setting and text in getattr(failure, "message", "")
         return fits and not getattr(failure, "other_tracker", False) and holds(case.job.flags)
 
     return could_be
+
+
+def _with_constant_settings(case: MegatronCase) -> Change:
+    """Return the change that keeps the learning rate and the weight decay constant."""
+    ramp = {"--weight-decay-incr-style", "--start-weight-decay", "--end-weight-decay"}
+    steady = case.changed(without(case, ramp)) or case
+    return with_flags(steady, "--lr-decay-style constant --lr-warmup-iters 0")
 
 
 KNOWN_DEFECTS = (
@@ -141,6 +151,46 @@ KNOWN_DEFECTS = (
         NoReplay,
         _under("local", lambda flags: EXPERT_OVERLAP in flags),
         [_WITH_TE],
+    ),
+    KnownDefect(
+        "optimizer-graph-freezes-settings",
+        "the optimizer's graph keeps the weight decay, and SGD's learning rate, of its capture",
+        f"no {OPTIMIZER_GRAPH}",
+        WrongNumbers,
+        lambda case, failure: OPTIMIZER_GRAPH in case.job.flags and failure.tensor_kind == "weight",
+        [_with_constant_settings],
+    ),
+    KnownDefect(
+        "graph-reads-freed-loss-scale",
+        "the graph still reads the first loss scale's memory after the scale has changed",
+        "a fixed --loss-scale, or bf16",
+        WrongNumbers,
+        _under("full_iteration", lambda flags: "--fp16" in flags and "--loss-scale" not in flags),
+        [partial(with_flags, text="--loss-scale 1024")],
+    ),
+    KnownDefect(
+        "optimizer-graph-counts-zeros",
+        "the capture of the optimizer raises because the count of zeros is read back",
+        f"no {_COUNT_ZEROS}",
+        HostRead,
+        lambda case, _: {OPTIMIZER_GRAPH, _COUNT_ZEROS} <= case.job.flags.keys(),
+        [partial(without, parts={_COUNT_ZEROS})],
+    ),
+    KnownDefect(
+        "te-graphs-refuse-fsdp-hooks",
+        "TE refuses to capture layers that have the hooks of Megatron-FSDP",
+        "`full_iteration` graphs",
+        Exceptional,
+        _under(_TE, lambda flags: "--use-megatron-fsdp" in flags, "must not have hooks"),
+        [partial(with_impl, impl="full_iteration")],
+    ),
+    KnownDefect(
+        "overlap-skips-final-norm",
+        "with overlapped expert communication, a model whose last layer is dense has no final norm",
+        "make the last layer an MoE layer",
+        WrongNumbers,
+        lambda case, failure: failure.setting == EXPERT_OVERLAP and ends_dense(case.job.flags),
+        [partial(with_flags, text="--moe-layer-freq 1")],
     ),
     KnownDefect(
         "local-ignores-moe-modules",

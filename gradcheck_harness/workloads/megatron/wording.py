@@ -47,6 +47,10 @@ class MegatronWording(CommandWording):
         )
         return replace(found, why=(*found.why, tracker))
 
+    def host_read(self, failure: kinds.HostRead, result: CaseResult) -> Explanation:
+        fix = "Remove the flag that asks for this value, or the one that captures this part."
+        return replace(super().host_read(failure, result), fix=fix)
+
     def no_replay(self, failure: kinds.NoReplay, result: CaseResult) -> str:
         return (
             "Megatron replayed no graph in any training step, so eager was compared with eager. "

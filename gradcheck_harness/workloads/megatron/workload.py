@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ...core.case import Case, flag_name
 from ...core.failure import WrongNumbers
@@ -69,7 +70,8 @@ class MegatronWorkload(Workload):
         """
         if isinstance(one.failure, WrongNumbers):
             return isinstance(other.failure, WrongNumbers)
-        places = {result.failure and result.failure.place for result in (one, other)}
-        return one.failure == other.failure and len(places) == 1
+        # The same line may fail in another run, since removing a flag can change the reference.
+        ends = {f and (replace(f, run=None), f.place) for f in (one.failure, other.failure)}
+        return len(ends) == 1
 
     shows_same_defect = fails_alike

@@ -1,20 +1,113 @@
 """Megatron itself, on a GPU."""
 
+import os
+import re
 from importlib.util import find_spec
+from pathlib import Path
 
 import psutil
 import pytest
 
 from gradcheck_harness import verify
+from gradcheck_harness.core.limits import DEFAULT_TIMEOUT
 from gradcheck_harness.process.pool import Pool
 
-from ...helpers import ROOT, read_csv, shipped
+from ...helpers import COMMAND, ROOT, environment, read_csv, run, shipped
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not find_spec("megatron"), reason="needs the extra `megatron`"),
 ]
 EXAMPLE = ROOT / "examples/megatron_job.sh"
+FILES = ROOT / "tests/data/launch"
+UNCOMPILED = "TORCHDYNAMO_DISABLE=1"
+RAMP = "--start-weight-decay 0.01 --end-weight-decay 0.1 --weight-decay-incr-style linear"
+# Folders that each hold a checkout of Megatron-LM, or a wheel from `pip install --target`.
+OTHER_MEGATRONS = os.environ.get("OTHER_MEGATRONS", "").split()
+
+
+def reason_of(cli, *arguments):
+    """Check a job, with the compiler off to save time. Return the exit code and the reason."""
+    finished = cli("megatron", *arguments, UNCOMPILED)
+    [row] = read_csv("reports/megatron/cases.csv")
+    print(finished.out)
+    return finished.code, row["reason"]
+
+
+def test_a_model_that_loses_its_final_norm_fails_and_its_flag_is_named(cli):
+    flags = "--num-experts 4 --moe-layer-freq 2 --expert-model-parallel-size 2 "
+    flags += "--moe-token-dispatcher-type alltoall --overlap-moe-expert-parallel-comm"
+    code, reason = reason_of(cli, "--no-search", "--", *flags.split())
+    assert (code, "Cause: --overlap-moe-expert-parallel-comm," in reason) == (1, True)
+    assert "forward pass of decoder.final_layernorm" in reason
+    assert "overlap-skips-final-norm" in reason
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("", "`FusedSGD.step` is given 0.000833, the value at capture"),
+        (f"--optimizer adam {RAMP}", "`FusedAdam.step` is given 0.046, the value at capture"),
+    ],
+)
+def test_what_the_optimizers_graph_freezes_is_traced(cli, flags, words):
+    code, reason = reason_of(cli, FILES / "sgd_lr_frozen.sh", "--no-search", "--", *flags.split())
+    assert (code, words in reason, "optimizer-graph-freezes-settings" in reason) == (1, True, True)
+
+
+def test_a_flag_that_breaks_the_real_capture_breaks_the_checked_one(cli):
+    code, reason = reason_of(cli, FILES / "syncs_dropped.sh", "--no-search", "--")
+    assert (code, "optimizer-graph-counts-zeros" in reason) == (3, True)
+
+
+def test_fsdp_runs_and_tes_graphs_refuse_it(cli):
+    flags = "--no-search", "--", "--use-megatron-fsdp", "--megatron-fsdp-main-grads-dtype", "fp32"
+    code, reason = reason_of(cli, *flags)
+    assert (code, "on 2 ranks over 5 steps" in reason) == (0, True)
+    code, reason = reason_of(cli, *flags, "--cuda-graph-impl", "transformer_engine")
+    assert (code, "te-graphs-refuse-fsdp-hooks" in reason) == (3, True)
+
+
+@pytest.mark.skipif(not find_spec("mamba_ssm"), reason="needs mamba-ssm and causal-conv1d")
+def test_a_hybrid_model_passes_in_a_pipeline(cli):
+    flags = (
+        "--hybrid-layer-pattern M-M*E|MEM*-|M-M*E|MEM*E --pipeline-model-parallel-size 2 --bf16 "
+    )
+    flags += "--hidden-size 4096 --num-attention-heads 32 --seq-length 8192 --num-experts 8 "
+    flags += "--disable-bias-linear --hidden-dropout 0 --attention-dropout 0"
+    code, reason = reason_of(cli, "--no-search", "--", *flags.split())
+    assert (code, "on 2 ranks over 5 steps" in reason) == (0, True)
+
+
+@pytest.mark.skipif(find_spec("flash_attn") is not None, reason="FlashAttention is installed")
+def test_a_missing_package_is_named(cli):
+    code, reason = reason_of(cli, "--", "--attention-backend", "flash")
+    assert (code, "needs the package flash-attn" in reason) == (3, True)
+
+
+@pytest.mark.parametrize("folder", OTHER_MEGATRONS)
+@pytest.mark.parametrize(
+    ("flags", "codes", "words"),
+    [
+        ("--num-experts 4 --moe-grouped-gemm --moe-token-dispatcher-type alltoall", [0], "bit for"),
+        # Before 0.20, Megatron cannot run this flag even without graphs.
+        ("--fp32-residual-connection", [1, 3], "Cause: --fp32-residual-connection."),
+        (
+            "--no-search --cuda-graph-modules mlp --fp8-format hybrid --hidden-dropout 0",
+            [1],
+            "in the forward pass of decoder.layers.0.mlp.linear_fc1",
+        ),
+    ],
+    ids=["healthy", "residual", "weight cache"],
+)
+def test_another_megatron(tmp_path, folder, flags, codes, words):
+    script, given = Path(folder, "pretrain_gpt.py"), flags.split()
+    options = ["--entry", script] if script.exists() else []
+    options += [given.pop(0)] if "--no-search" in given else []
+    command = *COMMAND, "megatron", *options, "--", UNCOMPILED, *given
+    finished = run(*command, cwd=tmp_path, env=environment(PYTHONPATH=folder))
+    print(finished.out)
+    assert (finished.code in codes, words in finished.out) == (True, True), finished.err
 
 
 def test_the_example_passes(cli):
@@ -61,6 +154,19 @@ def test_under_nccl_the_first_rank_to_fail_is_named_and_no_process_is_left(
         assert words in row["reason"]
     ranks = list(map(int, (tmp_path / "cache/pids").read_text().split()))
     assert (len(ranks), any(map(psutil.pid_exists, ranks))) == (12, False)
+
+
+def test_the_neutral_flags_change_no_bit():
+    verify(ROOT / "configs/megatron-neutral.toml").assert_verified()
+
+
+def test_a_job_that_hangs_is_answered_at_the_pace_of_its_reference(cli):
+    flags = "--cuda-graph-impl local --pipeline-model-parallel-size 2 --hidden-size 256 "
+    flags += "--num-attention-heads 4 --seq-length 128"
+    code, reason = reason_of(cli, "--", *flags.split())
+    limit = re.search(r"hangs at .*: it took no optimizer step for (\d+) s", reason)
+    assert (code, bool(limit) and int(limit[1]) < DEFAULT_TIMEOUT) == (3, True)
+    assert "local-frees-stage-output" in reason
 
 
 def test_the_known_verdicts_hold():

@@ -4,6 +4,7 @@ import pytest
 
 from gradcheck_harness.core.ids import case_id
 from gradcheck_harness.workloads.megatron.case import parts_of
+from gradcheck_harness.workloads.megatron.jobs.depth import ends_dense
 from gradcheck_harness.workloads.megatron.jobs.graphs import (
     has_fixed_capacity,
     modules_of,
@@ -28,6 +29,10 @@ def has_known_trigger(case):
         flags.fraction("--attention-dropout"),
     )
     if drops and ("core_attn" in recomputed(flags) or "--recompute-method" in flags):
+        return True
+    if flags.keys() & {"--optimizer-cuda-graph", "--loss-scale-window", "--use-megatron-fsdp"}:
+        return True
+    if "--overlap-moe-expert-parallel-comm" in flags and ends_dense(flags):
         return True
     if case.graph_impl == "transformer_engine":
         is_bf16 = "--bf16" in flags and "--fp32-residual-connection" not in flags

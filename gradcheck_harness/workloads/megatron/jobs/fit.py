@@ -213,6 +213,8 @@ def _complete(job: Job, entry: str) -> None:
         flags.put(LAYERS, stage_count * each if stage_count > 1 else _SMALL_JOB[LAYERS])
         if "--fp16" not in flags:
             flags.put("--bf16")
+        if flags.number(names.EXPERTS):
+            flags.put("--disable-bias-linear")  # Megatron's default experts take no bias.
         if graphs.impl_of(flags) == "full_iteration":
             flags.put(names.NO_NAN_CHECK)  # Older releases cannot capture the check.
     for flag, size in _SMALL_JOB.items():
@@ -246,14 +248,17 @@ def _fit_communication(job: Job, sizes: Sizes) -> None:
 
 
 def _turn_graphs_on(job: Job) -> None:
-    """Turn on TE's graphs in a job that has none, and remove the flags that they do not allow."""
+    """Turn on graphs in a job that has none, and remove the flags that they do not allow."""
     impl = graphs.impl_of(job.flags)
     if impl in graphs.IMPLS:
         return
     if impl not in ("none", ""):
         raise UsageError(f"{names.IMPL} is {impl!r}. {suggest(impl, graphs.IMPLS)}")
-    job.flags = graphs.with_impl(job.flags, "transformer_engine")
-    job.remarks.append("The job has no graph flags, so it is checked with TE's graphs on.")
+    # FSDP puts hooks on the layers, and TE's graphs refuse a layer that has any.
+    impl = "full_iteration" if "--use-megatron-fsdp" in job.flags else "transformer_engine"
+    job.flags = graphs.with_impl(job.flags, impl)
+    kind = "TE's" if impl == "transformer_engine" else impl
+    job.remarks.append(f"The job has no graph flags, so it is checked with {kind} graphs on.")
     for reason, blamed in list(refusals(job.flags)):
         job.unchecked |= {flag: reason for flag in blamed if flag in job.flags}
         job.flags.remove(*blamed)

@@ -34,7 +34,6 @@ _OF_OFFLOADING = (
 _NEUTRAL: dict[str, tuple[str, ...]] = {
     "--delay-wgrad-compute": (),
     EXPERT_OVERLAP: NEEDED_BY[EXPERT],
-    "--moe-shared-expert-overlap": (),
     _PARAM_OVERLAP: (),
     _GRAD_OVERLAP: (_PARAM_OVERLAP,),
     "--overlap-p2p-communication-warmup-flush": (),
