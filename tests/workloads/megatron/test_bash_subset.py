@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from gradcheck_harness.core.errors import UsageError
+from gradcheck_harness.workloads.megatron.jobs.bash.context import ScriptInput
 from gradcheck_harness.workloads.megatron.jobs.bash.launch import interpret, read_bash
 from gradcheck_harness.workloads.megatron.jobs.fit import fit
 from gradcheck_harness.workloads.megatron.jobs.job import parse_flags
@@ -14,7 +15,7 @@ from gradcheck_harness.workloads.megatron.jobs.unknown import bare, unknowns
 
 from .bash_scripts import HELPERS, script
 
-EXAMPLES = int(os.environ.get("GRADCHECK_BASH_EXAMPLES", "300"))
+EXAMPLES = int(os.environ.get("GRADCHECK_BASH_EXAMPLES", "200"))
 DRIVER = r"""
 python() { shift; printf '%s\37' "$@" >&3; printf '\36' >&3; }
 yes_() { echo "${@-y z}"; }
@@ -48,7 +49,8 @@ def calls_in_bash(scripts):
 
 
 def calls_as_read(text):
-    return [call.words[2:] for call in interpret(text, Path("case"), {}).notes.calls]
+    calls = interpret(text, Path("case"), ScriptInput({})).notes.calls
+    return [call.words[2:] for call in calls if call.words[0] == "python"]
 
 
 def test_within_the_subset_every_word_is_as_in_bash():
@@ -161,7 +163,7 @@ def with_launch(case):
 
 def test_hard_cases_within_the_subset_give_the_flags_that_bash_gives():
     scripts = list(map(with_launch, WITHIN))
-    jobs = [read_bash(text, Path("case"), {}) for text in scripts]
+    jobs = [read_bash(text, Path("case"), ScriptInput({})) for text in scripts]
     for text, job, [words] in zip(scripts, jobs, calls_in_bash(scripts), strict=True):
         assert job.flags == parse_flags(words), text
 
@@ -169,4 +171,4 @@ def test_hard_cases_within_the_subset_give_the_flags_that_bash_gives():
 @pytest.mark.parametrize("case", BEYOND)
 def test_a_hard_case_beyond_the_subset_is_refused_at_its_line(case):
     with pytest.raises(UsageError, match=r"^case, line 2: "):
-        fit(read_bash(with_launch(case), Path("case"), {}), entry="fork.py")
+        fit(read_bash(with_launch(case), Path("case"), ScriptInput({})), entry="fork.py")

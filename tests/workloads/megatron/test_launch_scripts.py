@@ -9,7 +9,7 @@ from gradcheck_harness.core.errors import UsageError
 from gradcheck_harness.workloads.megatron.jobs.bash import context
 from gradcheck_harness.workloads.megatron.jobs.fit import fit
 from gradcheck_harness.workloads.megatron.jobs.job import Job
-from gradcheck_harness.workloads.megatron.jobs.read import read_job
+from gradcheck_harness.workloads.megatron.jobs.read import read_arguments, read_job
 
 from ...helpers import ROOT
 
@@ -79,6 +79,7 @@ SLURM = "#!/bin/bash\n#SBATCH --nodes=4 --ntasks-per-node=2 --gres=gpu:8\n"
         (f"python -m torch.distributed.run --nnodes=2:2 --nproc-per-node=8 {PROGRAM}", 16),
         (f"torchrun --nnodes ${{WORLD_SIZE:-1}} --nproc-per-node 8 {PROGRAM}", 0),
         (f"torchrun --nproc-per-node $(nvidia-smi -L | wc -l) {PROGRAM}", 0),
+        (f"export WORLD_SIZE=16; {LAUNCH}", 16),
         (f"mpirun -np 16 -x A=1 {LAUNCH}", 16),
         (f"{SLURM}srun {LAUNCH}", 8),
         (f"{SLURM}srun -N2 {LAUNCH}", 4),
@@ -107,6 +108,7 @@ INNER = {"bin/inner.sh": f'{LAUNCH} --seed "${{SEED:-1}}" "$@"'}
         ("sbatch --export=ALL,SEED=3 $(dirname $0)/bin/inner.sh --bf16", "--seed 3 --bf16"),
         ("export SEED=2; docker run image bash bin/inner.sh", "--seed 1"),
         ("export SEED=2; docker run -e SEED image bash bin/inner.sh", "--seed 2"),
+        ('export SEED=2; ssh -p 22 -f node "cd $PWD;" bash bin/inner.sh --bf16', "--seed 1 --bf16"),
         ("SEED=2; source bin/inner.sh --swiglu", "--seed 2 --swiglu"),
     ],
 )
@@ -148,8 +150,10 @@ def test_an_unknown_that_cannot_affect_the_job_is_harmless(read, script):
         (f"{LAUNCH} --of-a-fork $(more_flags)", "the list of flags depends on `more_flags`"),
         (f"[ $# -lt 2 ] && exit 1; {LAUNCH}", "ends at `exit 1`, before it starts Megatron"),
         (f"P=bf16; source modules/model.sh; {LAUNCH} --$P", "the missing file modules/model.sh"),
-        (f"source env.sh; {LAUNCH} --hidden-size ${{H:-64}}", "Set H in the environment, or put"),
+        (f"source env.sh; {LAUNCH} --hidden-size ${{H:-64}}", "for the job), or set H in"),
         (f"export NVTE_FUSED_ATTN=1; . $SITE/env.sh; {LAUNCH}", "Set SITE in the environment"),
+        (f"D=a; . one.sh; . $D/two.sh; {LAUNCH} $MORE", "needs the missing file one.sh"),
+        (f"H=$(width); {LAUNCH} --hidden-size $H", "Give its result with `-- H=VALUE`"),
         (f"bash other.sh {NET}", "needs the missing file other.sh"),
         (f"submit other.sh {NET}", "has no command with Megatron's flags"),
         (f"if [ -f x ]; then {LAUNCH}; else {LAUNCH} --bf16; fi", "depends on `[ -f x ]`"),
@@ -157,8 +161,7 @@ def test_an_unknown_that_cannot_affect_the_job_is_harmless(read, script):
         (f"NET=({NET}); MORE=(--swiglu)", "keeps flags in MORE"),
         (
             f'case $1 in 7B) H=4096;; esac; {LAUNCH} --hidden-size "$H"',
-            "depends on `$H`, which the script has not set by then. Set H in the environment, or "
-            "give the arguments (--arg)",
+            "depends on `$H`, which the script has not set by then. Give the arguments (--arg)",
         ),
     ],
 )
@@ -191,6 +194,14 @@ def test_an_optional_variable_is_empty_and_the_plan_says_so(read):
 def test_code_that_cannot_be_read_is_listed_even_if_no_flag_depends_on_it(read, script, unread):
     job = read(script)
     assert (added(job), list(job.unchecked)) == ("--hidden-size 64", [unread])
+
+
+def test_only_a_variable_after_the_file_stands_in_for_an_unknown_value(read):
+    job = read(
+        f"N=2; GPUS=$(count); torchrun --nnodes $N --nproc-per-node $GPUS {PROGRAM}", GPUS="4"
+    )
+    assert (job.world_size, "`-- GPUS=VALUE`" in job.remarks[1]) == (0, True)
+    assert read_arguments(["job.sh", "GPUS=8", "N=3"], {}).world_size == 16
 
 
 def test_a_file_that_is_here_is_read_whatever_its_name(read):

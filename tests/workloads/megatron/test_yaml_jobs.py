@@ -36,6 +36,7 @@ model:
 data:
   seq_length: ${train.model.hidden_size}
 """
+REFERENCES = [f"a{n + 1}: '" + f"${{train.system.a{n}}}" * 9 + "'" for n in range(12)]
 MANIFEST = """
 apiVersion: v1
 kind: Service
@@ -140,6 +141,7 @@ def test_a_key_that_is_not_understood_is_listed(read, text, key):
         ("ARGS: {num_layers: 4, hidden_size: !include width.yaml}", "has no plain value"),
         ("ARGS: {num_layers: 4}\n---\nARGS: {bf16: true}", "several documents"),
         ("system: {}\nmodel: {num_layers: '${train.model.num_layers}'}", "refers to itself"),
+        (f"system: {{a0: text, {', '.join(REFERENCES)}}}", "references grow over the limit"),
         ("system: &a {b: *a}", "with its aliases written out"),
         ("experiment: {task: {backend: vllm}}", "does not train with Megatron"),
     ],

@@ -36,6 +36,9 @@ _OWN = re.compile(
     r"parallel_output|should_pad_vocab|hf_model_id|check_for_nan_in_grad"
 )
 """The settings that have no flag, because Megatron's training script derives them from others."""
+_USUAL_LAYERS = re.compile(
+    r"\.(default_layer|transformer_engine_layer|get_gpt_decoder_block)_spec$"
+)
 _LETTERS = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16"}
 
@@ -78,6 +81,8 @@ def _job(given: dict[str, str]) -> Job:
     }
     if precision := _PRECISIONS.get(given.get("params_dtype", "").rpartition(".")[2]):
         implied[precision] = True
+    if _USUAL_LAYERS.search(given.get("transformer_layer_spec", "")):
+        del given["transformer_layer_spec"]
     with_flags = flags_by_setting()
     settings = {k: v for k, v in given.items() if k in with_flags or not _OWN.fullmatch(k)}
     if not implied["group_query_attention"]:

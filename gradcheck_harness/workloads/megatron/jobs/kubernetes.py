@@ -8,6 +8,7 @@ from pathlib import Path
 import yaml
 
 from ....core.errors import UsageError
+from .bash.context import ScriptInput
 from .bash.launch import read_bash
 from .job import Job
 from .unknown import Unknown
@@ -24,7 +25,9 @@ def read_manifest(documents: list[Entries], path: Path, environment: Mapping[str
             f"{path} has no container with a `command`. Give the script that its image starts, or "
             "a run's log."
         )
-    job = read_bash(script, Path(f"the command in {path.name}"), environment, has_lines=False)
+    job = read_bash(
+        script, Path(f"the command in {path.name}"), ScriptInput(environment), has_lines=False
+    )
     for container in containers:
         job.unchecked |= unread({key: node for key, node in container.items() if key == "envFrom"})
     return job

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -10,6 +10,7 @@ from pathlib import Path
 from ....core.errors import UsageError
 from ....core.limits import MAX_CONFIG_BYTES, MAX_LOG_BYTES
 from . import graphs
+from .bash.context import ScriptInput
 from .bash.launch import read_bash
 from .files import SCRIPT_SUFFIXES, read_text
 from .job import ASSIGNMENT, Job
@@ -47,9 +48,9 @@ def read_arguments(
         first = words.index(names[0])
         variables = [f"{k}={shlex.quote(v)}" for k, v in (w.split("=", 1) for w in words[:first])]
         command = " ".join([*variables, shlex.join(words[first:])])
-        return read_bash(command, Path("the command"), environment, has_lines=False)
+        return read_bash(command, Path("the command"), ScriptInput(environment), has_lines=False)
     given = Job.from_words([word for word in words if word != names[0]])
-    job = read_job(Path(names[0]), {**environment, **given.environment}, arguments, given.flags)
+    job = read_job(Path(names[0]), environment, arguments, given)
     flags = job.flags.overridden(given.flags)
     if given.flags.keys() & graphs.SWITCHES:
         # The older graph switches are separate settings, so `overridden` has not removed them.
@@ -61,13 +62,14 @@ def read_job(
     path: Path,
     environment: Mapping[str, str],
     arguments: Sequence[str] = (),
-    overrides: Collection[str] = (),
+    given: Job | None = None,
 ) -> Job:
     """Return the job in a file.
 
-    `environment` supplies the variables that the file does not set, and `overrides` are the flags
-    that the user gives besides the file.
+    `environment` supplies the variables that the file does not set, and `given` holds the flags and
+    variables that the user gives after `--`.
     """
+    given = given or Job()
     text = read_text(path, MAX_LOG_BYTES)
     is_script = path.suffix.lower() in SCRIPT_SUFFIXES or text.startswith("#!")
     if LOG_HEAD.search(text) and not is_script:
@@ -82,8 +84,8 @@ def read_job(
         from .yaml_forms import read_yaml
 
         _refuse_arguments(arguments, "a YAML file")
-        job = read_yaml(text, path, environment)
-        if not {*job.flags, *overrides} & _HOLD_A_MODEL:
+        job = read_yaml(text, path, {**environment, **given.environment})
+        if not {*job.flags, *given.flags} & _HOLD_A_MODEL:
             raise UsageError(
                 f"{path} holds no model: it does not give the number of layers. If it only "
                 "overrides a recipe, give the whole config, such as the run_config.yaml of a "
@@ -93,7 +95,7 @@ def read_job(
     if (words := re.sub(r"(?m)(^|\s)#.*|\\$", "", text)).lstrip().startswith("--"):
         _refuse_arguments(arguments, "a list of flags")
         return Job.from_text(words)
-    return read_bash(text, path, environment, arguments)
+    return read_bash(text, path, ScriptInput(environment, arguments, given.environment))
 
 
 def _is_recipe(path: Path, words: Sequence[str]) -> bool:

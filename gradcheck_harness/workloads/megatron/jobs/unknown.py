@@ -78,7 +78,7 @@ class Unknown(NamedTuple):
             way = "give each of the script's arguments with --arg"
         elif self.variable and not marks_a_secret(self.variable):
             way = f"set {self.variable} in the environment"
-        return ", or ".join(filter(None, (way, self.remedy)))
+        return ", or ".join(filter(None, (self.remedy, way)))
 
     def explain(self, what: str, fix: str) -> str:
         """Return the error message that `what` depends on this unknown, ending with `fix`."""
@@ -92,6 +92,11 @@ class Unknown(NamedTuple):
 def _all_in(text: str) -> list[Unknown]:
     found = _MARK.findall(text) if _OPENING in text else ()
     return [_by_mark[mark] for mark in found if mark in _by_mark]
+
+
+def count_marks(text: str) -> int:
+    """Return the number of marks in the text."""
+    return text.count(_OPENING)
 
 
 def unknowns(text: str) -> list[Unknown]:

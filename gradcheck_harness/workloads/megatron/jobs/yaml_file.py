@@ -115,6 +115,7 @@ class Interpolation:
     def __init__(self, variables: dict[str, str], document: Entries) -> None:
         self._variables, self._document = variables, document
         self._texts: dict[yaml.Node, str] = {}
+        self._filled_in = 0
         self._entries = cache(entries)
 
     def _find(self, path: str) -> yaml.Node | None:
@@ -141,14 +142,20 @@ class Interpolation:
         if node not in self._texts:
             whole = Unknown(place, shortened(node.value))
             self._texts[node] = whole._replace(cause="refers to itself").mark
-            text = _VARIABLE.sub(lambda match: self._value(match, key, place), node.value)
-            if len(text) > MAX_CONFIG_BYTES:
-                raise UsageError(
-                    f"{place}: {key} grows over the limit of {MAX_CONFIG_BYTES:,} characters. "
-                    "Write its value out."
-                )
+            text = _VARIABLE.sub(
+                lambda match: self._counted(self._value(match, key, place), place), node.value
+            )
             self._texts[node] = whole.mark if "${" in text else text
         return self._texts[node]
+
+    def _counted(self, text: str, place: str) -> str:
+        self._filled_in += len(text)
+        if self._filled_in > MAX_CONFIG_BYTES:
+            raise UsageError(
+                f"{place}: the file's references grow over the limit of {MAX_CONFIG_BYTES:,} "
+                "characters. Write the values out."
+            )
+        return text
 
     def _value(self, match: re.Match[str], key: str, place: str) -> str:
         if match[1] and isinstance(node := self._find(match[1]), yaml.ScalarNode):

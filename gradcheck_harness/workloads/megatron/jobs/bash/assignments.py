@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from .....core.redaction import marks_a_secret
 from ..unknown import Doubt, bare, unknowns
 from .arithmetic import integer
 from .context import ShellContext, Undetermined
@@ -36,6 +37,8 @@ def expanded(shell: ShellContext, node: Assignment) -> Binding:
 
     if node.elements is None:
         value = text(node.value)
+        if not node.appends and node.subscript is None:
+            value = _or_stand_in(shell, node.name, value)
         subscript = None if node.subscript is None else text(node.subscript)
         return Binding(node.name, value, node.appends, subscript)
     if all(key is None for key, _ in node.elements):
@@ -43,6 +46,18 @@ def expanded(shell: ShellContext, node: Assignment) -> Binding:
     if any(key is None for key, _ in node.elements):
         return Binding(node.name, [shell.unsupported(node.at).marked(Doubt.WORDS)], node.appends)
     return Binding(node.name, {text(k): text(w) for k, w in node.elements}, node.appends)
+
+
+def _or_stand_in(shell: ShellContext, name: str, value: str) -> str:
+    """Replace a wholly unknown value by the user's, or else note that the user can give one."""
+    found = [] if bare(value) else unknowns(value)
+    if not found or any(unknown.is_condition for unknown in found) or marks_a_secret(name):
+        return value
+    if name in shell.stand_ins:
+        return shell.stand_ins[name]
+    if found[1:] or found[0].supply():
+        return value
+    return found[0]._replace(remedy=f"give its result with `-- {name}=VALUE`").mark
 
 
 def bind(shell: ShellContext, binding: Binding) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from .....core.errors import UsageError
@@ -27,6 +28,15 @@ _OF_BASH = re.compile(
 )
 _CHARACTERS_PER_STEP = 50_000
 _ENTRIES_PER_STEP = 2_000
+
+
+class ScriptInput(NamedTuple):
+    """What the user gives a script."""
+
+    environment: Mapping[str, str]
+    arguments: Sequence[str] = ()
+    stand_ins: Mapping[str, str] = MappingProxyType({})
+    """The variables given after `--`. Each also replaces an unknown value assigned to its name."""
 
 
 class Undetermined(Exception):
@@ -69,7 +79,10 @@ class ProgramCall(NamedTuple):
 
     place: str
     words: list[str]
+    start: int
+    """The index of Megatron's first argument, or 0 if this is another program."""
     environment: dict[str, str]
+    """The variables that the script exports to Megatron."""
     launchers: list[list[str]]
     """The commands that started the enclosing shells, such as `srun` in `srun bash run.sh`."""
     condition: Unknown | None
@@ -94,11 +107,11 @@ class ScriptNotes:
 class ShellContext(ABC):
     """The state of the interpreter. `shell.Shell` adds the statements."""
 
-    def __init__(self, path: Path, environment: Mapping[str, str]) -> None:
-        self.path = path
+    def __init__(self, path: Path, given: ScriptInput) -> None:
+        self.path, self.stand_ins = path, given.stand_ins
         self.supplied = {
             name: text
-            for name, text in environment.items()
+            for name, text in {**given.environment, **given.stand_ins}.items()
             if not (
                 marks_a_secret(name) or _OF_BASH.fullmatch(name) or name in ("IFS", "PWD", "PS1")
             )
@@ -238,11 +251,13 @@ class ShellContext(ABC):
         """Make every variable unknown, except those that the user's environment supplies."""
         self.spend(len(self.state.variables) / 10)
         for name, variable in list(self.state.variables.items()):
-            is_ours = name in ("BASH_SOURCE", "IFS", "PWD") or not name.isidentifier()
-            if not (is_ours or variable.inherited or variable.is_readonly):
-                is_supplied = variable.elements == (self.supplied.get(name),)
-                self.put(name, variable if is_supplied else variable.lost(unknown))
-        self.state.unread = unknown
+            is_bashs = name in ("BASH_SOURCE", "IFS", "PWD") or not name.isidentifier()
+            is_supplied = variable.elements == (self.supplied.get(name),)
+            # Errors name the first code that could not be read, since later ones often follow.
+            is_lost = self.state.unread and variable == variable.lost(self.state.unread)
+            if not (is_bashs or is_supplied or is_lost or variable.is_readonly):
+                self.put(name, variable.lost(unknown))
+        self.state.unread = self.state.unread or unknown
 
     def skip_code(self, what: str, unknown: Unknown) -> None:
         """Account for code that runs in this shell but cannot be read. It may set any variable."""
@@ -401,12 +416,13 @@ class ShellContext(ABC):
             return truth
         keys = self.written[start:] = list(dict.fromkeys(self.written[start:]))
         for other, other_truth, condition in others:
-            self.spend(len(keys) / 10)
+            self.spend(len(keys) / 20)
             merged = {}
             for key in keys:
                 if self.state.variables.get(key) != other.variables.get(key):
                     merged[key] = either(key, self.get(key), self._get_in(other, key), condition)
                     self.check_size(merged[key].elements)
+                    self.spend(0.5)
             self.state.variables |= merged
             self.state.unread = self.state.unread or other.unread
             if self.state.functions != other.functions:

@@ -1,7 +1,7 @@
 """Finds the Megatron job that a bash script launches."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,12 +9,11 @@ from pathlib import Path
 from .....core.errors import UsageError
 from .....core.wording import some_of
 from ..dropped import changes_behaviour, is_dropped
-from ..files import SCRIPT_SUFFIXES
-from ..job import Job, parse_flags, spelling
+from ..job import Job, parse_flags
 from ..names import LAYERS
 from ..options import options
 from ..unknown import Doubt, bare, unknowns, without_unset
-from .context import ProgramCall, ScriptNotes
+from .context import ProgramCall, ScriptInput, ScriptNotes
 from .parser import parse
 from .programs import start_shell, submit
 from .ranks import count_ranks, directives
@@ -22,27 +21,18 @@ from .shell import Shell
 from .state import ShellVariable, scalar
 from .syntax import SourceText
 
-_OF_LAUNCHERS = ("--host", "--local-rank", "--profile", "--seed")
-"""Megatron flags that launchers also have, and that therefore do not identify its command."""
 
-
-def read_bash(
-    text: str,
-    path: Path,
-    environment: Mapping[str, str],
-    arguments: Sequence[str] = (),
-    has_lines: bool = True,
-) -> Job:
+def read_bash(text: str, path: Path, given: ScriptInput, has_lines: bool = True) -> Job:
     """Return the job that a script launches. A script that launches different jobs is refused.
 
     `has_lines` is false if the text is not a file's, so that errors give no line numbers.
     """
-    shell = interpret(text, path, environment, arguments, has_lines)
+    shell = interpret(text, path, given, has_lines)
     notes = shell.notes
-    launches = [(call, start) for call in notes.calls if (start := _start_of_flags(call.words))]
+    launches = [call for call in notes.calls if call.start]
     # A script may also preprocess data or convert a checkpoint, with some of the same flags.
-    training = [(c, n) for c, n in launches if "train" in Path(c.words[n - 1]).name] or launches
-    if notes.dead_ends and any(call.condition for call, _ in training):
+    training = [c for c in launches if "train" in Path(c.words[c.start - 1]).name] or launches
+    if notes.dead_ends and any(call.condition for call in training):
         raise UsageError(notes.dead_ends[-1])  # The path that was not followed may be the real one.
     job = _only_job(training, shell.supplied) if training else _job_in_array(shell)
     for what, unknown in notes.unread.items():
@@ -54,19 +44,13 @@ def read_bash(
     return job
 
 
-def interpret(
-    text: str,
-    path: Path,
-    environment: Mapping[str, str],
-    arguments: Sequence[str] = (),
-    has_lines: bool = True,
-) -> Shell:
+def interpret(text: str, path: Path, given: ScriptInput, has_lines: bool = True) -> Shell:
     """Return the shell after it has followed a script to its end."""
-    shell = Shell(path, environment)
+    shell = Shell(path, given)
     for name, value in shell.supplied.items():
         shell.put(name, ShellVariable((value,), exported=True, inherited=True))
     shell.put("PWD", scalar(str(Path.cwd())))
-    start_shell(shell, str(path), list(arguments))
+    start_shell(shell, str(path), list(given.arguments))
     if re.search(r"(?m)^#PBS\b", text) and "PBS_O_WORKDIR" not in shell.supplied:
         shell.put("PBS_O_WORKDIR", scalar(str(Path.cwd())))
     if directives(text):
@@ -82,37 +66,17 @@ def interpret(
     return shell
 
 
-def _start_of_flags(words: list[str]) -> int | None:
-    """Return the index of Megatron's first argument, or None if the command is not Megatron's."""
-    names = [re.split(r"[\s=]", bare(word).strip())[0] for word in words]
-    flags = [spelling(name) if name.startswith("--") else "" for name in names]
-    known = [n for n, flag in enumerate(flags) if flag in options() and flag not in _OF_LAUNCHERS]
-    programs = [
-        n
-        for n, name in enumerate(names[: known[0] if known else None])
-        if name.endswith(".py") or (names[n - 1] == "-m" and not name.startswith("torch."))
-    ]
-    if programs:
-        is_megatron = known or re.match(r"pretrain_\w+\.py", Path(names[programs[-1]]).name)
-        return programs[-1] + 1 if is_megatron else None
-    # The program's name may be in an unknown or unset variable. Three Megatron flags then suffice.
-    if len(known) < 3 or any(name.endswith(SCRIPT_SUFFIXES) for name in names[: known[0]]):
-        return None
-    launchers = (re.search(r"(torchrun|python[\d.]*|deepspeed)$", n) for n in names[: known[0]])
-    return known[0] if unknowns(words[known[0] - 1]) or any(launchers) else None
-
-
-def _only_job(launches: list[tuple[ProgramCall, int]], supplied: Mapping[str, str]) -> Job:
+def _only_job(launches: list[ProgramCall], supplied: Mapping[str, str]) -> Job:
     """Return the job of these launches, which may differ only in what fitting drops."""
 
     def kept(job: Job) -> object:
         flags = {flag: words for flag, words in job.flags.items() if not is_dropped(flag)}
         return flags, {k: v for k, v in job.environment.items() if changes_behaviour(k)}
 
-    (first, start), *others = launches
-    job = _job(first, start, supplied)
-    for call, start in others:
-        if kept(other := _job(call, start, supplied)) != kept(job):
+    first, *others = launches
+    job = _job(first, supplied)
+    for call in others:
+        if kept(other := _job(call, supplied)) != kept(job):
             if condition := call.condition or first.condition:
                 raise UsageError(condition.explain("the job", "keep one launch in a copy"))
             raise UsageError(
@@ -126,8 +90,8 @@ def _only_job(launches: list[tuple[ProgramCall, int]], supplied: Mapping[str, st
     return job
 
 
-def _job(call: ProgramCall, start: int, supplied: Mapping[str, str]) -> Job:
-    before = call.words[start - 1]
+def _job(call: ProgramCall, supplied: Mapping[str, str]) -> Job:
+    start, before = call.start, call.words[call.start - 1]
     for unknown in unknowns(before) if not bare(before) else ():
         if unknown.kind is Doubt.WORDS:  # It may hold flags as well as the program's name.
             raise UsageError(unknown.explain("the list of flags", "write the flags into the file"))
@@ -163,8 +127,8 @@ def _job_in_array(shell: Shell) -> Job:
     if whole and variables[whole[0]].is_array and not is_used:
         words = arrays[whole[0]]
         if LAYERS in map(bare, words):
-            call = ProgramCall("", ["", *words], shell.environment(), [], None)
-            job = _job(call, 1, {})
+            call = ProgramCall("", ["", *words], 1, shell.environment(), [], None)
+            job = _job(call, {})
             job.remarks.append(f"The file starts no job, so its array {whole[0]} is read as one.")
             return job
     hint = f" It keeps flags in {some_of(sorted(arrays))}, but starts no job with them." * bool(

@@ -318,7 +318,7 @@ class StatementParser(WordParser):
     def _subscript(self) -> Word | None:
         """Parse `[...]`, if an equals sign follows it."""
         start = self.position
-        if self.sees(r"\[.*\]\+?=") and self.take(r"\["):
+        if self.sees(r"\[.{0,200}\]\+?=") and self.take(r"\["):
             subscript = self.word("]\n")
             if self.take(r"\](?=\+?=)"):
                 return subscript

@@ -10,8 +10,10 @@ _PLAIN_PATTERN = re.compile(rf"(?:{_BRACKETS}|[^\[\\(]|(?<![?*+@!])\()*")
 _PLAIN_REGEX = re.compile(
     rf"(?:(?:(?!\[!){_BRACKETS}|\\[^\w<>`']|[\w.,:/ =-])[*+?]?|\)\??|[(|^$])*"
 )
-_MOST_REPEATS = 3  # Each further repetition multiplies the time that a failing match can take.
-_MATCHES_PER_STEP = 50
+# Each further repetition or choice multiplies the time that a failing match can take.
+_MOST_REPEATS, _MOST_CHOICES = 3, 6
+_COST_OF_A_MATCH = 200  # In characters, apart from those that it reads.
+_CHARACTERS_PER_STEP = 50_000
 
 Pieces = Iterable[tuple[str, bool]]
 """The parts of a pattern, each with whether it is quoted, and so matches only itself."""
@@ -30,9 +32,8 @@ def glob_pattern(pieces: Pieces) -> re.Pattern[str] | None:
 def regex_pattern(pieces: Pieces) -> re.Pattern[str] | None:
     """Compile a regular expression that means the same in Python as in bash, or return None."""
     text = "".join(re.escape(text) if quoted else text for text, quoted in pieces)
-    if not _PLAIN_REGEX.fullmatch(text) or len(re.findall(r"[*+?|]", text)) > 4 * _MOST_REPEATS:
-        return None
-    if len(re.findall(r"[*+]", text)) > _MOST_REPEATS:
+    repeats, choices = (len(re.findall(signs, text)) for signs in (r"[*+]", r"[?(]"))
+    if not _PLAIN_REGEX.fullmatch(text) or repeats > _MOST_REPEATS or choices > _MOST_CHOICES:
         return None
     try:
         return re.compile(re.sub(r"(?<!\\)\$", r"\\Z", text), re.DOTALL)
@@ -42,7 +43,8 @@ def regex_pattern(pieces: Pieces) -> re.Pattern[str] | None:
 
 def replacing_steps(text: str, operator: str) -> float:
     """Return the most work that `replaced` does, in steps of the interpreter."""
-    return len(text) ** (2 if operator in ("/", "//") else 1) / _MATCHES_PER_STEP / 4
+    matches = len(text) ** (2 if operator in ("/", "//") else 1)
+    return matches * (len(text) + _COST_OF_A_MATCH) / _CHARACTERS_PER_STEP
 
 
 def replaced(text: str, operator: str, pattern: re.Pattern[str], new: str) -> str:

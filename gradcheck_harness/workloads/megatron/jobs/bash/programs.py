@@ -12,6 +12,7 @@ from .assignments import EXPORTED_FUNCTION
 from .context import CannotFollow, ProgramCall, ShellContext
 from .folders import MOVED, local_path, output_key
 from .ranks import slurm_variables
+from .recognition import start_of_flags
 from .scripts import load, missing, parsed_text
 from .state import ShellState, ShellVariable, Truth, scalar
 from .syntax import Block
@@ -35,6 +36,8 @@ _CHANGES_FILES = ("sed", "perl", "tee", "cp", "mv", "ln", "rsync")
 def run_program(shell: ShellContext, words: list[str], stdin: str | None) -> Truth:
     """Interpret a command that is neither a function nor a builtin."""
     _note_changed_files(shell, words)
+    if _name(words[0]) == "ssh":
+        words = _with_remote_shell(words)
     start = _start_of_script(shell, words)
     if start is None and not (stdin and _name(words[0]) in ("sbatch", "srun")):
         _record(shell, words)
@@ -55,6 +58,14 @@ def start_shell(shell: ShellContext, path: str, arguments: list[str]) -> None:
 
 def _name(word: str) -> str:
     return PurePosixPath(bare(word)).name
+
+
+def _with_remote_shell(words: list[str]) -> list[str]:
+    """Return an `ssh` command with the shell written out to which it passes its joined words."""
+    host = 1
+    while host < len(words) and words[host].startswith("-"):
+        host += 2 if re.fullmatch(r"-\w*[bcDEeFIiJLlmOopQRSWw]", words[host]) else 1
+    return ["ssh", "bash", *(["-c", " ".join(words[host + 1 :])] if words[host + 1 :] else [])]
 
 
 def _note_changed_files(shell: ShellContext, words: list[str]) -> None:
@@ -172,7 +183,7 @@ def submit(shell: ShellContext, text: str, options: list[str]) -> None:
 
 def _exported(shell: ShellContext, launcher: list[str]) -> dict[str, ShellVariable]:
     """Return the variables that a program gets from the shell and from its launcher's options."""
-    shell.spend(len(shell.state.variables) / 100)
+    shell.spend(len(shell.state.variables) / 30)
     exported = {}
     for name, variable in shell.state.variables.items():
         if variable.exported and variable.elements and not variable.is_array:
@@ -201,12 +212,10 @@ def _without_option(word: str) -> list[str]:
 
 
 def _record(shell: ShellContext, words: list[str]) -> None:
-    """Remember a command that could be a Megatron launch."""
-    if not any(bare(word).lstrip().startswith("--") or word.endswith(".py") for word in words):
-        return
-    end = next((n for n, word in enumerate(words) if word.endswith(".py")), len(words))
-    variables = _exported(shell, words[:end])
+    """Remember a program's command line, and its environment if it starts Megatron."""
+    start = start_of_flags(words) or 0
+    variables = _exported(shell, words[:start]) if start else {}
     environment = {name: v.elements[0] for name, v in variables.items() if not v.inherited}
     condition = shell.doubts[-1] if shell.doubts else None
-    call = ProgramCall(shell.at.place, words, environment, shell.launchers, condition)
+    call = ProgramCall(shell.at.place, words, start, environment, shell.launchers, condition)
     shell.notes.calls.append(call)

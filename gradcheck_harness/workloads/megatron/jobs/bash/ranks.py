@@ -40,10 +40,10 @@ def slurm_variables(script: str, options: Sequence[str]) -> dict[str, str]:
     return variables
 
 
-def count_ranks(commands: Sequence[Sequence[str]], slurm: Mapping[str, str]) -> str | None:
+def count_ranks(commands: Sequence[Sequence[str]], variables: Mapping[str, str]) -> str | None:
     """Return the number of ranks, or other text if it is unknown, or None without a launcher.
 
-    `commands` are the launchers from the outermost in, and `slurm` holds Slurm's variables.
+    `commands` are the launchers from the outermost in, and `variables` holds the job's variables.
     """
     words = [word for command in commands for word in command]
     names = [PurePosixPath(bare(word)).name for word in words]
@@ -63,10 +63,12 @@ def count_ranks(commands: Sequence[Sequence[str]], slurm: Mapping[str, str]) -> 
         if (total := _value(own, _TASKS)) is not None:
             return total
         if nodes_given or each:
-            each = each or slurm.get("SLURM_NTASKS_PER_NODE", "")
-            return _product(nodes_given or slurm.get("SLURM_NNODES", ""), each)
-        return slurm.get("SLURM_NTASKS", "")
-    return slurm.get("SLURM_NTASKS", hidden)
+            each = each or variables.get("SLURM_NTASKS_PER_NODE", "")
+            return _product(nodes_given or variables.get("SLURM_NNODES", ""), each)
+        return variables.get("SLURM_NTASKS", "")
+    # The script is one rank's, and Megatron takes the number from its environment.
+    sizes = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_NTASKS")
+    return next((variables[name] for name in sizes if name in variables), hidden)
 
 
 def _value(words: Sequence[str], names: str) -> str | None:

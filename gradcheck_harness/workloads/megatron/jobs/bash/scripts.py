@@ -49,10 +49,13 @@ def load(shell: ShellContext, name: str) -> tuple[str, str, Block] | None:
 def missing(shell: ShellContext, name: str) -> Unknown:
     """Return the unknown for a script that cannot be read, with the way to supply the script."""
     for unknown in (*unknowns(name), *unset_in(name)):
+        if shell.state.unread and unknown.place == shell.state.unread.place:
+            return shell.state.unread
         cause = f"needs a file whose path depends on `{unknown.source}`"
         return shell.unknown()._replace(cause=cause, remedy=unknown.supply() or "write its path")
     cause = f"needs the missing file {bare(name)}"
-    return shell.unknown()._replace(cause=cause, remedy="put that file, or an empty one, there")
+    remedy = "put that file there (an empty one will do if it sets nothing for the job)"
+    return shell.unknown()._replace(cause=cause, remedy=remedy)
 
 
 def source(shell: ShellContext, words: list[str]) -> Truth:

@@ -68,7 +68,8 @@ def _only_path(shell: ShellContext, words: list[str]) -> str | None:
 def _dirname(shell: ShellContext, words: list[str], _: str | None) -> str | None:
     if (path := _only_path(shell, words)) is None:
         return None
-    return f"{re.sub('/*[^/]*/*$', '', path) or ('/' if path.startswith('/') else '.')}\n"
+    folder = path.rstrip("/").rpartition("/")[0].rstrip("/")
+    return f"{folder or ('/' if path.startswith('/') else '.')}\n"
 
 
 def _basename(shell: ShellContext, words: list[str], _: str | None) -> str | None:
@@ -80,7 +81,7 @@ def _basename(shell: ShellContext, words: list[str], _: str | None) -> str | Non
 
 
 def _real_path(shell: ShellContext, words: list[str], _: str | None) -> str | None:
-    if not (name := _only_path(shell, words)):
+    if not (name := _only_path(shell, [w for w in words if not re.fullmatch("-[emP]+", w)])):
         return None
     path = local_path(shell, name)
     return f"{os.path.realpath(path) if path else PurePosixPath(absolute(shell, name))}\n"

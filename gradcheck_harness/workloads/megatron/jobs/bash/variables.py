@@ -11,7 +11,7 @@ from .syntax import Extent
 
 def counted(elements: Sequence[str]) -> Sequence[str]:
     """Return the elements, or raise `Undetermined` if it is unknown how many there are."""
-    for unknown in filter(None, map(uncounted, elements)):
+    if unknown := uncounted("".join(elements)):
         raise Undetermined(unknown.as_value())
     return elements
 

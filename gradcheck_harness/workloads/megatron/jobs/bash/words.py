@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ..unknown import Doubt, Unknown, as_text, bare, shortened, unknowns
+from ..unknown import Doubt, Unknown, as_text, bare, count_marks, shortened, unknowns
 from .arithmetic import calculate
 from .context import ShellContext, Undetermined
 from .parameters import Piece, expand_parameter
@@ -24,11 +24,12 @@ from .word_parser import MAY_ASSIGN
 
 USUAL_IFS = " \t\n"
 _BRACES = re.compile(r"\{(?:(-?[1-9]\d{0,8}|0)\.\.(-?[1-9]\d{0,8}|0)|([^{},]*(?:,[^{},]*)+))\}")
-_WILDCARD = re.compile(r"[*?]|\[.+\]")
+_WILDCARD = re.compile(r"[*?]|\[[^\[]*\]")
 _NOT_A_FILE = re.compile(r"--.*|\[[\w,.-]+\]|(?=.*[\[(|EtM])[][()\d*+,|\\/'\"EtmLMGD-]+")
 """Megatron's flags, lists and patterns of layers, such as `[0]*2+[1]*30`. No file has such a name,
 so bash passes them on as they are."""
 _WORDS_PER_STEP = 20
+_MARKS_PER_STEP = 50
 
 
 class _Field(NamedTuple):
@@ -66,6 +67,7 @@ def pieces_of(shell: ShellContext, word: Word, quoted: bool = False) -> list[Pie
     """Expand a word, without splitting it yet."""
     pieces = [piece for part in word for piece in _expand(shell, part, quoted)]
     shell.check_size([piece.text for piece in pieces])
+    shell.spend(sum(count_marks(piece.text) for piece in pieces) / _MARKS_PER_STEP)
     return pieces
 
 
