@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from gradcheck_harness.core.errors import UsageError
-from gradcheck_harness.workloads.megatron.jobs.bash.context import ScriptInput
 from gradcheck_harness.workloads.megatron.jobs.bash.launch import interpret, read_bash
+from gradcheck_harness.workloads.megatron.jobs.bash.notes import ScriptInput
 from gradcheck_harness.workloads.megatron.jobs.fit import fit
 from gradcheck_harness.workloads.megatron.jobs.job import parse_flags
 from gradcheck_harness.workloads.megatron.jobs.unknown import bare, unknowns
@@ -150,6 +150,8 @@ BEYOND = [
     "f() { yes_ && return; A=2; }; A=1; f; run --a $A",
     "A=1; for n in 2 3; do yes_ && break; A=$n; done; run --a $A",
     "A=1; if no_; then f() { A=2; }; else f() { A=3; }; fi; f; run --a $A",
+    'A=1; no_ && A+=" --load x"; run --a ${A}0',
+    'A=(1x 2x); IFS=.; B="${A[@]%x}"; run --a "$B"',
     "f() { run --a $2; }; f $(yes_ 1 2) 3",
     "A=1; { A=2; B=$((1 / 0)); A=3; }\nrun --a $A",
     "A=1; [[ ab =~ (b) ]]; run --a ${BASH_REMATCH[1]}",

@@ -109,6 +109,7 @@ INNER = {"bin/inner.sh": f'{LAUNCH} --seed "${{SEED:-1}}" "$@"'}
         ("export SEED=2; docker run image bash bin/inner.sh", "--seed 1"),
         ("export SEED=2; docker run -e SEED image bash bin/inner.sh", "--seed 2"),
         ('export SEED=2; ssh -p 22 -f node "cd $PWD;" bash bin/inner.sh --bf16', "--seed 1 --bf16"),
+        ("bash --login -aeo pipefail -c 'SEED=4; bin/inner.sh $1' name --bf16", "--seed 4 --bf16"),
         ("SEED=2; source bin/inner.sh --swiglu", "--seed 2 --swiglu"),
     ],
 )

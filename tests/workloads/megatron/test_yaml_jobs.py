@@ -97,6 +97,8 @@ def test_a_kubernetes_manifest_is_read_by_its_command(read):
     ("text", "expected"),
     [
         (f"{BRIDGE}  swiglu: true", "--swiglu"),
+        (f"{BRIDGE}  attention_backend: {{_args_: [2]}}", "--attention-backend fused"),
+        (f"{BRIDGE}dataset: {{eod_mask_loss: true, split_matrix: [[0, 1]]}}", "--eod-mask-loss"),
         (f"{BRIDGE}  params_dtype: {{_target_: torch.bfloat16}}", "--bf16"),
         (
             f"{BRIDGE}  hidden_size: 64\n  ffn_hidden_size: ${{model.hidden_size}}",

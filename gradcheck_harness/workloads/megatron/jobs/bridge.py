@@ -9,17 +9,21 @@ from .job import Job
 from .settings import flags_by_setting, from_settings
 from .yaml_file import Entries, Interpolation, entries, is_null, place_of
 
+_OF_THE_RUN = (
+    *("dataset", "rng", "scheduler", "validation"),
+    *("logger", "checkpoint", "rerun_state_machine"),
+)
+"""The sections that fitting mostly replaces. Only their settings that have a flag are read."""
 _SECTIONS = (
-    *("rng", "dist", "scheduler", "validation", "logger", "checkpoint", "rerun_state_machine"),
-    *("model", "mixed_precision", "comm_overlap", "optimizer", "ddp", "train"),
+    *_OF_THE_RUN,
+    *("dist", "model", "mixed_precision", "comm_overlap", "optimizer", "ddp", "train"),
 )
 """The sections that are read. A later one overrides an earlier one."""
-_OF_THE_RUN = ("rng", "scheduler", "validation", "logger", "checkpoint", "rerun_state_machine")
 _REPLACED = (
-    *("_target_", "dataset", "tokenizer", "profiling", "ft", "straggler", "nvrx_straggler"),
+    *("_target_", "tokenizer", "profiling", "ft", "straggler", "nvrx_straggler"),
     *("inprocess_restart", "tensor_inspect"),
 )
-"""The sections on data and on watching a run, all of whose flags fitting would drop."""
+"""The sections on the tokenizer and on watching a run, all of whose flags fitting would drop."""
 _NAMES = {
     "num_moe_experts": "num_experts",
     "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
@@ -27,10 +31,12 @@ _NAMES = {
     "fp8_param": "fp8_param_gather",
     "grad_reduce_in_fp32": "accumulate_allreduce_grads_in_fp32",
     "average_in_collective": "ddp_average_in_collective",
+    "create_attention_mask": "create_attention_mask_in_dataloader",
     "bucket_size": "ddp_bucket_size",
 }
 _OWN = re.compile(
     r"_target_|(params|autocast|pipeline)_dtype|activation_func|(.*_)?init_method|"
+    r"(finalize_model_grads|grad_scale|(grad|no|param)_sync)_func|timers|generation_config|"
     r"gated_linear_unit|share_embeddings_and_output_weights|"
     r"bias_activation_fusion|persist_layer_norm|deallocate_pipeline_outputs|batch_p2p_\w+|"
     r"parallel_output|should_pad_vocab|hf_model_id|check_for_nan_in_grad"
@@ -40,6 +46,8 @@ _USUAL_LAYERS = re.compile(
     r"\.(default_layer|transformer_engine_layer|get_gpt_decoder_block)_spec$"
 )
 _LETTERS = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
+_BACKENDS = {"1": "flash", "2": "fused", "3": "unfused", "4": "local", "5": "auto"}
+"""The members of Megatron's `AttnBackend`, which older configs give only by number."""
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16"}
 
 
@@ -81,6 +89,8 @@ def _job(given: dict[str, str]) -> Job:
     }
     if precision := _PRECISIONS.get(given.get("params_dtype", "").rpartition(".")[2]):
         implied[precision] = True
+    if backend := _BACKENDS.get(given.get("attention_backend", "")):
+        given["attention_backend"] = backend
     if _USUAL_LAYERS.search(given.get("transformer_layer_spec", "")):
         del given["transformer_layer_spec"]
     with_flags = flags_by_setting()
@@ -107,7 +117,7 @@ def _setting(values: Interpolation, key: str, node: yaml.Node) -> str:
             return values.text(key, parts["_target_"])
         return f"{{{', '.join(parts)}}}"
     if isinstance(node, yaml.SequenceNode):
-        if any(isinstance(item, yaml.SequenceNode) for item in node.value):
+        if key == "pipeline_model_parallel_layout":
             return "|".join(_stage(values, key, stage) for stage in node.value)
         return f"[{', '.join(_setting(values, key, item) for item in node.value)}]"
     text = "None" if is_null(node) else values.text(key, node)

@@ -8,8 +8,8 @@ from pathlib import Path
 import yaml
 
 from ....core.errors import UsageError
-from .bash.context import ScriptInput
 from .bash.launch import read_bash
+from .bash.notes import ScriptInput
 from .job import Job
 from .unknown import Unknown
 from .yaml_file import Entries, Interpolation, children, entries, place_of, unread

@@ -10,8 +10,8 @@ from pathlib import Path
 from ....core.errors import UsageError
 from ....core.limits import MAX_CONFIG_BYTES, MAX_LOG_BYTES
 from . import graphs
-from .bash.context import ScriptInput
 from .bash.launch import read_bash
+from .bash.notes import ScriptInput
 from .files import SCRIPT_SUFFIXES, read_text
 from .job import ASSIGNMENT, Job
 from .names import LAYERS

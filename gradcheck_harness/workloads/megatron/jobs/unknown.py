@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from ....core.redaction import marks_a_secret, redact
 
-_OPENING = "\ue000"
-_MARK = re.compile("\ue000[0-9]+\ue001")
+_OPENING, MARK_END = "\ue000", "\ue001"
+_MARK = re.compile(f"{_OPENING}[0-9]+{MARK_END}")
 _LONGEST_QUOTE = 80
 _by_mark: dict[str, "Unknown"] = {}
 _marks: dict["Unknown", str] = {}
@@ -59,7 +59,7 @@ class Unknown(NamedTuple):
     @property
     def mark(self) -> str:
         """The string that stands for this unknown inside other text."""
-        mark = _marks.setdefault(self, f"{_OPENING}{len(_marks)}\ue001")
+        mark = _marks.setdefault(self, f"{_OPENING}{len(_marks)}{MARK_END}")
         _by_mark[mark] = self
         return mark
 

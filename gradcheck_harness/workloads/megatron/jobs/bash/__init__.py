@@ -4,8 +4,9 @@ docs/launch-files.md states the subset. Whatever lies outside it is unknown, and
 a mark, which `jobs/unknown.py` defines. `launch.read_bash` is the entry point. The layers are:
 
 - `word_parser` and `parser`, which turn text into the nodes of `syntax`.
-- `state` and `context`, which hold the variables and follow both sides of an undecided condition.
-- `words`, `patterns`, `arithmetic` and `conditions`, which evaluate expressions.
-- `assignments`, `builtins`, `utilities` and `programs`, which interpret simple commands.
+- `state`, `notes` and `context`, which hold variables and follow both sides of an undecided test.
+- `variables`, `parameters`, `words`, `patterns`, `arithmetic` and `conditions`, for expressions.
+- `assignments`, `builtins`, `utilities`, `scripts` and `programs`, for simple commands.
 - `shell`, which interprets statements.
+- `recognition`, `ranks` and `launch`, which make a job of the commands.
 """

@@ -9,8 +9,8 @@ from .....core.redaction import marks_a_secret
 from ..unknown import Doubt, bare, unknowns
 from .arithmetic import integer
 from .context import ShellContext, Undetermined
-from .state import ShellVariable, Truth
-from .syntax import Assignment, Word
+from .state import ShellVariable, Truth, before_joining
+from .syntax import AssignmentWord, Word
 from .variables import assign, find, lose, store
 from .word_parser import NAME
 from .words import expand_text, expand_words
@@ -29,7 +29,7 @@ class Binding(NamedTuple):
     subscript: str | None = None
 
 
-def expanded(shell: ShellContext, node: Assignment) -> Binding:
+def expanded(shell: ShellContext, node: AssignmentWord) -> Binding:
     """Expand the words of an assignment."""
 
     def text(word: Word | None) -> str:
@@ -67,7 +67,8 @@ def bind(shell: ShellContext, binding: Binding) -> None:
     try:
         if isinstance(value, str):
             key = 0 if subscript is None else _key(shell, old, subscript)
-            assign(shell, name, (find(old, key) or "") + value if appends else value, key)
+            before = before_joining(find(old, key) or "", value) if appends else ""
+            assign(shell, name, before + value, key)
             if subscript is not None:
                 shell.put(name, replace(shell.state.variables[name], is_array=True))
         elif isinstance(value, list):

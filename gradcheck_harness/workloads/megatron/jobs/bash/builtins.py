@@ -8,7 +8,7 @@ from ..unknown import bare, unknowns, without_unset
 from .arithmetic import integer
 from .assignments import Binding, bind, declare, unset
 from .conditions import test
-from .context import ShellContext, Undetermined
+from .context import USUAL_IFS, ShellContext, Undetermined
 from .folders import MOVED, absolute, local_path
 from .parser import DECLARING
 from .scripts import parsed_text, source
@@ -16,7 +16,6 @@ from .state import ARGUMENTS, ShellVariable, Truth, scalar
 from .utilities import formatted
 from .variables import assign, counted, lose
 from .word_parser import NAME
-from .words import USUAL_IFS
 
 Builtin = Callable[[ShellContext, list[str], str | None], Truth]
 """Takes the shell, the arguments, and the text of a here-document or a pipe, if there is one."""

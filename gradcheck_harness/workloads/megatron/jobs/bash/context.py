@@ -2,22 +2,23 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import MappingProxyType
 from typing import NamedTuple
 
 from .....core.errors import UsageError
 from .....core.limits import MAX_CONFIG_BYTES, MAX_SHELL_STEPS
 from .....core.redaction import marks_a_secret
 from ..unknown import Doubt, Unknown, bare, unknowns, unset_in
+from .notes import ScriptInput, ScriptNotes
 from .parser import OUTSIDE
 from .state import ARGUMENTS, ShellState, ShellVariable, Truth, either, scalar
-from .syntax import Block, Extent, SourceText, Statement
+from .syntax import CommandList, Extent, SourceText, Statement
 
 Action = Callable[[], Truth]
+USUAL_IFS = " \t\n"
 _OF_SCHEDULERS = re.compile(
     r"(SLURMD?|PBS|LSB|SGE|PJM|COBALT|FLUX|OMPI_COMM|PMIX?|PET|TORCHELASTIC|KUBERNETES)_\w+|"
     r"(LOCAL_|NODE_|GROUP_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|JOB_ID|NHOSTS|NSLOTS"
@@ -28,15 +29,6 @@ _OF_BASH = re.compile(
 )
 _CHARACTERS_PER_STEP = 50_000
 _ENTRIES_PER_STEP = 2_000
-
-
-class ScriptInput(NamedTuple):
-    """What the user gives a script."""
-
-    environment: Mapping[str, str]
-    arguments: Sequence[str] = ()
-    stand_ins: Mapping[str, str] = MappingProxyType({})
-    """The variables given after `--`. Each also replaces an unknown value assigned to its name."""
 
 
 class Undetermined(Exception):
@@ -74,36 +66,6 @@ class Jump(Exception):
         self.target, self.truth = target, truth
 
 
-class ProgramCall(NamedTuple):
-    """A program that the script would run, with its words expanded."""
-
-    place: str
-    words: list[str]
-    start: int
-    """The index of Megatron's first argument, or 0 if this is another program."""
-    environment: dict[str, str]
-    """The variables that the script exports to Megatron."""
-    launchers: list[list[str]]
-    """The commands that started the enclosing shells, such as `srun` in `srun bash run.sh`."""
-    condition: Unknown | None
-    """The innermost undecided condition around the command."""
-
-
-@dataclass
-class ScriptNotes:
-    """What the interpreter has learned about a script and the scripts that it calls."""
-
-    calls: list[ProgramCall] = field(default_factory=list)
-    unset: dict[str, Unknown] = field(default_factory=dict)
-    """The unset variables and missing arguments that a decision depended on, the latest last."""
-    unread: dict[str, Unknown] = field(default_factory=dict)
-    """The code that runs in the script's own shell but could not be read."""
-    dead_ends: list[str] = field(default_factory=list)
-    """The error message for each script that could not be followed to its end."""
-    exits: list[str] = field(default_factory=list)
-    """The error message for each exit, in case that the script has started no job by then."""
-
-
 class ShellContext(ABC):
     """The state of the interpreter. `shell.Shell` adds the statements."""
 
@@ -133,7 +95,7 @@ class ShellContext(ABC):
         self.launchers: list[list[str]] = []
         self.sink = ""
         """The key of the variable that collects standard output, if anything does."""
-        self.parsed: dict[Path, tuple[str, Block]] = {}
+        self.parsed: dict[Path, tuple[str, CommandList]] = {}
         self._steps = 0.0
 
     @abstractmethod
@@ -141,7 +103,7 @@ class ShellContext(ABC):
         """Interpret a statement, and return whether it succeeds."""
 
     @abstractmethod
-    def substitute(self, body: Block) -> Truth:
+    def substitute(self, body: CommandList) -> Truth:
         """Interpret the statements of `$(...)`, in the subshell that the caller has entered."""
 
     @abstractmethod
@@ -267,6 +229,10 @@ class ShellContext(ABC):
     def is_on(self, option: str) -> bool:
         """Return whether it is certain that an option such as `-e` is on."""
         return self.text_of(option) == "on"
+
+    def has_usual_ifs(self) -> bool:
+        """Return whether words are split at white space, as they are by default."""
+        return self.state.variables["IFS"].elements in ((), (USUAL_IFS,))
 
     def leave(self, keyword: str, truth: Truth = True, levels: int = 1) -> None:
         """Jump to the end of an enclosing construct. As in bash, nothing happens without one."""

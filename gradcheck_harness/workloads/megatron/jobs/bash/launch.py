@@ -13,7 +13,7 @@ from ..job import Job, parse_flags
 from ..names import LAYERS
 from ..options import options
 from ..unknown import Doubt, bare, unknowns, without_unset
-from .context import ProgramCall, ScriptInput, ScriptNotes
+from .notes import ProgramCall, ScriptInput, ScriptNotes
 from .parser import parse
 from .programs import start_shell, submit
 from .ranks import count_ranks, directives
@@ -110,8 +110,8 @@ def _job(call: ProgramCall, supplied: Mapping[str, str]) -> Job:
 def _job_in_array(shell: Shell) -> Job:
     """Return the job of a file that launches nothing, and defines one array of flags."""
     notes, variables = shell.notes, shell.state.variables
-    for message in (*notes.dead_ends[-1:], *notes.exits[-1:]):
-        raise UsageError(message)
+    if reasons := notes.dead_ends or notes.exits:
+        raise UsageError(reasons[-1])
     for unknown in notes.unread.values():
         raise UsageError(unknown.explain("the job", "give a run's log"))
     arrays = {
@@ -131,9 +131,9 @@ def _job_in_array(shell: Shell) -> Job:
             job = _job(call, {})
             job.remarks.append(f"The file starts no job, so its array {whole[0]} is read as one.")
             return job
-    hint = f" It keeps flags in {some_of(sorted(arrays))}, but starts no job with them." * bool(
-        arrays
-    )
+    hint = ""
+    if arrays:
+        hint = f" It keeps flags in {some_of(sorted(arrays))}, but starts no job with them."
     raise UsageError(
         f"{shell.path} has no command with Megatron's flags, such as `torchrun pretrain_gpt.py "
         f"--num-layers 32`.{hint} Give the file that has that command, a run's log, or the flags "

@@ -74,7 +74,7 @@ class _Parameter:
         if not self._all:
             return [Piece(text, quoted, not quoted) for text in values]
         if self._all == "*" or not quoted:
-            if self._shell.state.variables["IFS"].elements[:1] not in ((), (" \t\n",)):
+            if not self._shell.has_usual_ifs():
                 if not (quoted and self._all == "*"):
                     raise self._unsupported()
                 separator = self._shell.known(self._shell.text_of("IFS"))[:1]

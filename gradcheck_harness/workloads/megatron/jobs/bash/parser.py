@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 from .syntax import (
     AndOr,
-    Assignment,
-    Block,
+    AssignmentWord,
     Brackets,
     Calculation,
     CaseStatement,
     Characters,
+    CommandList,
     DoubleQuoted,
     Expansion,
     Extent,
@@ -22,6 +22,7 @@ from .syntax import (
     FunctionDefinition,
     IfStatement,
     Negation,
+    OpaquePart,
     Pipe,
     Predicate,
     Redirected,
@@ -31,7 +32,6 @@ from .syntax import (
     Statement,
     Subshell,
     Unreadable,
-    Unsupported,
     WhileLoop,
     Word,
     has_braces,
@@ -56,7 +56,7 @@ class StatementParser(WordParser):
         self._documents: list[tuple[Redirection, str]] = []
         """The here-documents whose bodies begin on the next line, with their delimiters."""
 
-    def whole(self) -> Block:
+    def whole(self) -> CommandList:
         """Parse the script. As in bash, a syntax error matters only if the script gets to it."""
         statements: list[Statement] = []
         try:
@@ -68,10 +68,10 @@ class StatementParser(WordParser):
             line = Extent(self.origin, self.text.rfind("\n", 0, offset) + 1, len(self.text))
             cause = "cannot be read as bash. Check the quotes and brackets there"
             statements.append(Unreadable(line, cause))
-        return Block(statements)
+        return CommandList(statements)
 
-    def block(self) -> Block:
-        return Block(self._statements([]))
+    def block(self) -> CommandList:
+        return CommandList(self._statements([]))
 
     def _statements(self, statements: list[Statement]) -> list[Statement]:
         self._skip_lines()
@@ -108,13 +108,13 @@ class StatementParser(WordParser):
         try:
             return (DoubleQuoted(inner.quoted_text("", "$`\\")),)
         except BadSyntax:
-            return (Unsupported(self.since(start)),)
+            return (OpaquePart(self.since(start)),)
 
     def _keyword(self, words: str) -> str:
         self._skip_blanks()
         return self.take(rf"(?:{words}){_END}")
 
-    def _block_until(self, keyword: str, opened: int) -> Block:
+    def _block_until(self, keyword: str, opened: int) -> CommandList:
         block = self.block()
         self.expect(keyword, opened)
         return block
@@ -193,7 +193,7 @@ class StatementParser(WordParser):
         branches = [(self._block_until("then", start), self.block())]
         while self._keyword("elif"):
             branches.append((self._block_until("then", start), self.block()))
-        otherwise = self.block() if self._keyword("else") else Block([])
+        otherwise = self.block() if self._keyword("else") else CommandList([])
         self.expect("fi", start)
         return IfStatement(branches, otherwise)
 
@@ -238,7 +238,7 @@ class StatementParser(WordParser):
                 words.append(self._required_word())
         return ForLoop(self.since(start), name, words, self._loop_body(start))
 
-    def _loop_body(self, start: int) -> Block:
+    def _loop_body(self, start: int) -> CommandList:
         self.take(r"[ \t]*;")
         self._skip_lines()
         self.expect(f"do{_END}", start)
@@ -276,8 +276,8 @@ class StatementParser(WordParser):
 
     def _simple_command(self) -> SimpleCommand:
         start = end = self.position
-        assignments: list[Assignment] = []
-        words: list[Word | Assignment] = []
+        assignments: list[AssignmentWord] = []
+        words: list[Word | AssignmentWord] = []
         redirections: list[Redirection] = []
         declares = False
         while True:
@@ -287,7 +287,7 @@ class StatementParser(WordParser):
                 if words and has_braces(assignment.value):  # Only here does bash expand them.
                     at = assignment.at
                     assignment = assignment._replace(
-                        value=(Unsupported(at, bool(MAY_ASSIGN.search(at.text))),)
+                        value=(OpaquePart(at, bool(MAY_ASSIGN.search(at.text))),)
                     )
                 (words if words else assignments).append(assignment)
             elif word := self.word():
@@ -325,7 +325,7 @@ class StatementParser(WordParser):
         self.position = start
         return None
 
-    def _assignment(self) -> Assignment | None:
+    def _assignment(self) -> AssignmentWord | None:
         start = self.position
         name = self.take(NAME)
         subscript = self._subscript() if name else None
@@ -334,7 +334,7 @@ class StatementParser(WordParser):
             return None
         if not self.take(r"\("):
             value = self._placeholder() or self.word(is_assigned=True)
-            return Assignment(self.since(start), name, subscript, operator == "+=", value)
+            return AssignmentWord(self.since(start), name, subscript, operator == "+=", value)
         elements = []
         self._skip_lines()
         while not self.take(r"\)"):
@@ -347,13 +347,13 @@ class StatementParser(WordParser):
             self._skip_lines()
         if subscript is not None or not self.sees(_END):
             raise BadSyntax(start)
-        return Assignment(self.since(start), name, None, operator == "+=", (), elements)
+        return AssignmentWord(self.since(start), name, None, operator == "+=", (), elements)
 
     def _placeholder(self) -> Word:
         start = self.position
-        return (DoubleQuoted((Unsupported(self.since(start)),)),) if self.take(_PLACEHOLDER) else ()
+        return (DoubleQuoted((OpaquePart(self.since(start)),)),) if self.take(_PLACEHOLDER) else ()
 
 
-def parse(origin: SourceText) -> Block:
+def parse(origin: SourceText) -> CommandList:
     """Return the statements of a script."""
     return StatementParser(origin).whole()

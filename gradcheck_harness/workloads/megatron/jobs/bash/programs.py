@@ -1,6 +1,8 @@
 """Records the programs that a script runs, and follows those that are bash scripts themselves."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import PurePosixPath
@@ -9,16 +11,17 @@ from ..files import SCRIPT_SUFFIXES
 from ..job import ASSIGNMENT
 from ..unknown import Doubt, bare, unknowns
 from .assignments import EXPORTED_FUNCTION
-from .context import CannotFollow, ProgramCall, ShellContext
+from .context import USUAL_IFS, CannotFollow, ShellContext
 from .folders import MOVED, local_path, output_key
+from .notes import ProgramCall
 from .ranks import slurm_variables
 from .recognition import start_of_flags
-from .scripts import load, missing, parsed_text
+from .scripts import LoadedScript, load, missing, parsed_text
 from .state import ShellState, ShellVariable, Truth, scalar
-from .syntax import Block
-from .words import USUAL_IFS
 
 _SHELLS = ("bash", "sh")
+_OF_STARTING = ("-c", "-s", "-l", "-i", "--login", "--norc", "--noprofile")
+"""The options of bash that `set` does not have."""
 _LAUNCHERS = re.compile(
     r"s(run|batch|alloc)|mpi(run|exec)|torchrun|env|nohup|time|timeout|numactl|taskset|stdbuf|nsys|"
     r"singularity|apptainer|docker|podman|enroot|ssh|sudo"
@@ -107,62 +110,65 @@ def _has_shebang(shell: ShellContext, name: str) -> bool:
 
 def _follow(shell: ShellContext, launcher: list[str], words: list[str], stdin: str | None) -> Truth:
     """Interpret the script that a command runs in a new shell. `words` begins with the shell."""
-    switches, rest = [], list(words)
     if words and bare(words[0]).startswith("--wrap"):
-        launcher, switches = [*launcher, *words[1:]], ["-c"]
-        rest = [words[0].partition("=")[2] or "".join(words[1:2])]
-    elif words and _name(words[0]) in _SHELLS:
-        rest.pop(0)
-        while rest and re.fullmatch(r"[-+]-?\w+", bare(rest[0])):
-            switches.append(bare(rest.pop(0)))
-            switches += [rest.pop(0)] if switches[-1].endswith("o") and rest else []
-    if rest and any(re.fullmatch(r"-\w*c\w*", switch) for switch in switches):
-        path, text, arguments = "".join(rest[1:2]) or "bash", rest[0], rest[2:]
-        block = parsed_text(shell, text)
+        launcher = [*launcher, *words[1:]]
+        words = ["sh", "-c", words[0].partition("=")[2] or "".join(words[1:2])]
+    switches, rest = _without_shell(words)
+    if rest and "-c" in switches:
+        script = LoadedScript("".join(rest[1:2]) or "bash", rest[0], parsed_text(shell, rest[0]))
+        rest = rest[2:]
     elif not rest or "-s" in switches:
-        path, text, arguments = "bash", stdin or shell.unknown().mark, rest
-        block = parsed_text(shell, text)
+        text = stdin or shell.unknown().mark
+        script = LoadedScript("bash", text, parsed_text(shell, text))
     elif loaded := load(shell, rest[0]):
-        (path, text, block), arguments = loaded, rest[1:]
+        script, rest = loaded, rest[1:]
     else:
         unknown = missing(shell, rest[0])
-        if any(word.endswith(".py") for word in rest):
-            # The missing script only wraps a whole command, as one that binds ranks to cores does.
-            shell.notes.unread.setdefault(bare(rest[0]), unknown)
-            _record(shell, [*launcher, *words])
-        raise CannotFollow(unknown.explain("the job", "give a run's log"))
-    options = [re.sub("[^-+aefuokPB]", "", s) if s[0] in "-+" else s for s in switches]
-    return _run_in_new_shell(shell, launcher, (path, text, block), arguments, options)
+        if not any(word.endswith(".py") for word in rest):
+            raise CannotFollow(unknown.explain("the job", "give a run's log"))
+        # The missing script only wraps a whole command, as one that binds ranks to cores does.
+        shell.notes.unread.setdefault(bare(rest[0]), unknown)
+        _record(shell, [*launcher, *words])
+        return unknown
+    submits = next((n for n, word in enumerate(launcher) if _name(word) == "sbatch"), None)
+    if submits is not None and shell.text_of(_SUBMITTED) == script.text:
+        return True  # The job submits itself again, to continue where it will end.
+    with _new_shell(shell, launcher):
+        start_shell(shell, script.path, rest)
+        if submits is not None:
+            submit(shell, script.text, launcher[submits + 1 :])
+        options = [switch for switch in switches if switch not in _OF_STARTING]
+        shell.command(["set", *options], None, functions=False)
+        return shell.run(script.block)
 
 
-def _run_in_new_shell(
-    shell: ShellContext,
-    launcher: list[str],
-    script: tuple[str, str, Block],
-    arguments: list[str],
-    options: list[str],
-) -> Truth:
-    path, text, block = script
-    old, exported = shell.state, _exported(shell, launcher)
-    kept = {
-        k: v
-        for k, v in old.variables.items()
-        if k in ("PWD", MOVED, _SUBMITTED) or k.startswith(">")
-    }
-    functions = {n: f for n, f in old.functions.items() if EXPORTED_FUNCTION + n in old.variables}
-    shell.state = ShellState(exported | kept, functions, old.unread)
+def _without_shell(words: list[str]) -> tuple[list[str], list[str]]:
+    """Return the options of the shell that a command starts with, one by one, and the rest."""
+    if not words or _name(words[0]) not in _SHELLS:
+        return [], words
+    switches, rest = [], words[1:]
+    while rest and re.fullmatch(r"[-+]-?\w+", option := bare(rest[0])):
+        rest.pop(0)
+        is_long = option.startswith("--")
+        switches += [option] if is_long else [option[0] + letter for letter in option[1:]]
+        if not is_long and option.endswith("o") and rest:
+            switches.append(rest.pop(0))
+    return switches, rest
+
+
+@contextmanager
+def _new_shell(shell: ShellContext, launcher: list[str]) -> Iterator[None]:
+    """Turn the current subshell into a new shell, which has only what is exported to it."""
+    old, variables = shell.state, _exported(shell, launcher)
+    for key, variable in old.variables.items():
+        if key in ("PWD", MOVED, _SUBMITTED) or key.startswith((">", EXPORTED_FUNCTION)):
+            variables[key] = variable
+    functions = {n: f for n, f in old.functions.items() if EXPORTED_FUNCTION + n in variables}
+    shell.state = ShellState(variables, functions, old.unread)
     outer = shell.scopes, shell.launchers, shell.tested
     shell.scopes, shell.launchers, shell.tested = [], [*shell.launchers, launcher], 0
     try:
-        start_shell(shell, path, arguments)
-        if submits := [n for n, word in enumerate(launcher) if _name(word) == "sbatch"]:
-            if old.variables.get(_SUBMITTED) == scalar(text):
-                return True  # The job submits itself again, to continue where it will end.
-            submit(shell, text, launcher[submits[0] + 1 :])
-        shell.command(
-            ["set", *(o for o in options if o.strip("-+") and o[:2] != "--")], None, False
-        )
-        return shell.run(block)
+        yield
     finally:
         shell.scopes, shell.launchers, shell.tested = outer
 

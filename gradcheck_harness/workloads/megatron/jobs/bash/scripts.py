@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from ..files import read_text
 from ..unknown import Unknown, as_written, bare, unknowns, unset_in, without_unset
@@ -9,7 +10,7 @@ from .context import ShellContext
 from .folders import local_path, output_key
 from .parser import parse
 from .state import ARGUMENTS, Truth, scalar
-from .syntax import Block, SourceText
+from .syntax import CommandList, SourceText
 
 TOOLS = ("conda", "mamba", "micromamba", "module", "ml", "spack")
 """Environment managers. They count as programs, although a shell function starts each of them."""
@@ -18,7 +19,16 @@ _TOOL_HOOK = re.compile(rf"\S*\b({'|'.join(TOOLS)})['\"]? shell\b")
 _CHARACTERS_PER_STEP = 200
 
 
-def parsed_text(shell: ShellContext, text: str) -> Block:
+class LoadedScript(NamedTuple):
+    """A script that is about to be interpreted."""
+
+    path: str
+    """What its `$0` or `$BASH_SOURCE` is."""
+    text: str
+    block: CommandList
+
+
+def parsed_text(shell: ShellContext, text: str) -> CommandList:
     """Parse code that the script has put together, such as the argument of `eval`."""
     shell.spend(len(text) / _CHARACTERS_PER_STEP)
     for word in text.split():
@@ -32,10 +42,10 @@ def parsed_text(shell: ShellContext, text: str) -> Block:
     return parse(SourceText("".join(parts), shell.at.place))
 
 
-def load(shell: ShellContext, name: str) -> tuple[str, str, Block] | None:
-    """Return a script's path, text and statements, or None if the file is not here."""
+def load(shell: ShellContext, name: str) -> LoadedScript | None:
+    """Return the script in a file, or None if the file is not here."""
     if (key := output_key(shell, name)) in shell.state.variables:
-        return name, shell.text_of(key), parsed_text(shell, shell.text_of(key))
+        return LoadedScript(name, shell.text_of(key), parsed_text(shell, shell.text_of(key)))
     if not (path := local_path(shell, name)) or not path.is_file():
         return None
     if path not in shell.parsed:
@@ -43,7 +53,7 @@ def load(shell: ShellContext, name: str) -> tuple[str, str, Block] | None:
         shell.spend(len(text) / _CHARACTERS_PER_STEP)
         shell.parsed[path] = text, parse(SourceText(text, path.name, str(path)))
     is_as_named = Path(shell.text_of("PWD"), bare(name)).exists()
-    return bare(name) if is_as_named else str(path), *shell.parsed[path]
+    return LoadedScript(bare(name) if is_as_named else str(path), *shell.parsed[path])
 
 
 def missing(shell: ShellContext, name: str) -> Unknown:
@@ -72,7 +82,7 @@ def source(shell: ShellContext, words: list[str]) -> Truth:
         return unknown
     before = {key: shell.state.variables.get(key) for key in ("BASH_SOURCE", ARGUMENTS, "-set")}
     at = shell.at
-    shell.put("BASH_SOURCE", scalar(loaded[0]))
+    shell.put("BASH_SOURCE", scalar(loaded.path))
     if arguments:
         shell.set_arguments(arguments)
 
@@ -83,7 +93,7 @@ def source(shell: ShellContext, words: list[str]) -> Truth:
                 raise shell.refusal("passes arguments to a file that replaces them with `set`", at)
             shell.put(ARGUMENTS, before[ARGUMENTS])
 
-    return shell.until("return", lambda: shell.run(loaded[2]), finish)
+    return shell.until("return", lambda: shell.run(loaded.block), finish)
 
 
 def skip_unknown_code(shell: ShellContext, unknown: Unknown) -> Truth:

@@ -40,7 +40,7 @@ class Shell(ShellContext):
     def run(self, statement: syntax.Statement) -> Truth:
         if not isinstance(statement, syntax.Predicate):
             self.at = getattr(statement, "at", self.at)
-        self.spend(0 if isinstance(statement, syntax.Block) else 1)
+        self.spend(0 if isinstance(statement, syntax.CommandList) else 1)
         try:
             self.status = self._statement(statement)
         except Undetermined as error:
@@ -52,7 +52,7 @@ class Shell(ShellContext):
                 self.stop(False)
         return self.status
 
-    def substitute(self, body: syntax.Block) -> Truth:
+    def substitute(self, body: syntax.CommandList) -> Truth:
         self.put("-e", None)
         return self.run(body)
 
@@ -87,7 +87,7 @@ class Shell(ShellContext):
         match node:
             case syntax.SimpleCommand():
                 return self._simple(node)
-            case syntax.Block():
+            case syntax.CommandList():
                 for statement in node.statements:
                     truth = self.run(statement)
             case syntax.AndOr():
@@ -108,7 +108,7 @@ class Shell(ShellContext):
             case syntax.CaseStatement():
                 fits = partial(self._matches_any, expand_text(self, node.subject))
                 items = [(partial(fits, patterns), body) for patterns, body in node.items]
-                return self._first_of(items, syntax.Block([]))
+                return self._first_of(items, syntax.CommandList([]))
             case syntax.ForLoop():
                 return self.until("break", partial(self._for, node))
             case syntax.WhileLoop():
@@ -164,7 +164,7 @@ class Shell(ShellContext):
                 return self.branch(truth, partial(self.run, body), rest)
         return self.run(otherwise)
 
-    def _turn(self, body: syntax.Block) -> Truth:
+    def _turn(self, body: syntax.CommandList) -> Truth:
         return self.until("continue", partial(self.run, body))
 
     def _for(self, node: syntax.ForLoop) -> Truth:
@@ -260,18 +260,20 @@ class Shell(ShellContext):
                 bind(self, expanded(self, assignment))
             with self._redirected(node.redirections):
                 return self.status if re.search(r"\$\((?!\()|`", node.at.text) else True
-        if any(isinstance(word, syntax.Assignment) for word in node.words):
+        if any(isinstance(word, syntax.AssignmentWord) for word in node.words):
             keyword, *operands = (
                 each
                 for word in node.words
                 for each in (
                     [expanded(self, word)]
-                    if isinstance(word, syntax.Assignment)
+                    if isinstance(word, syntax.AssignmentWord)
                     else expand_words(self, [word])
                 )
             )
             return declare(self, str(keyword), operands)
-        words = expand_words(self, (w for w in node.words if not isinstance(w, syntax.Assignment)))
+        words = expand_words(
+            self, (w for w in node.words if not isinstance(w, syntax.AssignmentWord))
+        )
         if words == ["exec"]:  # It redirects all later output.
             self.write(self.unsupported().mark)
         with self._redirected(node.redirections, stdin) as given:
@@ -281,7 +283,7 @@ class Shell(ShellContext):
                 return self.command(words, given)
 
     @contextmanager
-    def _exporting(self, assignments: list[syntax.Assignment]) -> Iterator[None]:
+    def _exporting(self, assignments: list[syntax.AssignmentWord]) -> Iterator[None]:
         """Apply the assignments in front of a command, for that command only."""
         before = {node.name: self.state.variables.get(node.name) for node in assignments}
         for node in assignments:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from ..unknown import Doubt, Unknown, bare, uncounted, unknowns
+from ..unknown import MARK_END, Doubt, Unknown, bare, uncounted, unknowns
 from .syntax import FunctionDefinition
 
 Truth = bool | Unknown
@@ -135,6 +135,22 @@ def conditional(text: str, mark: str) -> str:
         return match[0] if any(u.is_condition for u in unknowns(match[0])) else match[0] + mark
 
     return re.sub(r"\S+", marked, text) if text.strip() else f"{text}{mark}{text[-1:]}"
+
+
+def before_joining(text: str, following: str) -> str:
+    """Return a value that more text is joined to, with a mark on each word that this may extend.
+
+    If the value's last words are conditional, the word before them may be the last.
+    """
+    if not (text.endswith(MARK_END) and re.match(r"[\w*?./-]", following)):
+        return text
+    words, mark = re.split(r"(\s+)", text), ""
+    for index in range(len(words) - 1, -1, -2):
+        if not (found := [unknown for unknown in unknowns(words[index]) if unknown.is_condition]):
+            words[index] += mark if words[index] else ""
+            break
+        mark = found[0].mark
+    return "".join(words)
 
 
 def outline(variable: ShellVariable | None) -> object:

@@ -98,21 +98,21 @@ class Substitution(NamedTuple):
     """`$(...)`, or the same in backticks."""
 
     at: Extent
-    body: "Block"
+    body: "CommandList"
 
 
-class Unsupported(NamedTuple):
+class OpaquePart(NamedTuple):
     """A part of a word that is outside the subset."""
 
     at: Extent
     may_assign: bool = False
 
 
-Part = Characters | DoubleQuoted | Expansion | Calculation | Substitution | Unsupported
+Part = Characters | DoubleQuoted | Expansion | Calculation | Substitution | OpaquePart
 Word = tuple[Part, ...]
 
 
-class Assignment(NamedTuple):
+class AssignmentWord(NamedTuple):
     """`NAME=word`, `NAME[subscript]+=word` or `NAME=(elements)`."""
 
     at: Extent
@@ -137,13 +137,13 @@ class SimpleCommand(NamedTuple):
     """A command's words, with the assignments in front of them."""
 
     at: Extent
-    assignments: list[Assignment]
-    words: list[Word | Assignment]
+    assignments: list[AssignmentWord]
+    words: list[Word | AssignmentWord]
     """Only a builtin such as `export` has assignments among its words."""
     redirections: list[Redirection]
 
 
-class Block(NamedTuple):
+class CommandList(NamedTuple):
     """Statements that run in order."""
 
     statements: "list[Statement]"
@@ -195,8 +195,8 @@ class Brackets(NamedTuple):
 class IfStatement(NamedTuple):
     """`if`, with a condition and a body for itself and for each `elif`."""
 
-    branches: list[tuple[Block, Block]]
-    otherwise: Block
+    branches: list[tuple[CommandList, CommandList]]
+    otherwise: CommandList
 
 
 class CaseStatement(NamedTuple):
@@ -213,7 +213,7 @@ class ForLoop(NamedTuple):
     at: Extent
     name: str
     words: list[Word]
-    body: Block
+    body: CommandList
 
 
 class WhileLoop(NamedTuple):
@@ -221,7 +221,7 @@ class WhileLoop(NamedTuple):
 
     at: Extent
     condition: "Statement"
-    body: Block
+    body: CommandList
     step: Calculation | None = None
 
 
@@ -249,7 +249,7 @@ class Unreadable(NamedTuple):
 
 Statement = (
     SimpleCommand
-    | Block
+    | CommandList
     | Subshell
     | Pipe
     | Negation

@@ -5,16 +5,16 @@ from abc import ABC, abstractmethod
 from functools import cache
 
 from .syntax import (
-    Block,
     Calculation,
     Characters,
+    CommandList,
     DoubleQuoted,
     Expansion,
     Extent,
+    OpaquePart,
     Part,
     SourceText,
     Substitution,
-    Unsupported,
     Word,
 )
 
@@ -37,11 +37,11 @@ class WordParser(ABC):
         self.origin, self.text, self.position = origin, origin.text, 0
 
     @abstractmethod
-    def block(self) -> Block:
+    def block(self) -> CommandList:
         """Parse statements up to a closing bracket or keyword, or the end of the text."""
 
     @abstractmethod
-    def whole(self) -> Block:
+    def whole(self) -> CommandList:
         """Parse the entire text."""
 
     def sees(self, pattern: str) -> re.Match[str] | None:
@@ -133,7 +133,7 @@ class WordParser(ABC):
     def _ansi_quoted(self) -> Part:
         start, body = self.position, self.expect(r"(?s)\$'(?:[^'\\]|\\.)*'")[2:-1]
         if not _ESCAPES.keys() >= set(re.findall(r"(?s)\\(.)", body)):
-            return Unsupported(self.since(start))
+            return OpaquePart(self.since(start))
         return Characters(re.sub(r"\\(.)", lambda match: _ESCAPES[match[1]], body), quoted=True)
 
     def _tilde(self, ends: str) -> Part:
@@ -141,9 +141,9 @@ class WordParser(ABC):
         if self.take(rf"~(?=[/{re.escape(ends)}]|\Z)"):
             return DoubleQuoted((Expansion(self.since(start), "HOME"),))
         self.take(r"~[\w+-]*")
-        return Unsupported(self.since(start))
+        return OpaquePart(self.since(start))
 
-    def _bracketed(self) -> Unsupported:
+    def _bracketed(self) -> OpaquePart:
         """Skip a process substitution, or an extended pattern such as `@(a|b)`."""
         start = self.position
         if self.take(r".\(")[0] in "<>":
@@ -151,7 +151,7 @@ class WordParser(ABC):
         else:
             self.expression("")
         self.expect(r"\)", start)
-        return Unsupported(self.since(start))
+        return OpaquePart(self.since(start))
 
     def _expansion(self, quoted: bool) -> Part:
         start = self.position
@@ -201,7 +201,7 @@ class WordParser(ABC):
         at = self.since(start)
         if is_understood:
             return Expansion(at, name, subscript, prefix, operator, tuple(operands))
-        return Unsupported(at, may_assign=bool(MAY_ASSIGN.search(at.text)))
+        return OpaquePart(at, may_assign=bool(MAY_ASSIGN.search(at.text)))
 
 
 def _joined(parts: list[Part]) -> Word:

@@ -3,26 +3,27 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from ..unknown import Doubt, Unknown, as_text, bare, count_marks, shortened, unknowns
 from .arithmetic import calculate
 from .context import ShellContext, Undetermined
 from .parameters import Piece, expand_parameter
+from .state import before_joining
 from .syntax import (
     Calculation,
     Characters,
     DoubleQuoted,
     Expansion,
+    OpaquePart,
     Part,
     Substitution,
-    Unsupported,
     Word,
     has_braces,
 )
 from .word_parser import MAY_ASSIGN
 
-USUAL_IFS = " \t\n"
 _BRACES = re.compile(r"\{(?:(-?[1-9]\d{0,8}|0)\.\.(-?[1-9]\d{0,8}|0)|([^{},]*(?:,[^{},]*)+))\}")
 _WILDCARD = re.compile(r"[*?]|\[[^\[]*\]")
 _NOT_A_FILE = re.compile(r"--.*|\[[\w,.-]+\]|(?=.*[\[(|EtM])[][()\d*+,|\\/'\"EtmLMGD-]+")
@@ -60,6 +61,8 @@ def expand_words(shell: ShellContext, words: Iterable[Word]) -> list[str]:
 def expand_text(shell: ShellContext, word: Word) -> str:
     """Expand a word into one string without splitting it, as for an assignment."""
     pieces = pieces_of(shell, word)
+    if any(piece.starts_word for piece in pieces) and not shell.has_usual_ifs():
+        return shell.unsupported().mark
     return as_text("".join(f" {p.text}" if p.starts_word else p.text for p in pieces))
 
 
@@ -68,6 +71,9 @@ def pieces_of(shell: ShellContext, word: Word, quoted: bool = False) -> list[Pie
     pieces = [piece for part in word for piece in _expand(shell, part, quoted)]
     shell.check_size([piece.text for piece in pieces])
     shell.spend(sum(count_marks(piece.text) for piece in pieces) / _MARKS_PER_STEP)
+    for index, (piece, following) in enumerate(pairwise(pieces)):
+        if not following.starts_word:
+            pieces[index] = piece._replace(text=before_joining(piece.text, following.text))
     return pieces
 
 
@@ -89,7 +95,7 @@ def _expand(shell: ShellContext, part: Part, quoted: bool) -> list[Piece]:
                 text = calculate(shell, expand_text(shell, part.expression), part.at)
             case Substitution():
                 text = as_text(shell.output_of(partial(shell.substitute, part.body)).rstrip("\n"))
-            case Unsupported():
+            case OpaquePart():
                 if part.may_assign:
                     shell.forget(shell.unsupported(part.at))
                 text = shell.unsupported(part.at).mark
@@ -114,10 +120,9 @@ def _fields(shell: ShellContext, pieces: Sequence[Piece]) -> list[_Field]:
 
 def _split(shell: ShellContext, text: str) -> list[str]:
     """Split at white space. If the script has changed `IFS`, only text without it is known."""
-    separators = shell.state.variables["IFS"].elements
-    if separators in ((), (USUAL_IFS,)):
+    if shell.has_usual_ifs():
         return re.split(r"[ \t\n]+", text)
-    if unknowns(separators[0]) or set(bare(text)) & set(separators[0]):
+    if unknowns(separators := shell.text_of("IFS")) or set(bare(text)) & set(separators):
         unknown = shell.unsupported()._replace(cause="splits words while IFS is changed")
         return [unknown.mark]
     return [text]
@@ -151,7 +156,7 @@ def _without_braces(shell: ShellContext, word: Word) -> list[Word]:
     # In `$A{1,2}` the variables are A1 and A2.
     if not found or (isinstance(before, Expansion) and before.is_bare):
         is_plain = all(isinstance(part, Characters) for part in word)
-        return [(Unsupported(shell.at, not is_plain and bool(MAY_ASSIGN.search(shell.at.text))),)]
+        return [(OpaquePart(shell.at, not is_plain and bool(MAY_ASSIGN.search(shell.at.text))),)]
     if found[3] is None:
         first, last = int(found[1]), int(found[2])
         shell.spend(abs(last - first))
