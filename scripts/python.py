@@ -26,7 +26,7 @@ VENV = ROOT / ".venv"
 TOML_READER = "tomllib" if sys.version_info >= (3, 11) else "tomli"
 BOOTSTRAP = ("packaging", TOML_READER)
 """The modules that read pyproject.toml. A Python that has pytest has both."""
-LAUNCH_FILE_READERS = ("pyyaml", "tree-sitter", "tree-sitter-bash")
+LAUNCH_FILE_READERS = ("pyyaml",)
 """The dependencies that only `gradcheck megatron` imports, to read a launch file."""
 
 

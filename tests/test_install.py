@@ -19,7 +19,7 @@ from .helpers import ROOT, git, run, verdicts
 
 NGC = {"torch": "2.9.0a0+145a3a7.nv25.10", "transformer_engine": "2.8.0+40c69e7"}
 TINY_CASE = "c1-m1-l1-hidden_size:32-seq_len:8-steps:1"
-NOT_ON_A_GPU_MACHINE = "tree_sitter|ruff|mypy|playwright|expecttest|hatchling|uv|peft|transformers"
+NOT_ON_A_GPU_MACHINE = "yaml|ruff|mypy|playwright|expecttest|hatchling|uv|peft|transformers"
 
 
 @pytest.fixture(scope="module")
@@ -117,11 +117,11 @@ def test_make_installs_nothing_on_an_offline_gpu_machine(tmp_path, repository):
 
 
 def test_only_missing_packages_are_installed(tmp_path, repository):
-    binaries, _ = new_python(tmp_path / "env", NGC, without="torch|tree_sitter_bash|hypothesis")
+    binaries, _ = new_python(tmp_path / "env", NGC, without="torch|typer|hypothesis")
     code = "from scripts.python import missing; print(*missing('gpu-test'))"
     finished = run(binaries / "python", "-B", "-c", code, **outside(repository))
     names = [re.split("[>=]", requirement)[0] for requirement in finished.out.split()]
-    assert names == ["tree-sitter-bash", "hypothesis"], finished
+    assert names == ["typer", "hypothesis"], finished
 
 
 def test_the_version_is_the_newest_in_the_changelog():

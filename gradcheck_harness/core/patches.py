@@ -312,6 +312,15 @@ PATCHES: dict[str, Patch] = {
         "Without overlap Megatron would merge its buckets, and so add up in another order.",
         ("megatron.core.distributed:DistributedDataParallelConfig.__setattr__",),
     ),
+    "separate embedding backward": Patch(
+        _MEGATRON,
+        "The plain job adds up a shared weight's gradients as the overlapped schedule does.",
+        _in(
+            "megatron.core.models.common.embeddings.language_model_embedding",
+            "LanguageModelEmbedding.forward",
+        ),
+        private=("torch.autograd:Variable._execution_engine.queue_callback",),
+    ),
     "APEX check": Patch(
         _MEGATRON,
         "Without APEX, Megatron would refuse a job that asks for fused gradient accumulation.",

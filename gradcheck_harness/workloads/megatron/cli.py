@@ -130,8 +130,7 @@ def _read(words: list[str], arguments: list[str]) -> Job:
         job = read_arguments(words, os.environ, arguments)
     except ModuleNotFoundError as error:  # In a clone, `make` installs only what its target needs.
         raise UsageError(
-            f"reading this file needs {error.name}. Run `pip install pyyaml tree-sitter "
-            "tree-sitter-bash charset-normalizer`."
+            f"reading this file needs {error.name}. Run `pip install pyyaml charset-normalizer`."
         ) from None
     remember(secrets_in(job.flags.words(), job.environment))
     return job

@@ -14,8 +14,8 @@ from .simpler import PARALLELISM, optional_parts, uncompiled, with_impl, without
 _INSTALLED = "with --graph-source installed"
 _OF_DATA_PARALLELISM = (
     "--use-distributed-optimizer",
-    "--overlap-grad-reduce",
-    "--overlap-param-gather",
+    names.GRAD_OVERLAP,
+    names.PARAM_OVERLAP,
 )
 _MOST_EARLY_SUSPECTS = 2
 

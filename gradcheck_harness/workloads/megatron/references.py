@@ -40,14 +40,14 @@ class PlainJob(_WithoutNeutralFlags):
         return Reference().repeat
 
 
-PLAIN_RUNS = (NeutralFlags().run, NeutralFlags().repeat)
+_PLAIN_RUNS = (NeutralFlags().run, NeutralFlags().repeat)
 
 
 def flags_of(run: Run, graphed: Flags) -> Flags:
     """Return the flags of one run of the job that has these flags."""
     if run.graphs:
         return graphed
-    return plain_flags(graphed) if run in PLAIN_RUNS else without_graphs(graphed)
+    return plain_flags(graphed) if run in _PLAIN_RUNS else without_graphs(graphed)
 
 
 def _without(case: MegatronCase, flag: str) -> MegatronCase:

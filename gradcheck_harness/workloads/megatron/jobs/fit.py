@@ -85,6 +85,7 @@ class Plan:
             "changed": self.changed,
             "unchecked": self.job.unchecked,
             "environment": self.job.environment,
+            "remarks": self.job.remarks,
         }
 
 

@@ -70,12 +70,17 @@ def with_impl(flags: Flags, impl: str) -> Flags:
     if impl != "full_iteration" and flags.number(EXPERTS) > 1 and not modules_of(flags):
         routes = "moe" not in recomputed(flags)
         drops = "--moe-expert-capacity-factor" in flags and not has_fixed_capacity(flags)
+        # In older releases, only the fused permutation of tokens can be captured.
+        permutes = MODULES in options() or "--moe-permute-fusion" in flags
         parts = {
             "attn": True,
             "mamba": "M" in layer_kinds(flags),
             "mlp": has_dense_layers(flags) and EXPERT_OVERLAP not in flags,
             "moe_router": routes,
-            "moe_preprocess": routes and not drops and "--moe-router-padding-for-fp8" not in flags,
+            "moe_preprocess": routes
+            and permutes
+            and not drops
+            and "--moe-router-padding-for-fp8" not in flags,
         }
         option = options().get(MODULES) or options().get(_OLD_MODULES)
         offered = (option and option.choices) or parts

@@ -37,5 +37,6 @@ FSDP = ("--use-megatron-fsdp", "--use-torch-fsdp2")
 IMPL = "--cuda-graph-impl"
 MODULES = "--cuda-graph-modules"
 WARM_UP = "--cuda-graph-warmup-steps"
+GRAD_OVERLAP, PARAM_OVERLAP = "--overlap-grad-reduce", "--overlap-param-gather"
 OPTIMIZER_GRAPH = "--optimizer-cuda-graph"
 EXPERT_OVERLAP = "--overlap-moe-expert-parallel-comm"

@@ -6,11 +6,10 @@ and the flags that round differently by design.
 
 from .graphs import recomputed, without_graphs
 from .job import Flags
-from .names import BUCKET_SIZE, EXPERT, EXPERT_OVERLAP, FSDP
+from .names import BUCKET_SIZE, EXPERT, EXPERT_OVERLAP, FSDP, GRAD_OVERLAP, PARAM_OVERLAP
 from .refusals import RECOMPUTATION
 from .sizes import NEEDED_BY
 
-_GRAD_OVERLAP, _PARAM_OVERLAP = "--overlap-grad-reduce", "--overlap-param-gather"
 _DEFAULT_BUCKET = 40_000_000
 _EXACT_MODULES = {
     "core_attn",
@@ -34,8 +33,8 @@ _OF_OFFLOADING = (
 _NEUTRAL: dict[str, tuple[str, ...]] = {
     "--delay-wgrad-compute": (),
     EXPERT_OVERLAP: NEEDED_BY[EXPERT],
-    _PARAM_OVERLAP: (),
-    _GRAD_OVERLAP: (_PARAM_OVERLAP,),
+    PARAM_OVERLAP: (),
+    GRAD_OVERLAP: (PARAM_OVERLAP,),
     "--overlap-p2p-communication-warmup-flush": (),
     "--recompute-granularity": RECOMPUTATION,
     "--recompute-activations": RECOMPUTATION,
@@ -49,7 +48,7 @@ def neutral_flags(flags: Flags) -> list[str]:
     """Return the job's flags that must not change its numbers, and that the plain job lacks."""
     staying: set[str] = set()
     if flags.keys() & _CHANGE_THE_SHARDS or flags.text("--optimizer") not in ("adam", "sgd", ""):
-        staying |= {_GRAD_OVERLAP, _PARAM_OVERLAP}
+        staying |= {GRAD_OVERLAP, PARAM_OVERLAP}
     if not recomputed(flags) <= _EXACT_MODULES:
         staying |= {*RECOMPUTATION}
     return [flag for flag in _NEUTRAL if flag in flags and flag not in staying]
@@ -60,7 +59,7 @@ def without_neutral(flags: Flags, *neutral: str) -> Flags:
     rest = Flags(flags)
     for flag in neutral:
         rest.remove(flag, *_NEUTRAL[flag])
-    if _GRAD_OVERLAP in neutral:  # The ranks keep these buckets, which fix the order of each sum.
+    if GRAD_OVERLAP in neutral:  # The ranks keep these buckets, which fix the order of each sum.
         rest.put(BUCKET_SIZE, flags.number(BUCKET_SIZE, _DEFAULT_BUCKET))
     return rest
 

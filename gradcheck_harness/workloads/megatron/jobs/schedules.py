@@ -28,6 +28,8 @@ def shorten_schedules(job: Job) -> None:
         flags.put(flag, _DECOUPLED_RATES[flag])
     if "--fp16" in flags and "--loss-scale" not in flags:
         flags.put(_SCALE_WINDOW, WARM_UP_STEPS + 1)  # The scale then doubles after the capture.
+    if flags.text("--eval-iters").startswith("-"):  # Megatron then does not evaluate.
+        flags.put("--eval-iters", 0)
     if flags.text("--rerun-mode").startswith("report"):
         job.unchecked["--rerun-mode"] = "the check runs each step only once"
 

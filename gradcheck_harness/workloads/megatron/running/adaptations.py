@@ -29,8 +29,6 @@ from ..case import recipe_of
 from ..jobs.graphs import impl_of, recomputed
 from ..jobs.hybrid import pattern_of
 from ..jobs.job import Flags
-from ..jobs.names import BUCKET_SIZE
-from ..references import PLAIN_RUNS
 
 _DISCARD_THEIR_OUTPUT = {"layernorm", "mla_up_proj", "moe_act"}
 _FLASH_MODULES = ("flash_attn", "flash_attn_3", "flash_attn_interface")
@@ -95,8 +93,6 @@ def adapt(flags: Flags, source: GraphSource | None, link: Link) -> None:
     adapt_builds(flags)
     patch_on_import("unwritten checkpoints", always(_read_checkpoint_state))
     patch_on_import("tolerated NaN", _never_fatal)
-    if link.order.run in PLAIN_RUNS and BUCKET_SIZE in flags:
-        patch_on_import("lasting buckets", _keeping_bucket_size)
     after_import("megatron.core.tensor_parallel.layers", partial(_do_without_apex, flags, link))
     patch_on_import("no autotuning", _first_config_only)
     patch_on_import("one compiler thread", always(1))
@@ -127,14 +123,6 @@ def _read_checkpoint_state(_: int, model: Sequence[Module], *__: Any, **___: Any
 
 def _never_fatal(validate: Callable[..., None]) -> Callable[..., None]:
     return lambda *args, **kwargs: validate(*args, **kwargs | {"fatal": False})
-
-
-def _keeping_bucket_size(assign: Callable[[Any, str, Any], None]) -> Callable[..., None]:
-    def assign_unless_clearing(config: Any, name: str, value: Any) -> None:
-        if name != "bucket_size" or value is not None or name not in vars(config):
-            assign(config, name, value)
-
-    return assign_unless_clearing
 
 
 def _sleep_while_waiting() -> None:

@@ -80,8 +80,6 @@ class TrainingHooks:
         self._role: Role = "scaled" if scales_loss else "value"
         self._random, self._shifts_within_steps = RandomStates(link), shifts_within_steps
         self._chunks: Sequence[Module] = ()
-        self._updated: Named = {}
-        """The parameters as the optimizer sees them. FSDP swaps others in after the update."""
         self._probes = None
         if probing := link.order.request.probing:
             self._probes = ProgramProbes(
@@ -116,14 +114,15 @@ class TrainingHooks:
         self._steps.announce(step - 1)
         self._random.begin_step()
         if step == 1:
-            self._take(tensors.weights(tensors.parameters(chunks)), "weight", "start")
+            self._take(tensors.weights(optimizer, tensors.parameters(chunks)), "weight", "start")
         self._graphs.new_replays.clear()  # Replays in an evaluation prove nothing about gradients.
         with mock.patch.object(optimizer, "step", partial(self._update, chunks, optimizer.step)):
             result = train_step(*call.args, **call.kwargs)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # Megatron's own logging is about to do the same.
-        self._take(tensors.weights(self._updated), "weight")
-        self._take(tensors.optimizer_state(optimizer, self._updated), "state", "optimizer")
+        named = tensors.parameters(chunks)
+        self._take(tensors.weights(optimizer, named), "weight")
+        self._take(tensors.optimizer_state(optimizer, named), "state", "optimizer")
         self._take(tensors.buffers(chunks), "state", "attribute")
         self._take_losses(result[0], "")
         if self._probes and result[0]:
@@ -140,7 +139,7 @@ class TrainingHooks:
 
     def _update(self, chunks: Any, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Record the gradients, which are final here and not yet clipped, and run the optimizer."""
-        named = self._updated = tensors.parameters(chunks)
+        named = tensors.parameters(chunks)
         self._take(tensors.gradients(named), "param_grad", self._role)
         self._link.remarks.depths = {name: tensors.depth(name) for name in named}
         self._steps.note_update()

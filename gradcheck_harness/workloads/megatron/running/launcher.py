@@ -18,6 +18,7 @@ from ....sources.files import GraphSource
 from ..case import MegatronCase
 from ..jobs.dropped import may_be_read_at_import
 from ..jobs.graphs import shifts_within_steps
+from ..jobs.plain import neutral_flags
 from ..references import flags_of
 from . import rank
 
@@ -40,8 +41,9 @@ def become_launcher(
     flags = flags_of(order.run, job.flags)
     entry = str(Path(case.entry).absolute()) if case.entry else ""
     import_path = [str(Path(p).absolute()) for p in sys.path]
+    left_out = [flag for flag in neutral_flags(job.flags) if flag not in flags]
     task = rank.RankTask(
-        order, flags, entry, source, import_path, shifts_within_steps(job.flags), caches
+        order, flags, entry, source, import_path, shifts_within_steps(job.flags), caches, left_out
     )
     (folder / rank.TASK).write_bytes(pickle.dumps(task))
 

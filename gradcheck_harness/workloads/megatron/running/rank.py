@@ -25,6 +25,7 @@ from ..releases import why_too_old
 from . import adaptations
 from .entry import enter, patch_parser
 from .hooks import TrainingHooks
+from .order_of_sums import add_up_as_with
 
 TASK = "task.pickle"
 
@@ -39,6 +40,8 @@ class RankTask(NamedTuple):
     import_path: list[str]
     shifts_within_steps: bool
     caches: Caches
+    left_out: list[str]
+    """The neutral flags of the job that this run lacks."""
 
 
 def main(folder: str) -> NoReturn:
@@ -67,6 +70,7 @@ def _train(task: RankTask, link: Link, folder: Path) -> None:
     patch_parser(partial(_give_flags, task.flags, link))
     patch("short argument errors", always(_raise_argument_error))
     adaptations.adapt(task.flags, task.source, link)
+    add_up_as_with(task.left_out)
     TrainingHooks(link, "--fp16" in task.flags, task.shifts_within_steps)
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")

@@ -11,14 +11,22 @@ from ....core.limits import MAX_LAYERS
 from ....record.live.tensors import Named, gradient_in, has_values, local, state_of
 
 _GRADIENTS = ("main_grad", "decoupled_grad", "grad")
+_PLACES_OF_SHARDS = "model_param_group_index_map"  # Only the distributed optimizer has it.
 _LAYER = re.compile(r"(?:^|\.)decoder\.layers\.(\d+)")
 _PREDICTION_LAYER = re.compile(r"(?:^|\.)mtp\.layers\.(\d+)")  # they follow the decoder
 
 
 def parameters(chunks: Sequence[Module]) -> Named:
-    """Return the trained parameters, in the order in which a backward pass reaches their layers."""
+    """Return the trained parameters, in the order in which a backward pass reaches their layers.
+
+    Megatron-FSDP swaps two tensors for each parameter in and out of the model. This returns the one
+    that the optimizer trains, since the other has no gradient, and mostly no memory.
+    """
     found = _named(chunks, lambda module: module.named_parameters(recurse=False))
-    trained = [(name, tensor) for name, tensor in reversed(found.items()) if tensor.requires_grad]
+    buffers = (getattr(chunk, "param_and_grad_buffer", None) for chunk in chunks)
+    pairs = (pair for own in buffers for pair in getattr(own, "optimizer_named_parameters", ()))
+    shards = {id(shard.orig_param): shard for _, shard in pairs}
+    trained = [(n, shards.get(id(t), t)) for n, t in reversed(found.items()) if t.requires_grad]
     return dict(sorted(trained, key=lambda pair: -depth(pair[0])))
 
 
@@ -52,31 +60,43 @@ def gradients(named: Named) -> dict[str, Tensor | None]:
     return {name: gradient_in(_GRADIENTS, parameter) for name, parameter in named.items()}
 
 
-def weights(named: Named) -> Named:
-    """Return the optimizer's copies of the weights, or this rank's shards of them, if it has any.
+def weights(optimizer: Any, named: Named) -> Named:
+    """Return the optimizer's copies of the weights, or this rank's shards of them.
 
     The model's copies may be gathered only during the next forward pass. An error in them shows in
     that pass's results. A weight of which FSDP leaves this rank no part is left out.
     """
-    own = {name: local(tensor) for name, tensor in (_main_copies(named) or named).items()}
+    own = {name: local(tensor) for name, tensor in _main_copies(optimizer, named).items()}
     return {name: tensor for name, tensor in own.items() if has_values(tensor)}
 
 
 def optimizer_state(optimizer: Any, named: Named) -> Named:
     """Return the state of the torch optimizers inside Megatron's, by the parameters they train."""
-    wrappers = getattr(optimizer, "chained_optimizers", [optimizer])
-    owned = _main_copies(named)
+    owned = _main_copies(optimizer, named)
     found: Named = {}
-    for number, wrapper in enumerate(wrappers, 1):
+    for number, wrapper in enumerate(_wrappers(optimizer), 1):
         for name, tensor in state_of([getattr(wrapper, "optimizer", None)], owned).items():
             found[f"{name} of optimizer {number}" if name in found else name] = local(tensor)
     return found
 
 
-def _main_copies(named: Named) -> Named:
+def _wrappers(optimizer: Any) -> list[Any]:
+    return list(getattr(optimizer, "chained_optimizers", [optimizer]))
+
+
+def _main_copies(optimizer: Any, named: Named) -> Named:
     """Return the tensor that the optimizer updates for each parameter, if this rank has a part."""
-    copies = {name: getattr(weight, "main_param", weight) for name, weight in named.items()}
-    return {name: copy for name, copy in copies.items() if copy is not None}
+    wrappers = [w for w in _wrappers(optimizer) if getattr(w, "optimizer", None) is not None]
+    if wrappers and all(hasattr(wrapper, _PLACES_OF_SHARDS) for wrapper in wrappers):
+        shards = {
+            id(weight): wrapper.optimizer.param_groups[group]["params"][index]
+            for wrapper in wrappers
+            for weight, (group, index) in getattr(wrapper, _PLACES_OF_SHARDS).items()
+        }
+        copies = {name: shards.get(id(weight)) for name, weight in named.items()}
+    else:
+        copies = {name: getattr(weight, "main_param", weight) for name, weight in named.items()}
+    return {name: copy for name, copy in copies.items() if copy is not None} or named
 
 
 def _named(
