@@ -51,6 +51,12 @@ def megatron(
             "--arg", metavar="VALUE", help="The launch script's $1. Repeat it for $2 and so on."
         ),
     ] = None,
+    world_size: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help="How many ranks the real job has, if the file does not tell."
+        ),
+    ] = None,
     entry: Annotated[
         str | None,
         typer.Option(
@@ -111,6 +117,8 @@ def megatron(
         with using(table):
             job = read()
             job.remarks += remarks
+            if world_size:
+                job.world_size, job.unknown_ranks = world_size, ""
             fitted = fit(job, ranks, axes["steps"][0], entry)
             item = _planned(axes, fitted)
             if only_plan:

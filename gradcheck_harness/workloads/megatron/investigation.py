@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.case import Case
-from ...core.failure import Exceptional, TimeOut
+from ...core.failure import Exceptional, Failure, TimeOut
 from ...core.redaction import redact
 from ...core.results import CaseResult, RunInfo
 from ...process.confirm import Outcome
@@ -30,6 +30,7 @@ from ...sources.files import SWAPPED_FILE
 from .case import MegatronCase
 from .flag_search import FlagSearch
 from .plan import launch_script
+from .wording import machines_fault
 
 
 class MegatronInvestigation(Investigation):
@@ -75,7 +76,7 @@ def follow_up(
     with OutputFolder(out) as folder:
         info, [result] = folder.journal.info(), folder.journal.results()
         failure = result.failure
-        if not failure or not (failure.concerns_graphs or isinstance(failure, Exceptional)):
+        if not failure or not (failure.concerns_graphs or _may_be_due_to_flags(failure)):
             return None
         findings: list[str] = []
 
@@ -102,6 +103,10 @@ def follow_up(
             folder.add_files(files)
             reason = " ".join([f"{result.reason.rstrip('. ')}.", *findings])
             return folder.record(info, [replace(result, reason=reason)])
+
+
+def _may_be_due_to_flags(failure: Failure) -> bool:
+    return isinstance(failure, Exceptional) and not machines_fault(failure)
 
 
 def job_report(

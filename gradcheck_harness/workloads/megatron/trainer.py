@@ -18,7 +18,6 @@ from ...process.command.methods import best_method
 from ...process.command.runs import Running, Runs
 from ...process.command.trainer import CommandTrainer
 from ...record.live.messages import Order
-from ...record.recorder import Request
 from ...record.recording import Recording
 from .case import MegatronCase
 from .jobs.options import Table
@@ -48,20 +47,14 @@ class MegatronTrainer(CommandTrainer[MegatronCase]):
         case, run, request = planned
         order = Order(run, request, emulated=not assignment.launch.gpus, two_commands=True)
         become = partial(become_launcher, case, assignment.source, order, assignment.launch)
-        began, patience = time.monotonic(), partial(self._patience, request, assignment.launch)
-        recording = yield from self.runs.running(become, order, assignment, patience=patience)
+        began, is_probed = time.monotonic(), request.probing is not None
+
+        def limit(steps: int) -> float:
+            return patience(self._pace, steps, assignment.launch.timeout, is_probed)
+
+        recording = yield from self.runs.running(become, order, assignment, patience=limit)
         self._pace = self._pace or time.monotonic() - began
         return recording
-
-    def _patience(self, request: Request, launch: Launch, steps: int) -> float:
-        """Return how long the next step may take, judging by how long the first whole run took.
-
-        A run's first step may have kernels to build, so it always gets the full time-out.
-        """
-        if not (steps and self._pace) or launch.timeout != DEFAULT_TIMEOUT:
-            return launch.timeout
-        limit = max(_LEAST_PATIENCE, round(_PATIENCE_IN_RUNS * self._pace))
-        return min(launch.timeout, limit * (_SLOWDOWN_BY_PROBES if request.probing else 1))
 
     def describe_pass(
         self, result: CaseResult, reference: Recording, graphed: Recording, reseeded: bool
@@ -100,6 +93,18 @@ class MegatronTrainer(CommandTrainer[MegatronCase]):
                 "Python 3.12, or give a checkout's pretrain_gpt.py as --entry."
             )
         return ""
+
+
+def patience(pace: float, steps: int, timeout: float, is_probed: bool) -> float:
+    """Return how many seconds a run's next step may take, after it has taken `steps`.
+
+    `pace` is the time of the case's first whole run, or 0 until that has ended. A run's first step
+    may have kernels to build, so it gets the full time-out, as all do if the user has chosen one.
+    """
+    if not (steps and pace) or timeout != DEFAULT_TIMEOUT:
+        return timeout
+    limit = max(_LEAST_PATIENCE, round(_PATIENCE_IN_RUNS * pace))
+    return min(timeout, limit * (_SLOWDOWN_BY_PROBES if is_probed else 1))
 
 
 def _runs_of(case: MegatronCase) -> Runs:

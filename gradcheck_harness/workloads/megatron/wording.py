@@ -30,11 +30,8 @@ class MegatronWording(CommandWording):
         did_not_end = isinstance(failure, kinds.Exceptional | kinds.Crash | kinds.TimeOut)
         if not did_not_end or failure.concerns_graphs:
             return found
-        blame = ", so the fault is Megatron's or the flags'."
-        if "out of memory" in found.what:
-            blame = ". Free the GPU, or use fewer --ranks or --jobs."
-        elif getattr(failure, "exception", "") in ("ModuleNotFoundError", "ImportError"):
-            blame = ". Install the package that is missing."
+        fix = machines_fault(failure)
+        blame = f". {fix}" if fix else ", so the fault is Megatron's or the flags'."
         return replace(found, what=f"{found.what.rstrip('. ')}. That is without any graph{blame}")
 
     def wrong_numbers(self, failure: kinds.WrongNumbers, result: CaseResult) -> Explanation:
@@ -84,6 +81,16 @@ class MegatronWording(CommandWording):
         )
 
     other_start = other_training
+
+
+def machines_fault(failure: kinds.Failure) -> str:
+    """Return what to do if a run raised for lack of memory or of a package, or else no text."""
+    if not isinstance(failure, kinds.Exceptional):
+        return ""
+    if "out of memory" in failure.message:
+        return "Free the GPU, or use fewer --ranks or --jobs."
+    is_import = failure.exception in ("ModuleNotFoundError", "ImportError")
+    return "Install the package that is missing." if is_import else ""
 
 
 def _when(step: int) -> str:

@@ -1,7 +1,7 @@
 """A pipeline on the CPU that has Megatron's hooks and flags, for the recorder's tests.
 
 MEGATRON_TOY_FAULT=WHAT:RANK:RUN plants a fault at step 4. RUN is `eager` or `graphed`.
-TOY_RELEASE gives the parser the flags of an older release, or of a fork.
+MEGATRON_TOY_RELEASE gives the parser the flags of an older release, or of a fork.
 """
 
 import argparse
@@ -35,7 +35,7 @@ def declared(release):
 
 
 parser, groups = argparse.ArgumentParser(allow_abbrev=False), {}
-for flag, option in declared(os.environ.get("TOY_RELEASE")).items():
+for flag, option in declared(os.environ.get("MEGATRON_TOY_RELEASE")).items():
     if option.group not in groups:
         groups[option.group] = parser.add_argument_group(option.group)
     if option.is_switch:

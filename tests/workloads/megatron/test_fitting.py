@@ -233,7 +233,6 @@ def test_a_job_without_batch_sizes_gets_several_microbatches():
         ("attn moe_router", 8, None, 4),
         ("attn moe_router", 8, 8, 8),
         ("attn moe_router", 16, None, 8),
-        ("attn moe_router", 0, None, 8),
         ("attn moe", 8, None, 8),
     ],
 )

@@ -1,6 +1,7 @@
 """Launch scripts as teams write them: wrappers, sourced files, schedulers and unknown values."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ def read(tmp_path, monkeypatch):
             Path(name).parent.mkdir(exist_ok=True)
             Path(name).write_text(text)
         job = read_job(Path("job.sh"), environment, arguments)
-        fit(job)
+        fit(replace(job, unknown_ranks=""))
         return job
 
     return read
@@ -92,8 +93,7 @@ SLURM = "#!/bin/bash\n#SBATCH --nodes=4 --ntasks-per-node=2 --gres=gpu:8\n"
 )
 def test_the_launchers_give_the_number_of_ranks(read, script, ranks):
     job = read(script)
-    assert job.world_size == ranks
-    assert ("The number of ranks is unknown" in str(job.remarks)) == (ranks == 0)
+    assert (job.world_size, "--world-size N" in job.unknown_ranks) == (ranks or None, ranks == 0)
 
 
 INNER = {"bin/inner.sh": f'{LAUNCH} --seed "${{SEED:-1}}" "$@"'}
@@ -201,7 +201,7 @@ def test_only_a_variable_after_the_file_stands_in_for_an_unknown_value(read):
     job = read(
         f"N=2; GPUS=$(count); torchrun --nnodes $N --nproc-per-node $GPUS {PROGRAM}", GPUS="4"
     )
-    assert (job.world_size, "`-- GPUS=VALUE`" in job.remarks[1]) == (0, True)
+    assert (job.world_size, "`-- GPUS=VALUE`" in job.unknown_ranks) == (None, True)
     assert read_arguments(["job.sh", "GPUS=8", "N=3"], {}).world_size == 16
 
 

@@ -104,6 +104,8 @@ def fit(given: Job, ranks: int | None = None, steps: int = USUAL_STEPS, entry: s
     require_known(job)
     if is_table_complete:
         require_choices(job.flags)
+    if job.unknown_ranks:  # It decides the data parallelism and the number of microbatches.
+        raise UsageError(job.unknown_ranks)
     _complete(job, entry)
     flags, own = job.flags, Flags(job.flags)
     own_replicas = replicas_of(sizes_of(own), job.world_size or 0)

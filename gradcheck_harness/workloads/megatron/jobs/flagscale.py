@@ -8,8 +8,8 @@ import yaml
 
 from ....core.errors import UsageError
 from .files import read_text
-from .job import Job, parse_flags
-from .unknown import bare
+from .job import GIVE_WORLD_SIZE, Job, parse_flags
+from .unknown import bare, unknowns
 from .yaml_file import (
     Entries,
     Interpolation,
@@ -106,6 +106,12 @@ def _read(document: Entries, environment: dict[str, str]) -> Job:
         if re.search(r"\bexport\b|=", str(node.value)):
             job.unchecked[name] = f"the commands at {place_of(node)} are not read"
     nodes, each = text(runner, "nnodes"), text(runner, "nproc_per_node")
-    if experiment:
-        job.world_size = int(nodes) * int(each) if nodes.isdecimal() and each.isdecimal() else 0
+    if text(runner, "hostfile") in ("", "null"):  # The job then uses this machine's visible GPUs.
+        visible = job.environment.get("CUDA_VISIBLE_DEVICES", "")
+        nodes = nodes or "1"
+        each = each or ("" if unknowns(visible) else str(visible.count(",") + 1))
+    if nodes.isdecimal() and each.isdecimal():
+        job.world_size = int(nodes) * int(each)
+    elif experiment:
+        job.unknown_ranks = f"the runner lacks nnodes or nproc_per_node, so {GIVE_WORLD_SIZE}."
     return job

@@ -11,6 +11,7 @@ from .options import options
 from .unknown import Doubt, as_written, bare, unknowns, unset_in, without_unset
 
 Words = tuple[str, ...]
+GIVE_WORLD_SIZE = "give the job's total number of ranks as --world-size N"
 ASSIGNMENT = re.compile(r"[A-Z_][A-Z0-9_]*=")
 _SPLIT_BY_MISTAKE = ("-size-schedule", "--split", "-path", "-exp-name")
 """Endings of flags whose one value often has unquoted spaces. A fitted job drops all of them."""
@@ -72,7 +73,9 @@ class Job:
     flags: Flags = field(default_factory=Flags)
     environment: dict[str, str] = field(default_factory=dict)
     world_size: int | None = None
-    """The number of ranks: 0 if a launcher starts an unknown number, and None with no launcher."""
+    """The number of ranks, if the job has a launcher that tells."""
+    unknown_ranks: str = ""
+    """The error message, if the job has a launcher whose number of ranks is unknown."""
     script: str = ""
     """The name of the Python file that the job runs."""
     unchecked: dict[str, str] = field(default_factory=dict)

@@ -86,7 +86,7 @@ def _only_eager_experts_need_more(job: Job, own: Sizes) -> bool:
 
     Together with expert parallelism it triples the time of a step, and it is outside every graph.
     """
-    if EXPERT_TENSOR not in own or job.world_size == 0 or holds_experts(job.flags):
+    if EXPERT_TENSOR not in own or holds_experts(job.flags):
         return False
     pairs = {kind: min(size, 2) for kind, size in own.items()}
     return ranks_of(pairs | {EXPERT_TENSOR: 1}) <= _QUICK_RANKS < ranks_of(pairs)
@@ -105,7 +105,7 @@ def fit_parallelism(job: Job, ranks: int | None, wants_middle_stage: bool) -> Si
     is_known = own[DATA] > 1
     if not ranks and not wants_middle_stage and _only_eager_experts_need_more(job, own):
         limit = _QUICK_RANKS
-    if job.world_size == 0 or (not job.world_size and flags.keys() & _FOR_DATA_PARALLELISM):
+    if not job.world_size and flags.keys() & _FOR_DATA_PARALLELISM:
         own[DATA] = max(own[DATA], 2)
 
     sizes = dict.fromkeys(own, 1)

@@ -41,7 +41,7 @@ TRAPS_ERRORS = "-trap"
 
 def _set(shell: ShellContext, words: list[str], _: str | None) -> Truth:
     while words and re.fullmatch(r"[-+]\w+", words[0]):
-        sign, *letters = words.pop(0)
+        sign, letters = words[0][0], words.pop(0)[1:]
         for letter in letters:
             option = shell.known(words.pop(0)) if letter == "o" and words else letter
             if (option := _OPTIONS.get(option, option)) not in _OPTIONS.values():

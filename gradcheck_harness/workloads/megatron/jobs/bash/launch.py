@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from .....core.errors import UsageError
 from .....core.wording import some_of
 from ..dropped import changes_behaviour, is_dropped
-from ..job import Job, parse_flags
+from ..job import GIVE_WORLD_SIZE, Job, parse_flags
 from ..names import LAYERS
 from ..options import options
 from ..unknown import Doubt, bare, unknowns, without_unset
@@ -85,8 +84,14 @@ def _only_job(launches: list[ProgramCall], supplied: Mapping[str, str]) -> Job:
                 "Check one job at a time: copy the file, and keep one launch."
             )
         if other.world_size != job.world_size:
-            remark = f"{first.place} and {call.place} start different numbers of ranks."
-            job = replace(job, world_size=0, remarks=[remark])
+            job.unknown_ranks = (
+                job.unknown_ranks
+                or other.unknown_ranks
+                or (
+                    f"{first.place} and {call.place} start different numbers of ranks, so "
+                    f"{GIVE_WORLD_SIZE}."
+                )
+            )
     return job
 
 
@@ -98,12 +103,15 @@ def _job(call: ProgramCall, supplied: Mapping[str, str]) -> Job:
     environment = {name: without_unset(value) for name, value in call.environment.items()}
     ranks = count_ranks([*call.launchers, call.words[:start]], {**supplied, **environment})
     job = Job(parse_flags(call.words[start:]), environment, script=Path(bare(before)).name)
-    if ranks is not None:
-        job.world_size = int(ranks) if re.fullmatch("[0-9]{1,9}", ranks) else 0
-    if job.world_size == 0:
-        job.remarks.append("The number of ranks is unknown, so data parallelism is assumed.")
-        for unknown in unknowns(ranks or "")[:1]:
-            job.remarks.append(unknown.explain("that number", "write it into the file"))
+    if ranks and re.fullmatch("[1-9][0-9]{0,8}", ranks):
+        job.world_size = int(ranks)
+    elif found := unknowns(ranks or ""):
+        job.unknown_ranks = found[0].explain("the number of ranks", GIVE_WORLD_SIZE)
+    elif ranks is not None:
+        job.unknown_ranks = (
+            f"{call.place}: this launcher does not say how many ranks it starts, so "
+            f"{GIVE_WORLD_SIZE}."
+        )
     return job
 
 

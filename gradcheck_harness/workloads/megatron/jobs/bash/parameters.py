@@ -146,7 +146,7 @@ class _Parameter:
         is_there: Truth = bool(values)
         if values and (node.operator[0] == ":" or unknowns(text)):
             is_there = shell.is_filled(text, is_decision=False)
-        sign, operand = node.operator[-1], []
+        sign, operand = node.operator[-1], list[Piece]()
         if self._all and (sign == "=" or (values and not text.strip())):
             raise self._unsupported()
         if sign == "?":

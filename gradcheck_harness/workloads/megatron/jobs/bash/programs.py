@@ -194,8 +194,8 @@ def _exported(shell: ShellContext, launcher: list[str]) -> dict[str, ShellVariab
     for name, variable in shell.state.variables.items():
         if variable.exported and variable.elements and not variable.is_array:
             doubt = "" if variable.exported is True else variable.exported.marked(Doubt.CONDITION)
-            value = (variable.elements[0] + doubt,)
-            exported[name] = ShellVariable(value, exported=True, inherited=variable.inherited)
+            elements = (variable.elements[0] + doubt,)
+            exported[name] = ShellVariable(elements, exported=True, inherited=variable.inherited)
     words = [part for word in launcher for part in _without_option(word)]
     if _ISOLATES.search(" ".join([*map(_name, launcher[:1]), *launcher[1:], ""])):
         exported = {name: variable for name, variable in exported.items() if name in words}

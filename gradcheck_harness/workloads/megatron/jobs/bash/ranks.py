@@ -27,10 +27,10 @@ def directives(script: str) -> list[str]:
 
 def slurm_variables(script: str, options: Sequence[str]) -> dict[str, str]:
     """Return the variables that follow from a script's `#SBATCH` lines and `sbatch`'s options."""
-    words, variables = [*directives(script), *options], {}
+    words, variables = [*directives(script), *options], dict[str, str]()
     values = {names: _value(words, names) for names in _SLURM_OPTIONS}
-    if values[_TASKS] is None and values[_NODES] and values[_PER_NODE]:
-        values[_TASKS] = _product(values[_NODES], values[_PER_NODE])
+    if values[_TASKS] is None and (nodes := values[_NODES]) and (each := values[_PER_NODE]):
+        values[_TASKS] = _product(nodes, each)
     for names, value in values.items():
         if value and (value.isdecimal() or unknowns(value) or "name" in names):
             variables |= dict.fromkeys(_SLURM_OPTIONS[names], value.strip("'\""))

@@ -33,11 +33,16 @@ class FusedSGD(torch.optim.Optimizer):
 class Optimizer:
     def __init__(self, args, chunk):
         self.parameters = list(chunk.parameters())
-        self.optimizer = FusedSGD(self.parameters, {"lr": 0.01})
+        if args.optimizer_cuda_graph:  # Building one of torch's optimizers takes a second.
+            self.optimizer = FusedSGD(self.parameters, {"lr": 0.01})
         self.args, self.steps, self.graph = args, 0, None
 
     def step(self):
-        if self.args.optimizer_cuda_graph and self.steps == self.args.cuda_graph_warmup_steps:
+        if not self.args.optimizer_cuda_graph:
+            for parameter in self.parameters:
+                parameter.data -= 0.01 * parameter.main_grad
+            return
+        if self.steps == self.args.cuda_graph_warmup_steps:
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 self.optimizer.step()
             self.graph = graph
