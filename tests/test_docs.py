@@ -106,7 +106,7 @@ def test_each_defect_of_megatron_has_a_known_job_and_a_command_that_plans(cli):
     page = PAGES[ROOT / "docs/megatron-defects.md"]
     reasons = [item.expected.reason for item in shipped("megatron-known") if item.expected]
     names = {reason.partition(":")[0] for reason in reasons if ":" in reason}
-    assert names | {"Without graphs"} == set(re.findall(r"^## (.*)", page, re.MULTILINE))
+    assert names == set(re.findall(r"^## (.*)", page, re.MULTILINE))
     for flags in re.findall(r"^gradcheck megatron (-- .*)", page, re.MULTILINE):
         assert cli("megatron", "--plan", "--strict", *flags.split()).code == 0
 

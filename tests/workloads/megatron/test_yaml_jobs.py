@@ -151,3 +151,12 @@ def test_a_key_that_is_not_understood_is_listed(read, text, key):
 def test_what_cannot_be_read_is_refused(read, text, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         fit(read(text))
+
+
+def test_without_a_hostfile_flagscale_uses_the_visible_gpus(read):
+    Path("train").mkdir()
+    Path("train/small.yaml").write_text(SMALL)
+    text = EXPERIMENT.replace("NVTE_FUSED_ATTN: 0", "CUDA_VISIBLE_DEVICES: '0,1,2'")
+    runner = "nnodes: 2, nproc_per_node: 8"
+    assert read(text.replace(runner, "hostfile: null")).world_size == 3
+    assert "--world-size N" in read(text.replace(runner, "hostfile: hosts")).unknown_ranks
