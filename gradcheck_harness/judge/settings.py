@@ -43,15 +43,10 @@ def judge_with_settings(
         raise result
     failure = result.failure
     if trainer.is_brief() and isinstance(failure, OtherTraining):
-        return failed(
-            result,
-            WrongNumbers(
-                tensor_kind=failure.tensor_kind,
-                symptom="wrong values",
-                rank=failure.rank,
-                tensor=failure.tensor,
-            ),
-        )
+        # The runs differ before any capture. A search need not know which setting does that.
+        kind, rank, tensor = failure.tensor_kind, failure.rank, failure.tensor
+        wrong = WrongNumbers(tensor_kind=kind, symptom="wrong values", rank=rank, tensor=tensor)
+        return failed(result, wrong)
     if isinstance(failure, OtherTraining | Unstable):
         return _of_settings(trainer, case, passed) or result
     if isinstance(failure, WrongNumbers) and not trainer.is_brief():

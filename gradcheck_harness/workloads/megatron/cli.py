@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,13 +24,13 @@ from ...report.folder import OutputFolder
 from ...report.summary import Summary
 from ...run import run_plan
 from .case import MegatronCase
-from .investigation import MegatronInvestigation, follow_up
-from .jobs.dropped import changes_behaviour
+from .follow_up import follow_up
+from .investigation import MegatronInvestigation
 from .jobs.fit import USUAL_STEPS, Plan, fit
 from .jobs.job import Job
 from .jobs.options import Table, release, using
 from .jobs.read import read_arguments
-from .jobs.unknown import unknowns
+from .jobs.values import NotOffered
 from .plan import changes, headline, plan_text
 from .releases import is_installed
 
@@ -110,16 +109,19 @@ def megatron(
     axes = read_flags({name: text for name, text in texts.items() if text is not None})
     if several := [name for name, values in axes.items() if values[1:]]:
         raise UsageError(f"{several[0]} has several values. Give one, or sweep with `verify`.")
-    read = partial(_read, words or [], arguments or [])
     entry = axes["entry"][0] if entry else ""
+
+    def plan_job() -> Plan:
+        job = _read(words or [], arguments or [])
+        if world_size:
+            job.world_size, job.unknown_ranks = world_size, ""
+        return fit(job, ranks, axes["steps"][0], entry)
+
     with Pool(device, None, timeout) as pool:
-        table, remarks = _own_table(pool, read, entry, only_plan, device)
+        table, remarks = _own_table(pool, plan_job, entry, only_plan, device)
         with using(table):
-            job = read()
-            job.remarks += remarks
-            if world_size:
-                job.world_size, job.unknown_ranks = world_size, ""
-            fitted = fit(job, ranks, axes["steps"][0], entry)
+            fitted = plan_job()
+            fitted.job.remarks += remarks
             item = _planned(axes, fitted)
             if only_plan:
                 text = json.dumps(redacted(fitted.to_json()), indent=2)
@@ -145,7 +147,7 @@ def _read(words: list[str], arguments: list[str]) -> Job:
 
 
 def _own_table(
-    pool: Pool, read: Callable[[], Job], entry: str, only_plan: bool, device: str
+    pool: Pool, plan_job: Callable[[], Plan], entry: str, only_plan: bool, device: str
 ) -> tuple[Table | None, list[str]]:
     """Return the flags that the user's Megatron offers, and any remark on them.
 
@@ -153,18 +155,19 @@ def _own_table(
     """
     if only_plan and not (entry or is_installed()):
         return None, []
+    # A first plan, by the stored table, finds most mistakes before the slow imports, and gives the
+    # variables that those imports need.
     try:
-        variables = read().environment  # The imports of torch and TE already need them.
-    except UsageError:
-        if not entry:  # A fork's parser may make sense of what the stored table cannot.
+        variables = plan_job().job.environment
+    except UsageError as error:
+        if not (entry or isinstance(error, NotOffered)):  # Their own parser may still accept it.
             raise
         variables = {}
-    known = {k: v for k, v in variables.items() if changes_behaviour(k) and not unknowns(v)}
     case = MegatronCase(
         workload="megatron",
         graph_impl="local",
         entry=entry,
-        megatron_flags=str(Job(environment=known)),
+        megatron_flags=str(Job(environment=variables)),
     )
     needs_gpu = not only_plan and device.lower() != "cpu"
     try:

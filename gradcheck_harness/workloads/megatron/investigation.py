@@ -1,21 +1,14 @@
 """Shrinking a failing job, and writing it up for upstream."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from ...core.case import Case
-from ...core.failure import Exceptional, Failure, TimeOut
 from ...core.redaction import redact
 from ...core.results import CaseResult, RunInfo
 from ...process.confirm import Outcome
 from ...process.pool import Pool
-from ...report.folder import OutputFolder
-from ...report.summary import Summary
 from ...report.text import fenced, markdown
-from ...run import uninterrupted
 from ...search.investigation import (
     BugReport,
     Investigation,
@@ -25,12 +18,10 @@ from ...search.investigation import (
     environment_blocks,
     symptom_blocks,
 )
-from ...search.known_defects import known_defects
 from ...sources.files import SWAPPED_FILE
 from .case import MegatronCase
 from .flag_search import FlagSearch
 from .plan import launch_script
-from .wording import machines_fault
 
 
 class MegatronInvestigation(Investigation):
@@ -54,59 +45,9 @@ class MegatronInvestigation(Investigation):
         assert isinstance(case, MegatronCase)
         search = FlagSearch(pool, original, result, smallest=case)
         ways = search.ways_out()
-        found = " ".join(
-            filter(
-                None,
-                [
-                    search.cause(),
-                    search.summary([*ways, *(f"with {as_flag(s)}" for s in workarounds[0])]),
-                ],
-            )
-        )
+        summary = search.summary([*ways, *(f"with {as_flag(s)}" for s in workarounds[0])])
+        found = f"{search.cause()} {summary}".strip()
         return BugReport(job_report(pool, info, case, result, found), ways_out=ways)
-
-
-def follow_up(
-    pool: Pool, case: Any, out: Path, search: bool, say: Callable[[str], None]
-) -> Summary | None:
-    """Look into the failed job whose reports are in `out`, and add what is found to them.
-
-    Each finding is passed to `say` as soon as it is known. Return the new summary, if any.
-    """
-    with OutputFolder(out) as folder:
-        info, [result] = folder.journal.info(), folder.journal.results()
-        failure = result.failure
-        if not failure or not (failure.concerns_graphs or _may_be_due_to_flags(failure)):
-            return None
-        findings: list[str] = []
-
-        def note(text: str) -> None:
-            if text:
-                findings.append(text)
-                say(f"  {text}")
-
-        flags = (
-            FlagSearch(pool, case, result) if search and not isinstance(failure, TimeOut) else None
-        )
-        if flags:
-            say("\nLooking for the flags that cause it. Ctrl-C skips this.")
-        files: dict[str, bytes] = {}
-        with suppress(KeyboardInterrupt):  # What has been found until then is kept.
-            note(flags.cause() if flags else "")
-            note(known_defects(pool, [(case, result)]).get(case, ""))
-            if flags:
-                ways = flags.ways_out()
-                smallest, shown = flags.confirmed()
-                note(f"{flags.summary(ways)} That job is in repro.sh.")
-                files = job_report(pool, info, smallest, shown, " ".join(findings))
-        with uninterrupted(discard=True):
-            folder.add_files(files)
-            reason = " ".join([f"{result.reason.rstrip('. ')}.", *findings])
-            return folder.record(info, [replace(result, reason=reason)])
-
-
-def _may_be_due_to_flags(failure: Failure) -> bool:
-    return isinstance(failure, Exceptional) and not machines_fault(failure)
 
 
 def job_report(

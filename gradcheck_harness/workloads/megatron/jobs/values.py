@@ -14,6 +14,10 @@ _ANY_VALUE_WILL_DO = (
 )
 
 
+class NotOffered(UsageError):
+    """A flag has a value that this Megatron does not offer, though another one may."""
+
+
 def require_known(job: Job) -> None:
     """Raise an error for a flag or variable whose value is unknown, missing or not a number."""
     for flag in _ANY_VALUE_WILL_DO:
@@ -47,7 +51,7 @@ def require_choices(flags: Flags) -> None:
     for flag, words in flags.items():
         choices = options()[flag].choices if flag in options() else None
         if choices and (word := next((word for word in words if word not in choices), None)):
-            raise UsageError(
+            raise NotOffered(
                 f"{flag} is {word!r}, and {release()} offers only {', '.join(choices)}. "
                 f"{OF_A_FORK}. Otherwise end the command with `-- {flag} VALUE`."
             )
