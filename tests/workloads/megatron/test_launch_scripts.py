@@ -233,3 +233,36 @@ def test_a_script_that_grows_without_end_is_refused(read, monkeypatch, script):
     monkeypatch.setattr(context, "MAX_SHELL_STEPS", 2000)
     with pytest.raises(UsageError, match=r"job.sh, line 1: .*(limit of|calls itself)"):
         read(f"{script}; {LAUNCH}")
+
+
+def test_a_file_that_a_substitution_reads_gives_its_words_or_is_unknown(read):
+    script = f"TP=$(<tp.txt); {LAUNCH} --tensor-model-parallel-size ${{TP:-1}} $(< more.txt)"
+    job = read(script, {"tp.txt": "4\n", "more.txt": "--swiglu\n"})
+    assert added(job) == "--tensor-model-parallel-size 4 --swiglu"
+    with pytest.raises(UsageError, match="line 1: the list of flags depends on"):
+        read(f"{LAUNCH} $(<absent.txt)")
+
+
+@pytest.mark.parametrize("launcher", ["echo --swiglu | xargs", "srun -n 1 xargs -a flags.txt"])
+def test_a_launcher_that_adds_arguments_is_refused(read, launcher):
+    with pytest.raises(UsageError, match=r"line 1: .* adds arguments to the job"):
+        read(f"{launcher} {LAUNCH}")
+
+
+@pytest.mark.parametrize(
+    ("launcher", "listed"), [("docker run --env-file my.env image", "--env-file"), ("pin", "pin")]
+)
+def test_a_launcher_that_may_change_the_job_is_listed(read, launcher, listed):
+    assert list(read(f"{launcher} {LAUNCH}").unchecked) == [listed]
+
+
+def test_a_variable_from_a_launchers_file_is_not_taken_to_be_empty(read):
+    with pytest.raises(UsageError, match="depends on `--env-file`"):
+        read(f"docker run --env-file my.env image bash -c '{LAUNCH} $MORE'")
+
+
+@pytest.mark.parametrize(("value", "flags"), [("", ""), ("--swiglu", "--swiglu")])
+def test_the_user_can_give_a_variable_that_an_unknown_condition_sets(read, value, flags):
+    with pytest.raises(UsageError, match="`-- MLP=VALUE`"):
+        read(f"if probe; then MLP=--swiglu; fi; {LAUNCH} $MLP")
+    assert added(read_arguments(["job.sh", f"MLP={value}"], {})) == flags

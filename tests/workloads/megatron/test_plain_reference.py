@@ -64,7 +64,7 @@ def test_a_plan_follows_the_entrys_own_parser(cli):
     assert "Did you mean '--fork-gate'?" in fork["unchecked"]["--fork-gat"]
     assert "offers only adam, forkopt" in plan("fork", "--optimizer", "sgd").err
     assert "--cuda-graph-scope" in json.loads(plan("0.17", "--num-experts", "4").out)["flags"]
-    assert "only Megatron 0.15 and later" in json.loads(plan("0.14").out)["remarks"][0]
+    assert "only Megatron 0.15 and later" in json.loads(plan("0.14").out)["remarks"][-1]
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ from .sizes import (
     sizes_of,
 )
 from .unknown import as_written
-from .values import OF_A_FORK, require_choices, require_known
+from .values import advice_on_forks, require_choices, require_known
 
 _GRAPHED_STEPS = 3  # A defective graph can still be right on its first replay.
 USUAL_STEPS = WARM_UP_STEPS + _GRAPHED_STEPS
@@ -99,11 +99,11 @@ def fit(given: Job, ranks: int | None = None, steps: int = USUAL_STEPS, entry: s
     is_table_complete = is_users_table() or not entry
     job.flags = graphs.respelled(given.flags)
     shorten_schedules(job)
-    job.flags = _kept_flags(job, is_table_complete)
+    job.flags = _kept_flags(job, entry, is_table_complete)
     job.environment = {k: v for k, v in given.environment.items() if dropped.changes_behaviour(k)}
     require_known(job)
     if is_table_complete:
-        require_choices(job.flags)
+        require_choices(job.flags, entry)
     if job.unknown_ranks:  # It decides the data parallelism and the number of microbatches.
         raise UsageError(job.unknown_ranks)
     _complete(job, entry)
@@ -164,7 +164,7 @@ def prepare_to_run(job: Job, steps: int) -> None:
         environment[_CONNECTIONS] = "1"  # Megatron requires this on GPUs older than Blackwell.
 
 
-def _kept_flags(job: Job, is_table_complete: bool) -> Flags:
+def _kept_flags(job: Job, entry: str, is_table_complete: bool) -> Flags:
     """Return the flags that stay, and record in `job.unchecked` those that cannot be checked."""
     kept = Flags()
     for flag, words in job.flags.items():
@@ -189,7 +189,7 @@ def _kept_flags(job: Job, is_table_complete: bool) -> Flags:
         else:
             hint = suggest(flag, options())
             hint = f" {hint}" if hint.endswith("?") else ""
-            job.unchecked[flag] = f"{release()} has no such flag.{hint} {OF_A_FORK}"
+            job.unchecked[flag] = f"{release()} has no such flag.{hint}{advice_on_forks(entry)}"
     return kept
 
 

@@ -7,7 +7,6 @@ from .job import Flags, Job
 from .options import options, release
 from .unknown import unknowns
 
-OF_A_FORK = "If a fork defines it, pass that fork's training script as --entry"
 _ANY_VALUE_WILL_DO = (
     *("--eval-iters", "--eval-interval", "--seed"),
     *(names.POSITIONS, names.SAVE_INTERVAL),
@@ -16,6 +15,11 @@ _ANY_VALUE_WILL_DO = (
 
 class NotOffered(UsageError):
     """A flag has a value that this Megatron does not offer, though another one may."""
+
+
+def advice_on_forks(entry: str) -> str:
+    """Return the sentence on a flag or a value that a fork may have, unless `entry` is given."""
+    return "" if entry else " If a fork defines it, pass that fork's training script as --entry."
 
 
 def require_known(job: Job) -> None:
@@ -46,12 +50,12 @@ def require_known(job: Job) -> None:
             raise UsageError(unknown.explain(name, f"end the command with `-- {name}=VALUE`"))
 
 
-def require_choices(flags: Flags) -> None:
+def require_choices(flags: Flags, entry: str) -> None:
     """Raise an error for a value that is not among those that Megatron's parser offers."""
     for flag, words in flags.items():
         choices = options()[flag].choices if flag in options() else None
         if choices and (word := next((word for word in words if word not in choices), None)):
             raise NotOffered(
                 f"{flag} is {word!r}, and {release()} offers only {', '.join(choices)}. "
-                f"{OF_A_FORK}. Otherwise end the command with `-- {flag} VALUE`."
+                f"End the command with `-- {flag} VALUE`.{advice_on_forks(entry)}"
             )

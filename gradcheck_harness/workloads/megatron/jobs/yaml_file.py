@@ -94,8 +94,8 @@ def entries(node: yaml.Node | None) -> Entries:
         isinstance(key, yaml.ScalarNode) for key, _ in node.value
     ):
         raise UsageError(
-            f"{place_of(node)}: this is not a section of settings. Write each setting as "
-            "`name: value` on a line of its own."
+            f"{place_of(node)}: this is not a section of settings. If it names a preset, write out "
+            "that preset's settings below it, such as `bf16: true`, each on a line of its own."
         )
     return {key.value: value for key, value in node.value}
 

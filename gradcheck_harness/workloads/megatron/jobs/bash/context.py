@@ -4,13 +4,14 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from .....core.errors import UsageError
 from .....core.limits import MAX_CONFIG_BYTES, MAX_SHELL_STEPS
 from .....core.redaction import marks_a_secret
+from ..job import ASSIGNMENT
 from ..unknown import Doubt, Unknown, bare, unknowns, unset_in
 from .notes import ScriptInput, ScriptNotes
 from .parser import OUTSIDE
@@ -136,7 +137,9 @@ class ShellContext(ABC):
 
     def unsupported(self, at: Extent | None = None) -> Unknown:
         """Return the unknown for something that is outside the subset."""
-        return self.unknown(at)._replace(cause=OUTSIDE, remedy="write it more plainly")
+        return self.unknown(at)._replace(
+            cause=OUTSIDE, remedy="rewrite that line in a copy of the file"
+        )
 
     def refusal(self, cause: str = OUTSIDE, at: Extent | None = None) -> CannotFollow:
         """Return the error for a statement that could change the meaning of all that follows."""
@@ -386,7 +389,7 @@ class ShellContext(ABC):
             merged = {}
             for key in keys:
                 if self.state.variables.get(key) != other.variables.get(key):
-                    merged[key] = either(key, self.get(key), self._get_in(other, key), condition)
+                    merged[key] = self._either(key, self._get_in(other, key), condition)
                     self.check_size(merged[key].elements)
                     self.spend(0.5)
             self.state.variables |= merged
@@ -395,6 +398,18 @@ class ShellContext(ABC):
                 self._merge_functions(other, condition)
             truth = truth if truth == other_truth else condition
         return truth
+
+    def _either(self, key: str, theirs: ShellVariable | None, condition: Unknown) -> ShellVariable:
+        """Return a variable that differs between two paths, unless the user has given its value."""
+        can_be_given = ASSIGNMENT.fullmatch(f"{key}=") and not marks_a_secret(key)
+        ours = self.get(key)
+        if not can_be_given or any(own and own.is_array for own in (ours, theirs)):
+            return either(key, ours, theirs, condition)
+        if key in self.stand_ins:
+            return replace(either(key, ours, theirs, condition), elements=(self.stand_ins[key],))
+        if not condition.supply():
+            condition = condition._replace(remedy=f"give the value of {key} with `-- {key}=VALUE`")
+        return either(key, ours, theirs, condition)
 
     def _get_in(self, state: ShellState, key: str) -> ShellVariable | None:
         own, self.state = self.state, state

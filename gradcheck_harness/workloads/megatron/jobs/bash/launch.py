@@ -36,8 +36,8 @@ def read_bash(text: str, path: Path, given: ScriptInput, has_lines: bool = True)
     job = _only_job(training, shell.supplied) if training else _job_in_array(shell)
     for what, unknown in notes.unread.items():
         job.unchecked[what] = (
-            f"`{unknown.source}` at {unknown.place} {unknown.cause}, so any variable that it would "
-            "export for the job is missing"
+            f"`{unknown.source}` at {unknown.place} {unknown.cause}, so whatever it adds to the "
+            "job is missing"
         )
     job.remarks += _remarks(notes)
     return job
@@ -155,5 +155,7 @@ def _remarks(notes: ScriptNotes) -> list[str]:
     ]
     if notes.unset:
         names = ", ".join(f"{unset.source} ({unset.place})" for unset in notes.unset.values())
-        remarks.append(f"These are not set here, so they are empty, as in bash: {names}.")
+        remarks.append(
+            f"These have no value where they are read, so they are empty, as in bash: {names}."
+        )
     return remarks

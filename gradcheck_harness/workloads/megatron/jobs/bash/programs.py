@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 from ..files import SCRIPT_SUFFIXES
 from ..job import ASSIGNMENT
-from ..unknown import Doubt, bare, unknowns
+from ..unknown import Doubt, Unknown, bare, unknowns
 from .assignments import EXPORTED_FUNCTION
 from .context import USUAL_IFS, CannotFollow, ShellContext
 from .folders import MOVED, local_path, output_key
@@ -27,6 +27,9 @@ _LAUNCHERS = re.compile(
     r"singularity|apptainer|docker|podman|enroot|ssh|sudo"
 )
 """Programs that run the command in their arguments."""
+_STARTS_PYTHON = re.compile(r"python[\d.]*|.*\.py|deepspeed|ft_launcher|uv")
+_ADD_ARGUMENTS = ("xargs", "parallel", "find")
+_READS_VARIABLES = re.compile(r"--(env|export)-file")
 _ISOLATES = re.compile(
     r"^(docker|podman|ssh|sudo) |(^| )env -i | --(cleanenv|containall|export=(?!\S*ALL))"
 )
@@ -164,7 +167,9 @@ def _new_shell(shell: ShellContext, launcher: list[str]) -> Iterator[None]:
         if key in ("PWD", MOVED, _SUBMITTED) or key.startswith((">", EXPORTED_FUNCTION)):
             variables[key] = variable
     functions = {n: f for n, f in old.functions.items() if EXPORTED_FUNCTION + n in variables}
-    shell.state = ShellState(variables, functions, old.unread)
+    shell.state = ShellState(
+        variables, functions, old.unread or _file_of_variables(shell, launcher)
+    )
     outer = shell.scopes, shell.launchers, shell.tested
     shell.scopes, shell.launchers, shell.tested = [], [*shell.launchers, launcher], 0
     try:
@@ -217,9 +222,30 @@ def _without_option(word: str) -> list[str]:
     return re.split(r",(?=\w+(?:[=,]|$))", word) if word.startswith("ALL,") else [word]
 
 
+def _note_doubtful_launcher(shell: ShellContext, launcher: list[str]) -> None:
+    """Refuse a launcher that builds the job's arguments, and list one that may change the job."""
+    if any(_name(word) in _ADD_ARGUMENTS for word in launcher):
+        raise shell.refusal("adds arguments to the job from its input")
+    name = _name(launcher[0]) if launcher else ""
+    is_known = _LAUNCHERS.fullmatch(name) or _STARTS_PYTHON.fullmatch(name)
+    if name and not (is_known or name.endswith(SCRIPT_SUFFIXES)):
+        unknown = shell.unknown()._replace(source=name, cause="is a launcher that is not known")
+        shell.notes.unread.setdefault(name, unknown)
+
+
+def _file_of_variables(shell: ShellContext, launcher: list[str]) -> Unknown | None:
+    """Return the unknown for an option such as docker's `--env-file`, and list it as unread."""
+    for option in filter(None, map(_READS_VARIABLES.match, map(bare, launcher))):
+        unknown = shell.unknown()._replace(source=option[0], cause="names a file that is not read")
+        return shell.notes.unread.setdefault(option[0], unknown)
+    return None
+
+
 def _record(shell: ShellContext, words: list[str]) -> None:
     """Remember a program's command line, and its environment if it starts Megatron."""
     start = start_of_flags(words) or 0
+    _note_doubtful_launcher(shell, words[:start])
+    _file_of_variables(shell, words[:start])
     variables = _exported(shell, words[:start]) if start else {}
     environment = {name: v.elements[0] for name, v in variables.items() if not v.inherited}
     condition = shell.doubts[-1] if shell.doubts else None

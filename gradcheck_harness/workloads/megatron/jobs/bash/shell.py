@@ -54,6 +54,10 @@ class Shell(ShellContext):
 
     def substitute(self, body: syntax.CommandList) -> Truth:
         self.put("-e", None)
+        match body.statements:
+            case [syntax.SimpleCommand(at, [], [], [redirection])] if redirection.operator == "<":
+                self.at = at  # `$(<file)` is short for `$(cat file)`.
+                return self.command(["cat", expand_text(self, redirection.target)], None, False)
         return self.run(body)
 
     def command(self, words: list[str], stdin: str | None, functions: bool = True) -> Truth:

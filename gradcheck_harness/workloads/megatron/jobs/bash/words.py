@@ -133,7 +133,10 @@ def _finished(shell: ShellContext, field: _Field) -> str:
     text = field.text
     is_pattern = _WILDCARD.search(field.unquoted) and not shell.is_on("-f")
     if is_pattern and (shell.text_of("-nullglob") or not _NOT_A_FILE.fullmatch(bare(text))):
-        cause, remedy = "is a pattern for the names of files", "put it in quotes"
+        cause, remedy = (
+            "is a pattern for the names of files",
+            "list those files in a copy of the script (or quote it, if it is no pattern)",
+        )
         unknown = Unknown(shell.at.place, shortened(text), "", Doubt.VALUES, cause, remedy)
         return unknown.mark
     for unknown in unknowns(field.unquoted):
