@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from gradcheck_harness.core.failure import Exceptional, NoReplay, WrongNumbers
+from gradcheck_harness.core.failure import Exceptional, HostRead, NoReplay, WrongNumbers
 from gradcheck_harness.core.ids import parse_id
 from gradcheck_harness.process.pool import Pool
 from gradcheck_harness.search.known_defects import known_defects
@@ -86,6 +86,10 @@ FAILURES = {
     "local-bf16-layer-raises": Exceptional(message="Saved FP8 metadata does not match"),
     "local-skips-overlapped-layers": NoReplay(),
     "local-ignores-moe-modules": NoReplay(),
+    "optimizer-graph-freezes-settings": WrongNumbers(tensor_kind="weight"),
+    "optimizer-graph-counts-zeros": HostRead(),
+    "te-graphs-refuse-fsdp-hooks": Exceptional(message="Modules must not have hooks registered"),
+    "overlap-skips-final-norm": WrongNumbers(setting="--overlap-moe-expert-parallel-comm"),
 }
 
 
