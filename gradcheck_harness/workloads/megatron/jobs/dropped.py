@@ -1,6 +1,7 @@
 """Decides which flags and environment variables of a job are dropped, and what replaces them."""
 
 import re
+from functools import cache
 
 from .job import Flags
 from .names import DECAY_STYLE, LR_WARM_UP, SAVE_INTERVAL
@@ -83,6 +84,7 @@ _READ_AFTER_IMPORT = (
 )
 
 
+@cache  # Planning a grid asks about the same flags many times.
 def why_unchecked(flag: str) -> str | None:
     """Return why the check cannot cover this flag, or None. Such flags are listed in the report."""
     return next((why for names, why in _NOT_CHECKED.items() if re.fullmatch(names, flag)), None)
