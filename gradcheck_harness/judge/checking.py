@@ -35,11 +35,7 @@ def check(trainer: Trainer[Any], case: Case, assignment: Assignment) -> tuple[Ca
     try:
         if reason := case.why_refused() or (device == "cpu" and case.why_gpu()):
             raise Unsupported(reason)
-        has_settings = method.of_settings is not None
-        result = (
-            judge_with_settings(trial, trainer, case, result) if has_settings else trial.judge()
-        )
-        poisoned = False
+        result, poisoned = judge_with_settings(trial, trainer, case, result, method), False
     except Unsupported as lack:
         result = replace(result, status="skipped", reason=str(lack))
         poisoned = isinstance(lack, UnsupportedMidway)

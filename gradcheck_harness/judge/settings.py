@@ -13,7 +13,7 @@ from ..core.case import Case
 from ..core.failure import OtherTraining, Unstable, WrongNumbers
 from ..core.reference import Reference
 from ..core.results import CaseResult
-from ..core.workload import failed, workload_of
+from ..core.workload import failed
 from ..record.exceptions import Raised
 from .trainer import Trainer
 from .trial import Trial
@@ -32,13 +32,15 @@ _WORDS_FOR_RUNS = {
 
 
 def judge_with_settings(
-    trial: Trial, trainer: Trainer[Any], case: Case, passed: CaseResult
+    trial: Trial, trainer: Trainer[Any], case: Case, passed: CaseResult, reference: Reference
 ) -> CaseResult:
     """Return the trial's result, or that of the settings alone if the failure needs no graph."""
+    if (alone := reference.of_settings) is None:
+        return trial.judge()
     if isinstance(result := _outcome(trial), Raised):
-        has_settings = result.failure.run not in (None, workload_of(case).reference(case).name)
+        has_settings = result.failure.run not in (None, reference.name)
         is_due = has_settings and not trainer.is_brief()
-        if is_due and (found := _of_settings(trainer, case, passed)):
+        if is_due and (found := _of_settings(trainer, case, passed, alone)):
             return found
         raise result
     failure = result.failure
@@ -48,10 +50,10 @@ def judge_with_settings(
         wrong = WrongNumbers(tensor_kind=kind, symptom="wrong values", rank=rank, tensor=tensor)
         return failed(result, wrong)
     if isinstance(failure, OtherTraining | Unstable):
-        return _of_settings(trainer, case, passed) or result
+        return _of_settings(trainer, case, passed, alone) or result
     if isinstance(failure, WrongNumbers) and not trainer.is_brief():
         # The run that repeated the reference had the settings, and gave the reference's numbers.
-        settings = workload_of(case).reference(case).without_each_setting(case)
+        settings = reference.without_each_setting(case)
         return failed(result, replace(failure, cleared_settings=", ".join(settings)))
     return result
 
@@ -67,10 +69,10 @@ def _outcome(trial: Trial) -> CaseResult | Raised:
         return raised
 
 
-def _of_settings(trainer: Trainer[Any], case: Case, passed: CaseResult) -> CaseResult | None:
+def _of_settings(
+    trainer: Trainer[Any], case: Case, passed: CaseResult, method: Reference
+) -> CaseResult | None:
     """Compare the case without graphs with the reference, and return None if they are equal."""
-    method = workload_of(case).reference(case).of_settings
-    assert method is not None
     if isinstance(result := _outcome(Trial(trainer, case, passed, method)), Raised):
         if result.failure.run == method.subject.name:
             result.failure = replace(result.failure, setting=_guilty(trainer, case, passed, method))

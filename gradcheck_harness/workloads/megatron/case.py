@@ -1,6 +1,6 @@
 """The case of a Megatron job: either counts and sizes from a grid, or a whole fitted job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -176,6 +176,16 @@ class MegatronCase(ModelCase):
         """The job of the graphed run. The object is cached and shared, so do not modify it."""
         return _job_of(self)
 
+    def written_job(self) -> Job:
+        """Return the whole job, or a grid's further flags, as a copy that may be modified."""
+        return Job.from_text(self.megatron_job or self.megatron_flags)
+
+    def with_written_job(self, job: Job) -> "MegatronCase":
+        """Return the case with this in place of its `written_job`, which is not fitted again."""
+        if self.megatron_job:
+            return replace(self, megatron_job=str(job))
+        return replace(self, megatron_flags=str(job))
+
     @property
     def impl(self) -> str:
         """The job's `--cuda-graph-impl`."""
@@ -196,7 +206,7 @@ class MegatronCase(ModelCase):
 
 @lru_cache(maxsize=256)
 def _job_of(case: MegatronCase) -> Job:
-    job = Job.from_text(case.megatron_job or case.megatron_flags)
+    job = case.written_job()
     if not case.megatron_job:
         job.environment.setdefault("TORCHDYNAMO_DISABLE", "1")  # Compiling doubles the time.
         flags = _grid_flags(case, job.flags)
@@ -223,7 +233,7 @@ def _grid_flags(case: MegatronCase, further: Flags) -> Flags:
     flags = own.overridden(further)
     if len(case.layers) > 1:
         stages = "|".join("t" * count for count in case.layers for _ in range(case.pp_size))
-        flags.put(names.LAYOUT, f"E{stages}{'m' * flags.number('--mtp-num-layers')}L")
+        flags.put(names.LAYOUT, f"E{stages}{'m' * flags.number(names.PREDICTION_LAYERS)}L")
     elif case.chunks > 1:
         flags.put(names.CHUNKS, case.chunks)
     if case.group_size:

@@ -10,10 +10,10 @@ from .case import MegatronCase, recipe_of
 from .jobs.depth import ends_dense
 from .jobs.graphs import modules_of, recomputed
 from .jobs.job import Flags
-from .jobs.names import EXPERT_OVERLAP, EXPERTS, OPTIMIZER_GRAPH, PIPELINE
+from .jobs.names import EXPERT_OVERLAP, EXPERTS, OPTIMIZER_GRAPH, PIPELINE, PREDICTION_LAYERS
 from .simpler import with_flags, with_impl, without
 
-_TE, _BF16_ENDS, _MTP = "transformer_engine", "--first-last-layers-bf16", "--mtp-num-layers"
+_TE, _BF16_ENDS = "transformer_engine", "--first-last-layers-bf16"
 _RESIDUAL, _POSITIONS = "--fp32-residual-connection", "--position-embedding-type"
 _COUNT_ZEROS = "--log-num-zeros-in-grad"
 _USE_TE = f"--cuda-graph-impl {_TE}"
@@ -117,8 +117,8 @@ KNOWN_DEFECTS = (
         "the graphs run the multi-token prediction layer in bf16 instead of FP8",
         _USE_TE,
         WrongNumbers,
-        _under("local", lambda flags: _BF16_ENDS in flags and _MTP in flags),
-        [partial(without, parts={_BF16_ENDS}), partial(without, parts={_MTP})],
+        _under("local", lambda flags: _BF16_ENDS in flags and PREDICTION_LAYERS in flags),
+        [partial(without, parts={_BF16_ENDS}), partial(without, parts={PREDICTION_LAYERS})],
     ),
     KnownDefect(
         "local-shares-rotary-table",

@@ -1,13 +1,12 @@
 """What a Megatron job is compared with, and the flags that each of its runs gets."""
 
-from dataclasses import replace
 from typing import Any
 
 from ...core.case import Case
 from ...core.reference import Reference, Run
 from .case import MegatronCase
 from .jobs.graphs import without_graphs
-from .jobs.job import Flags, Job
+from .jobs.job import Flags
 from .jobs.plain import neutral_flags, plain_flags, without_neutral
 
 
@@ -51,10 +50,6 @@ def flags_of(run: Run, graphed: Flags) -> Flags:
 
 
 def _without(case: MegatronCase, flag: str) -> MegatronCase:
-    job = Job.from_text(case.megatron_job or case.megatron_flags)
-    text = str(Job(without_neutral(job.flags, flag), job.environment))
-    return (
-        replace(case, megatron_job=text)
-        if case.megatron_job
-        else replace(case, megatron_flags=text)
-    )
+    job = case.written_job()
+    job.flags = without_neutral(job.flags, flag)
+    return case.with_written_job(job)

@@ -3,7 +3,6 @@
 Each variant is returned as the new values of the case's axes, for `Case.changed`.
 """
 
-from dataclasses import replace
 from typing import Any
 
 from ...core.errors import UsageError
@@ -28,7 +27,7 @@ _OF_EXPERTS = ("--moe-", "--expert-", *NEEDED_BY[names.EXPERT])
 
 def optional_parts(case: MegatronCase) -> dict[str, str]:
     """Map the name of each flag and variable that could be removed to its text as typed."""
-    job = Job.from_text(case.megatron_job or case.megatron_flags)
+    job = case.written_job()
     if not case.megatron_job:
         return job.parts()
     parts = {name: text for name, text in job.parts().items() if name not in _IN_EVERY_JOB}
@@ -42,7 +41,7 @@ def optional_parts(case: MegatronCase) -> dict[str, str]:
 
 def without(case: MegatronCase, parts: set[str]) -> dict[str, Any]:
     """Return the change that removes these flags and variables, and those that depend on them."""
-    job = Job.from_text(case.megatron_job or case.megatron_flags)
+    job = case.written_job()
     job.environment = {k: v for k, v in job.environment.items() if k not in parts}
     job.flags.remove(*parts, *(flag for kind in parts for flag in NEEDED_BY.get(kind, ())))
     if names.EXPERTS in parts:
@@ -55,22 +54,22 @@ def without(case: MegatronCase, parts: set[str]) -> dict[str, Any]:
 
 def uncompiled(case: MegatronCase) -> MegatronCase:
     """Return the case with Megatron's compiled functions turned off, which halves its time."""
-    job = Job.from_text(case.megatron_job)
+    job = case.written_job()
     job.environment[_NO_COMPILER] = "1"
-    return replace(case, megatron_job=str(job)) if case.megatron_job else case
+    return case.with_written_job(job) if case.megatron_job else case
 
 
 def with_impl(case: MegatronCase, impl: str) -> dict[str, Any]:
     """Return the change that selects this implementation of graphs."""
     if not case.megatron_job:
         return {"graph_impl": impl}
-    job = Job.from_text(case.megatron_job)
+    job = case.written_job()
     return _change_to(case, Job(graphs.with_impl(job.flags, impl), job.environment), case.dp_size)
 
 
 def with_flags(case: MegatronCase, text: str) -> dict[str, Any]:
     """Return the change that adds the flags in `text`, overriding the job's own."""
-    job, more = Job.from_text(case.megatron_job or case.megatron_flags), Job.from_text(text).flags
+    job, more = case.written_job(), Job.from_text(text).flags
     job.flags = job.flags.overridden(more)
     if "--bf16" in more:
         job.flags.remove("--fp16")

@@ -29,7 +29,6 @@ from .names import (
 )
 
 _WITHOUT_PIPELINE = 4  # Layers to keep: a first, a last and two between them.
-_PREDICTIONS = 2  # Multi-token prediction layers to keep: the second takes the output of the first.
 _PLAIN_SENDS = "--no-overlap-p2p-communication"
 _NEEDS_MIDDLE = "it needs a pipeline of three stages or more; raise --ranks"
 T = TypeVar("T")
@@ -89,8 +88,8 @@ def fit_depth(job: Job, original: Flags) -> None:
     """Reduce the layers and virtual stages of a job whose pipeline size is already fitted."""
     flags = job.flags
     ranks, chunks = max(1, flags.number(PIPELINE)), min(chunks_of(original), 2)
-    if LAYOUT not in flags and flags.number(PREDICTION_LAYERS) > _PREDICTIONS:
-        flags.put(PREDICTION_LAYERS, _PREDICTIONS)
+    if LAYOUT not in flags and flags.number(PREDICTION_LAYERS) > hybrid.PREDICTIONS:
+        flags.put(PREDICTION_LAYERS, hybrid.PREDICTIONS)
     if ranks == 1:
         flags.remove(LAYOUT, CHUNKS, PER_CHUNK, FIRST, LAST, GROUP, *ACCOUNTS)
         most = max(_WITHOUT_PIPELINE, len(hybrid.layer_kinds(flags)) + 2)

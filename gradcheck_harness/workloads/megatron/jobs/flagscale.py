@@ -9,7 +9,7 @@ import yaml
 from ....core.errors import UsageError
 from .files import read_text
 from .job import GIVE_WORLD_SIZE, Job, parse_flags
-from .unknown import bare, unknowns
+from .unknown import file_name, unknowns
 from .yaml_file import (
     Entries,
     Interpolation,
@@ -92,7 +92,7 @@ def _read(document: Entries, environment: dict[str, str]) -> Job:
             "`experiment`. Write the settings of those files into this one."
         )
     settings = {k: v for name in _SECTIONS for k, v in entries(train.get(name)).items()}
-    job = Job(parse_flags(flattened(settings)), script=Path(bare(text(task, "entrypoint"))).name)
+    job = Job(parse_flags(flattened(settings)), script=file_name(text(task, "entrypoint")))
     variables = entries(experiment.get("envs"))
     job.unchecked = unread(document, "experiment", "train", "action", "hydra")
     job.unchecked |= unread(train, *_SECTIONS)

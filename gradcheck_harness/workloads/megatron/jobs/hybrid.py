@@ -12,7 +12,7 @@ from ....core.limits import MAX_LAYERS
 from .job import Flags, Job
 from .names import HYBRID_PATTERNS, PREDICTION_LAYERS
 
-_PREDICTIONS = 2
+PREDICTIONS = 2  # Multi-token prediction layers to keep: the second takes the output of the first.
 _HEADS_PER_RANK = 16  # FP8 needs the input projection, which has a row for each head, to divide so.
 
 
@@ -65,7 +65,7 @@ def fit_pattern(job: Job, counts: list[int]) -> None:
                 f"its layers `{lost}` do not fit into the pipeline; pass --ranks 1"
             )
         stages = ("".join(layers[a:b]) for a, b in pairwise(accumulate(counts, initial=0)))
-        predictions = flags.text(flag).split("/")[1:][:_PREDICTIONS]
+        predictions = flags.text(flag).split("/")[1:][:PREDICTIONS]
         flags.put(flag, "/".join(["|".join(stages), *predictions]))
         if predictions and PREDICTION_LAYERS in flags:
             flags.put(PREDICTION_LAYERS, len(predictions))

@@ -6,7 +6,17 @@ from typing import NamedTuple
 from .depth import chunks_of, ends_dense, has_dense_layers
 from .graphs import has_fixed_capacity, impl_of, modules_of, recomputed
 from .job import Flags
-from .names import CONTEXT, DROPOUTS, EXPERT, EXPERT_OVERLAP, EXPERTS, PIPELINE, TENSOR
+from .names import (
+    CONTEXT,
+    DROPOUTS,
+    EXPERT,
+    EXPERT_OVERLAP,
+    EXPERTS,
+    GRAD_OVERLAP,
+    PIPELINE,
+    PREDICTION_LAYERS,
+    TENSOR,
+)
 
 RECOMPUTATION = (
     *("--recompute-granularity", "--recompute-activations", "--recompute-modules"),
@@ -108,11 +118,11 @@ def _of_experts(flags: Flags) -> _Rules:
             "overlapped expert communication needs bf16 or fp16",
         ),
         (
-            overlaps and flags.number("--mtp-num-layers") and ends_dense(flags),
+            overlaps and flags.number(PREDICTION_LAYERS) and ends_dense(flags),
             "overlapped expert communication allows multi-token prediction only after an MoE layer",
         ),
         (
-            {"--delay-wgrad-compute", "--overlap-grad-reduce"} <= flags.keys()
+            {"--delay-wgrad-compute", GRAD_OVERLAP} <= flags.keys()
             and "attn" in parts
             and "--disable-bias-linear" not in flags,
             "graphed attention with delayed weight gradients takes no bias",
@@ -142,7 +152,7 @@ def _of_the_rest(flags: Flags) -> _Rules:
             "Megatron has virtual stages only in a pipeline",
         ),
         (
-            flags.number("--mtp-num-layers")
+            flags.number(PREDICTION_LAYERS)
             and flags.text("--position-embedding-type") not in ("rope", "none"),
             "multi-token prediction needs RoPE or no position embedding",
         ),

@@ -19,6 +19,7 @@ from .names import (
     EXPERTS,
     FSDP,
     GLOBAL_BATCH,
+    GRAD_OVERLAP,
     GROUP,
     HEADS,
     HIDDEN,
@@ -36,7 +37,7 @@ Sizes = dict[str, int]
 _BY_PRIORITY = (PIPELINE, EXPERT, TENSOR, CONTEXT, EXPERT_TENSOR, DATA)
 _QUICK_RANKS = 4
 _FOR_DATA_PARALLELISM = (
-    *("--use-distributed-optimizer", "--overlap-grad-reduce"),
+    *("--use-distributed-optimizer", GRAD_OVERLAP),
     *FSDP,
 )
 NEEDED_BY = {
@@ -159,7 +160,7 @@ def fit_sizes(flags: Flags, sizes: Sizes) -> None:
         _fit_experts(flags, sizes)
     else:  # Logs of older Megatron releases show this setting even for a dense model.
         flags.remove("--moe-ffn-hidden-size")
-    if "--overlap-grad-reduce" in flags and "--ddp-num-buckets" not in flags:
+    if GRAD_OVERLAP in flags and "--ddp-num-buckets" not in flags:
         # With a larger bucket, the small model's gradients would all wait for a single reduction.
         bucket = 4 * flags.number(HIDDEN) ** 2
         flags.put(BUCKET_SIZE, min(flags.number(BUCKET_SIZE, bucket), bucket))

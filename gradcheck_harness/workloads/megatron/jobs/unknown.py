@@ -6,6 +6,7 @@ other text. A mark is an error only if it ends up in something that the fitted j
 
 import re
 from enum import Enum, auto
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from ....core.redaction import marks_a_secret, redact
@@ -126,6 +127,11 @@ def as_text(text: str) -> str:
 def bare(text: str) -> str:
     """Return the text without its marks."""
     return _MARK.sub("", text) if _OPENING in text else text
+
+
+def file_name(word: str) -> str:
+    """Return the last part of a path, without marks."""
+    return PurePosixPath(bare(word)).name
 
 
 def without_unset(text: str) -> str:

@@ -11,7 +11,7 @@ from ..dropped import changes_behaviour, is_dropped
 from ..job import GIVE_WORLD_SIZE, Job, parse_flags
 from ..names import LAYERS
 from ..options import options
-from ..unknown import Doubt, bare, unknowns, without_unset
+from ..unknown import Doubt, bare, file_name, unknowns, without_unset
 from .notes import ProgramCall, ScriptInput, ScriptNotes
 from .parser import parse
 from .programs import start_shell, submit
@@ -102,7 +102,7 @@ def _job(call: ProgramCall, supplied: Mapping[str, str]) -> Job:
             raise UsageError(unknown.explain("the list of flags", "write the flags into the file"))
     environment = {name: without_unset(value) for name, value in call.environment.items()}
     ranks = count_ranks([*call.launchers, call.words[:start]], {**supplied, **environment})
-    job = Job(parse_flags(call.words[start:]), environment, script=Path(bare(before)).name)
+    job = Job(parse_flags(call.words[start:]), environment, script=file_name(before))
     if ranks and re.fullmatch("[1-9][0-9]{0,8}", ranks):
         job.world_size = int(ranks)
     elif found := unknowns(ranks or ""):

@@ -1,7 +1,7 @@
 """Expands `$NAME` and `${...}`."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ..unknown import Doubt, Unknown, as_text, uncounted, unknowns
@@ -33,6 +33,11 @@ class Piece(NamedTuple):
     """Whether it is one of the elements that `${array[@]}` gives."""
     starts_word: bool = False
     """Whether it is such an element, and not the first."""
+
+
+def unsplit(pieces: Iterable[Piece]) -> str:
+    """Return the pieces as one text, with a space between the elements of an array."""
+    return "".join(" " * piece.starts_word + piece.text for piece in pieces)
 
 
 Expand = Callable[[Word, bool], list[Piece]]
@@ -86,7 +91,7 @@ class _Parameter:
         return Undetermined(self._shell.unsupported(self._node.at))
 
     def _text(self, word: Word) -> str:
-        return "".join(" " * p.starts_word + p.text for p in self._expand(word, True))
+        return unsplit(self._expand(word, True))
 
     def _plain(self, text: str) -> str:
         """Return known text in which each character is one byte, whatever the locale."""
@@ -164,7 +169,7 @@ class _Parameter:
             if sign == "=":
                 if node.subscript is not None or not self._name.isidentifier():
                     raise shell.refusal(at=node.at)
-                whole = "".join(" " * piece.starts_word + piece.text for piece in pieces)
+                whole = unsplit(pieces)
                 assign(shell, self._name, whole)
                 pieces = self._as_pieces([whole])
             operand.extend(piece._replace(splits=not piece.quoted) for piece in pieces)

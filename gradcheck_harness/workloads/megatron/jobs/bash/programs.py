@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
-from pathlib import PurePosixPath
 
 from ..files import SCRIPT_SUFFIXES
 from ..job import ASSIGNMENT
-from ..unknown import Doubt, Unknown, bare, unknowns
+from ..unknown import Doubt, Unknown, bare, file_name, unknowns
 from .assignments import EXPORTED_FUNCTION
 from .context import USUAL_IFS, CannotFollow, ShellContext
 from .folders import MOVED, local_path, output_key
@@ -42,10 +41,10 @@ _CHANGES_FILES = ("sed", "perl", "tee", "cp", "mv", "ln", "rsync")
 def run_program(shell: ShellContext, words: list[str], stdin: str | None) -> Truth:
     """Interpret a command that is neither a function nor a builtin."""
     _note_changed_files(shell, words)
-    if _name(words[0]) == "ssh":
+    if file_name(words[0]) == "ssh":
         words = _with_remote_shell(words)
     start = _start_of_script(shell, words)
-    if start is None and not (stdin and _name(words[0]) in ("sbatch", "srun")):
+    if start is None and not (stdin and file_name(words[0]) in ("sbatch", "srun")):
         _record(shell, words)
         shell.write(shell.unknown().mark)
         return shell.unknown()
@@ -62,10 +61,6 @@ def start_shell(shell: ShellContext, path: str, arguments: list[str]) -> None:
     shell.set_arguments(arguments)
 
 
-def _name(word: str) -> str:
-    return PurePosixPath(bare(word)).name
-
-
 def _with_remote_shell(words: list[str]) -> list[str]:
     """Return an `ssh` command with the shell written out to which it passes its joined words."""
     host = 1
@@ -76,7 +71,7 @@ def _with_remote_shell(words: list[str]) -> list[str]:
 
 def _note_changed_files(shell: ShellContext, words: list[str]) -> None:
     """Make the text of the files unknown that a program such as `sed -i` or `cp` writes."""
-    name = _name(words[0])
+    name = file_name(words[0])
     edits = any(re.match(r"-\w*i|--in-place", word) for word in words)
     if name in _CHANGES_FILES and words[1:] and (edits or name not in ("sed", "perl")):
         for word in words[1:] if name in ("sed", "perl", "tee") else words[-1:]:
@@ -85,9 +80,9 @@ def _note_changed_files(shell: ShellContext, words: list[str]) -> None:
 
 def _start_of_script(shell: ShellContext, words: list[str]) -> int | None:
     """Return the index of the word that names a shell or a bash script to run, if there is one."""
-    launches = _LAUNCHERS.fullmatch(_name(words[0])) or not bare(words[0])
+    launches = _LAUNCHERS.fullmatch(file_name(words[0])) or not bare(words[0])
     for index, word in enumerate(words if launches else words[:1]):
-        name = _name(word)
+        name = file_name(word)
         if name.endswith(".py") or re.fullmatch(r"python[\d.]*", name):
             return None
         if name in _SHELLS or bare(word).startswith("--wrap"):
@@ -133,7 +128,7 @@ def _follow(shell: ShellContext, launcher: list[str], words: list[str], stdin: s
         shell.notes.unread.setdefault(bare(rest[0]), unknown)
         _record(shell, [*launcher, *words])
         return unknown
-    submits = next((n for n, word in enumerate(launcher) if _name(word) == "sbatch"), None)
+    submits = next((n for n, word in enumerate(launcher) if file_name(word) == "sbatch"), None)
     if submits is not None and shell.text_of(_SUBMITTED) == script.text:
         return True  # The job submits itself again, to continue where it will end.
     with _new_shell(shell, launcher):
@@ -147,7 +142,7 @@ def _follow(shell: ShellContext, launcher: list[str], words: list[str], stdin: s
 
 def _without_shell(words: list[str]) -> tuple[list[str], list[str]]:
     """Return the options of the shell that a command starts with, one by one, and the rest."""
-    if not words or _name(words[0]) not in _SHELLS:
+    if not words or file_name(words[0]) not in _SHELLS:
         return [], words
     switches, rest = [], words[1:]
     while rest and re.fullmatch(r"[-+]-?\w+", option := bare(rest[0])):
@@ -202,7 +197,7 @@ def _exported(shell: ShellContext, launcher: list[str]) -> dict[str, ShellVariab
             elements = (variable.elements[0] + doubt,)
             exported[name] = ShellVariable(elements, exported=True, inherited=variable.inherited)
     words = [part for word in launcher for part in _without_option(word)]
-    if _ISOLATES.search(" ".join([*map(_name, launcher[:1]), *launcher[1:], ""])):
+    if _ISOLATES.search(" ".join([*map(file_name, launcher[:1]), *launcher[1:], ""])):
         exported = {name: variable for name, variable in exported.items() if name in words}
     for before, word in pairwise(["", *words]):
         name, _, value = word.partition("=")
@@ -224,9 +219,9 @@ def _without_option(word: str) -> list[str]:
 
 def _note_doubtful_launcher(shell: ShellContext, launcher: list[str]) -> None:
     """Refuse a launcher that builds the job's arguments, and list one that may change the job."""
-    if any(_name(word) in _ADD_ARGUMENTS for word in launcher):
+    if any(file_name(word) in _ADD_ARGUMENTS for word in launcher):
         raise shell.refusal("adds arguments to the job from its input")
-    name = _name(launcher[0]) if launcher else ""
+    name = file_name(launcher[0]) if launcher else ""
     is_known = _LAUNCHERS.fullmatch(name) or _STARTS_PYTHON.fullmatch(name)
     if name and not (is_known or name.endswith(SCRIPT_SUFFIXES)):
         unknown = shell.unknown()._replace(source=name, cause="is a launcher that is not known")

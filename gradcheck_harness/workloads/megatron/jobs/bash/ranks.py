@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import PurePosixPath
 
-from ..unknown import bare, unknowns, without_unset
+from ..unknown import bare, file_name, unknowns, without_unset
 
 _LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)|deepspeed|mpirun|mpiexec|srun")
 _NODES, _TASKS, _PER_NODE = "--nodes|-N", "--ntasks|-n", "--ntasks-per-node|--tasks-per-node"
@@ -46,7 +45,7 @@ def count_ranks(commands: Sequence[Sequence[str]], variables: Mapping[str, str])
     `commands` are the launchers from the outermost in, and `variables` holds the job's variables.
     """
     words = [word for command in commands for word in command]
-    names = [PurePosixPath(bare(word)).name for word in words]
+    names = list(map(file_name, words))
     starts = [index for index, name in enumerate(names) if _LAUNCHER.fullmatch(name)]
     launcher, own = (names[starts[-1]], words[starts[-1] :]) if starts else ("", words)
     hidden = next((word for word in own if not bare(word) and unknowns(word)), None)

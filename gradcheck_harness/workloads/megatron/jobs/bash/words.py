@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..unknown import Doubt, Unknown, as_text, bare, count_marks, shortened, unknowns
 from .arithmetic import calculate
 from .context import ShellContext, Undetermined
-from .parameters import Piece, expand_parameter
+from .parameters import Piece, expand_parameter, unsplit
 from .state import before_joining
 from .syntax import (
     Calculation,
@@ -63,7 +63,7 @@ def expand_text(shell: ShellContext, word: Word) -> str:
     pieces = pieces_of(shell, word)
     if any(piece.starts_word for piece in pieces) and not shell.has_usual_ifs():
         return shell.unsupported().mark
-    return as_text("".join(f" {p.text}" if p.starts_word else p.text for p in pieces))
+    return as_text(unsplit(pieces))
 
 
 def pieces_of(shell: ShellContext, word: Word, quoted: bool = False) -> list[Piece]:
