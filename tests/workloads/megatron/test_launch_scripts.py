@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gradcheck_harness.core.errors import UsageError
-from gradcheck_harness.workloads.megatron.jobs.bash import context
+from gradcheck_harness.workloads.megatron.jobs.bash import store
 from gradcheck_harness.workloads.megatron.jobs.fit import fit
 from gradcheck_harness.workloads.megatron.jobs.job import Job
 from gradcheck_harness.workloads.megatron.jobs.read import read_arguments, read_job
@@ -212,7 +212,7 @@ def test_a_file_that_is_here_is_read_whatever_its_name(read):
 
 def test_a_long_script_takes_a_few_steps_for_each_line(read, monkeypatch):
     lines = (f"V{n}=$((V{n - 1} + 1)); [ -f x ] && LOG{n}=a; . ./part.sh" for n in range(1, 501))
-    monkeypatch.setattr(context, "MAX_SHELL_STEPS", 500 * 8)
+    monkeypatch.setattr(store, "MAX_SHELL_STEPS", 500 * 8)
     job = read("\n".join(["V0=0", *lines, f"{LAUNCH} --seed $V500"]), {"part.sh": "X=1"})
     assert added(job) == "--seed 500"
 
@@ -230,7 +230,7 @@ def test_a_long_script_takes_a_few_steps_for_each_line(read, monkeypatch):
     ],
 )
 def test_a_script_that_grows_without_end_is_refused(read, monkeypatch, script):
-    monkeypatch.setattr(context, "MAX_SHELL_STEPS", 2000)
+    monkeypatch.setattr(store, "MAX_SHELL_STEPS", 2000)
     with pytest.raises(UsageError, match=r"job.sh, line 1: .*(limit of|calls itself)"):
         read(f"{script}; {LAUNCH}")
 

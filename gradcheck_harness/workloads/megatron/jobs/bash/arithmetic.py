@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import partial
 
 from ..unknown import Doubt, unset_in
-from .context import ShellContext, Undetermined
+from .context import ShellContext
 from .state import ShellVariable
+from .store import Undetermined
 from .syntax import Extent
 from .variables import assign, element, lose
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from .....core.redaction import marks_a_secret
 from ..unknown import Doubt, bare, unknowns
 from .arithmetic import integer
-from .context import ShellContext, Undetermined
+from .context import ShellContext
 from .state import ShellVariable, Truth, before_joining
+from .store import Undetermined
 from .syntax import AssignmentWord, Word
 from .variables import assign, find, lose, store
 from .word_parser import NAME

@@ -8,11 +8,12 @@ from ..unknown import bare, unknowns, without_unset
 from .arithmetic import integer
 from .assignments import Binding, bind, declare, unset
 from .conditions import test
-from .context import USUAL_IFS, ShellContext, Undetermined
+from .context import ShellContext
 from .folders import MOVED, absolute, local_path
 from .parser import DECLARING
 from .scripts import parsed_text, source
 from .state import ARGUMENTS, ShellVariable, Truth, scalar
+from .store import USUAL_IFS, Undetermined
 from .utilities import formatted
 from .variables import assign, counted, lose
 from .word_parser import NAME

@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 from ..unknown import Doubt, bare, unknowns
 from .arithmetic import integer
-from .context import ShellContext, Undetermined
+from .context import ShellContext
 from .folders import local_path
 from .patterns import glob_pattern, regex_pattern
 from .state import Truth, any_of, both, negated
+from .store import Undetermined
 from .syntax import Predicate, Word
 from .variables import find
 from .words import expand_text, pieces_of

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from ..unknown import Doubt, Unknown, as_text, uncounted, unknowns
 from .arithmetic import integer
-from .context import ShellContext, Undetermined
+from .context import ShellContext
 from .patterns import glob_pattern, replaced, replacing_steps
 from .state import ARGUMENTS, ShellVariable, Truth, conditional, negated
+from .store import Undetermined
 from .syntax import Expansion, Word, literal
 from .variables import assign, counted, find, unset_mark
 from .word_parser import NAME

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from fnmatch import translate
 from glob import escape
 
+from .store import CHARACTERS_PER_STEP
+
 _BRACKETS = r"\[[!^]?[\w.,+ =/-]+\]"
 _PLAIN_PATTERN = re.compile(rf"(?:{_BRACKETS}|[^\[\\(]|(?<![?*+@!])\()*")
 _PLAIN_REGEX = re.compile(
@@ -13,7 +15,6 @@ _PLAIN_REGEX = re.compile(
 # Each further repetition or choice multiplies the time that a failing match can take.
 _MOST_REPEATS, _MOST_CHOICES = 3, 6
 _COST_OF_A_MATCH = 200  # In characters, apart from those that it reads.
-_CHARACTERS_PER_STEP = 50_000
 
 Pieces = Iterable[tuple[str, bool]]
 """The parts of a pattern, each with whether it is quoted, and so matches only itself."""
@@ -44,7 +45,7 @@ def regex_pattern(pieces: Pieces) -> re.Pattern[str] | None:
 def replacing_steps(text: str, operator: str) -> float:
     """Return the most work that `replaced` does, in steps of the interpreter."""
     matches = len(text) ** (2 if operator in ("/", "//") else 1)
-    return matches * (len(text) + _COST_OF_A_MATCH) / _CHARACTERS_PER_STEP
+    return matches * (len(text) + _COST_OF_A_MATCH) / CHARACTERS_PER_STEP
 
 
 def replaced(text: str, operator: str, pattern: re.Pattern[str], new: str) -> str:

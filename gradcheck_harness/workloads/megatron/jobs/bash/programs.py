@@ -10,13 +10,14 @@ from ..files import SCRIPT_SUFFIXES
 from ..job import ASSIGNMENT
 from ..unknown import Doubt, Unknown, bare, file_name, unknowns
 from .assignments import EXPORTED_FUNCTION
-from .context import USUAL_IFS, CannotFollow, ShellContext
+from .context import ShellContext
 from .folders import MOVED, local_path, output_key
 from .notes import ProgramCall
 from .ranks import slurm_variables
 from .recognition import start_of_flags
 from .scripts import LoadedScript, load, missing, parsed_text
 from .state import ShellState, ShellVariable, Truth, scalar
+from .store import USUAL_IFS, CannotFollow
 
 _SHELLS = ("bash", "sh")
 _OF_STARTING = ("-c", "-s", "-l", "-i", "--login", "--norc", "--noprofile")

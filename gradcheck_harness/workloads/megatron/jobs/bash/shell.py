@@ -12,7 +12,7 @@ from .arithmetic import integer
 from .assignments import bind, declare, expanded
 from .builtins import BUILTINS, TRAPS_ERRORS
 from .conditions import matches, predicate
-from .context import Action, CannotFollow, ShellContext, Undetermined
+from .context import Action, ShellContext
 from .folders import contents, output_key
 from .programs import run_program
 from .scripts import TOOLS, skip_unknown_code
@@ -27,6 +27,7 @@ from .state import (
     outline,
     scalar,
 )
+from .store import CannotFollow, Undetermined
 from .utilities import UTILITIES, run_utility
 from .variables import assign
 from .words import expand_text, expand_words

@@ -7,8 +7,9 @@ from pathlib import PurePosixPath
 
 from ..unknown import Doubt, as_text, bare, uncounted, unknowns, without_unset
 from .arithmetic import calculate
-from .context import ShellContext, Undetermined
+from .context import ShellContext
 from .folders import absolute, contents, local_path
+from .store import Undetermined
 
 Utility = Callable[[ShellContext, list[str], str | None], str | None]
 """Takes the shell, the arguments and the input. Returns the output, or None if it is unknown."""

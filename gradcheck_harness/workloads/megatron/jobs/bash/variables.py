@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..unknown import Doubt, Unknown, as_text, uncounted, unknowns
-from .context import ShellContext, Undetermined
+from .context import ShellContext
 from .state import ShellVariable, any_of
+from .store import Undetermined
 from .syntax import Extent
 
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from ..unknown import Doubt, Unknown, as_text, bare, count_marks, shortened, unknowns
 from .arithmetic import calculate
-from .context import ShellContext, Undetermined
+from .context import ShellContext
 from .parameters import Piece, expand_parameter, unsplit
 from .state import before_joining
+from .store import Undetermined
 from .syntax import (
     Calculation,
     Characters,
