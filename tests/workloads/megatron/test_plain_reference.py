@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from gradcheck_harness.workloads.megatron.jobs.graphs import shifts_within_steps
+from gradcheck_harness.workloads.megatron.jobs.job import Job
+from gradcheck_harness.workloads.megatron.jobs.plain import neutral_flags
 from gradcheck_harness.workloads.megatron.trainer import patience
 
 from ...helpers import ROOT
@@ -22,6 +25,25 @@ def test_a_healthy_job_takes_two_runs_and_names_what_its_reference_lacks(cli):
     finished, row = check(cli, *RECOMPUTATION, "--save", "real", "--save-interval", "100")
     assert (finished.code, runs()) == (0, ["plain", "graphed"]), finished
     assert "without graphs, and without --recompute-granularity." in row["reason"]
+
+
+@pytest.mark.parametrize("granularity", ["selective", "full"])
+@pytest.mark.parametrize(
+    ("impl", "dropout", "is_reseeded", "is_neutral"),
+    [
+        ("local", 0.1, True, True),
+        ("full_iteration", 0.1, False, False),
+        ("full_iteration", 0, False, True),
+    ],
+)
+def test_a_shift_by_recomputation_is_reseeded_only_outside_a_capture(
+    granularity, impl, dropout, is_reseeded, is_neutral
+):
+    flags = Job.from_text(
+        f"--cuda-graph-impl {impl} --recompute-granularity {granularity} "
+        f"--attention-dropout 0 --hidden-dropout {dropout}"
+    ).flags
+    assert (shifts_within_steps(flags), bool(neutral_flags(flags))) == (is_reseeded, is_neutral)
 
 
 def test_a_fault_that_needs_no_graph_fails_and_its_flag_is_named(cli):

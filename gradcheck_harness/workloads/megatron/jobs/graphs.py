@@ -19,6 +19,7 @@ from .options import options
 IMPLS = ("transformer_engine", "local", "full_iteration")
 _OLD_SWITCHES = {"--enable-cuda-graph": "local", "--external-cuda-graph": "transformer_engine"}
 _OLD_MODULES = "--cuda-graph-scope"
+_SOURCES_OF_DRAWS = (*DROPOUTS, "--moe-input-jitter-eps")
 SWITCHES = (IMPL, *_OLD_SWITCHES)
 
 
@@ -124,14 +125,28 @@ def without_graphs(flags: Flags) -> Flags:
 
 def _recomputes_a_draw(flags: Flags) -> bool:
     """Return whether the job recomputes an operation that draws random numbers."""
-    attention, hidden, jitter = map(flags.fraction, (*DROPOUTS, "--moe-input-jitter-eps"))
+    attention, hidden, jitter = map(flags.fraction, _SOURCES_OF_DRAWS)
     if flags.text("--recompute-granularity") == "full":
         return bool(attention or hidden or jitter)
     return any({"core_attn": attention, "moe": jitter}.get(part) for part in recomputed(flags))
 
 
 def shifts_within_steps(flags: Flags) -> bool:
-    """Return whether the random streams of a job's runs can diverge between microbatches.
+    """Return whether a job's runs must be reseeded at each microbatch to draw the same numbers.
+
+    A `full_iteration` graph holds all microbatches, and a capture forbids reseeding.
+    """
+    return _recomputes_attention(flags) and impl_of(flags) != "full_iteration"
+
+
+def shifts_within_a_graph(flags: Flags) -> bool:
+    """Return whether recomputation changes the random numbers that one graph goes on to draw."""
+    draws = any(map(flags.fraction, _SOURCES_OF_DRAWS))
+    return draws and _recomputes_attention(flags) and impl_of(flags) == "full_iteration"
+
+
+def _recomputes_attention(flags: Flags) -> bool:
+    """Return whether the job recomputes attention, which shifts the random stream.
 
     TE's attention advances the random stream even without dropout, and so does recomputing the
     attention. A layer's graph and the plain job recompute nothing, so their next microbatch draws

@@ -4,7 +4,7 @@ A flag is listed here only if it was measured to be bit-identical. docs/megatron
 and the flags that round differently by design.
 """
 
-from .graphs import recomputed, without_graphs
+from .graphs import recomputed, shifts_within_a_graph, without_graphs
 from .job import Flags
 from .names import BUCKET_SIZE, EXPERT, EXPERT_OVERLAP, FSDP, GRAD_OVERLAP, PARAM_OVERLAP
 from .refusals import RECOMPUTATION
@@ -49,7 +49,7 @@ def neutral_flags(flags: Flags) -> list[str]:
     staying: set[str] = set()
     if flags.keys() & _CHANGE_THE_SHARDS or flags.text("--optimizer") not in ("adam", "sgd", ""):
         staying |= {GRAD_OVERLAP, PARAM_OVERLAP}
-    if not recomputed(flags) <= _EXACT_MODULES:
+    if not recomputed(flags) <= _EXACT_MODULES or shifts_within_a_graph(flags):
         staying |= {*RECOMPUTATION}
     return [flag for flag in _NEUTRAL if flag in flags and flag not in staying]
 
