@@ -11,7 +11,6 @@ from pathlib import Path
 from gradcheck_harness.core.case import Case
 from gradcheck_harness.core.config import load_plan
 from gradcheck_harness.process.pool import Pool
-from gradcheck_harness.report.changes import is_broken
 
 from .mutation import mutants
 
@@ -32,7 +31,7 @@ def first_catch(pool: Pool, cases: list[Case], source: Path) -> Case | None:
     """
     tried = {case.with_source(str(source)): case for case in cases}
     with closing(pool.run(([case] for case in tried), confirm=False)) as outcomes:
-        catch = next((tried[case] for case, result in outcomes if is_broken(result)), None)
+        catch = next((tried[case] for case, result in outcomes if result.is_broken), None)
     cases.sort(key=lambda case: case != catch)
     return catch
 

@@ -7,7 +7,10 @@ from pathlib import Path
 
 from gradcheck_harness.core.config import load_plan
 from gradcheck_harness.process.pool import Pool
+from gradcheck_harness.search.changed_lines import WatchedStatements
+from gradcheck_harness.sources.files import GRAPH_PY
 from gradcheck_harness.sources.statements import statements
+from gradcheck_harness.workloads.stack.project import TransformerEngine
 
 
 def main() -> None:
@@ -19,19 +22,21 @@ def main() -> None:
     began, cases = time.perf_counter(), [item.case for item in load_plan(options.config, {})]
     with Pool(options.device) as pool:
         pool.prepare(cases)
-        source = pool.source("installed")
-        counted = [statement for statement in statements(source.content) if not statement.raises]
-        left = pool.unreached["installed"] = [s for s in counted if not s.runs_at_import]
+        version = TransformerEngine().version(pool, cases[0])
+        counted = [s for s in statements(version.running[GRAPH_PY]) if not s.raises]
+        watched = WatchedStatements(version, {GRAPH_PY: counted})
+        pool.watched_lines = lambda case: watched.wanted() if case.source == version.name else {}
+        pool.on_lines = lambda _, lines: watched.note(lines)
         results = pool.results(cases).values()
     statuses = Counter(result.status for result in results)
-    lines = source.content.decode().splitlines()
-    for statement in left:
-        print(f"{statement.lines[0]:5} {lines[statement.lines[0] - 1].strip()}")
+    left = list(watched.unreached(is_removed=False))
+    for line in left:
+        print(f"{line.number:5} {line.text.strip()}")
     for result in results:
         if result.status not in ("pass", "skipped"):
             print(f"{result.status} {result.case}\n  {result.reason}")
     share = 1 - len(left) / len(counted)
-    print(f"{share:.1%} of the {len(counted)} statements of {source.origin} ran, `raise` aside.")
+    print(f"{share:.1%} of the {len(counted)} statements of graph.py ran, `raise` aside.")
     print(f"{dict(statuses)} in {time.perf_counter() - began:.0f} s, with tracing")
 
 

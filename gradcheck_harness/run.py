@@ -61,6 +61,8 @@ def describe_run(pool: Pool, planned: Sequence[Planned], strict: bool, **setting
             f"Transformer Engine is not installed, so `installed` is the graph.py of "
             f"{NEWEST_TESTED}, the newest tested release."
         )
+    whole = (name for name in info.graph_sources if pool.source(name).is_whole)
+    remarks += [f"The cases run {pool.sources.what_runs(name)}." for name in whole]
     remember_command(_command())
     described = replace(
         info.planning(case_id(item.case) for item in planned),
@@ -82,13 +84,14 @@ def _command() -> str:
 
 
 def _unused(pool: Pool, source: str) -> str | None:
-    """Return a warning if the source changes files besides graph.py, since those do not run."""
-    if not (files := pool.unused_changes(source)):
+    """Return the gap for a source's files that differ from the installed TE's, and do not run."""
+    if not (files := pool.sources.unused_changes(source)):
         return None
     names = some_of([file.removeprefix("transformer_engine/") for file in files], _NAMED_FILES)
+    ran = "Python" if pool.source(source).is_whole else "graph.py"
     return (
-        f"Only the graph.py of {source} ran. These files there differ from the installed TE's, and "
-        f"were not used: {names}. Install it, and run on a GPU, to check them."
+        f"Only the {ran} of {source} ran. These files there differ from the installed TE's, and "
+        f"were not used: {names}. {pool.sources.how_to_run_all(source)}"
     )
 
 
@@ -129,7 +132,7 @@ def run_plan(
                 folder.start(info, resume)
             pool.logs = lambda case: folder.logs(case_id(case) if len(planned) > 1 else "")
             progress.started(info, len(planned) - len(to_do))
-            with closing(pool.run(balance.batches(to_do))) as outcomes:
+            with closing(pool.run(pool.batches(to_do))) as outcomes:
                 for case, bare in outcomes:
                     result = bare.placed(to_do[case])
                     folder.journal.append(result)

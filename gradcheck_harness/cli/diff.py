@@ -8,17 +8,20 @@ from typing import Annotated, Any
 import typer
 
 from ..core.case import Case, Planned
-from ..core.config import load_plan, read_flags, shipped_config
+from ..core.config import shipped_config
 from ..core.errors import UsageError
 from ..core.ids import case_id
 from ..core.limits import DEFAULT_TIMEOUT
+from ..core.results import RunInfo
 from ..core.values import named_source
 from ..process.pool import Pool
 from ..report import comment
+from ..report.changes import Comparison
 from ..report.folder import OutputFolder
 from ..run import describe_run, uninterrupted
-from ..search.diff import difference, examples
-from ..sources.files import GRAPH_PY
+from ..search.diff import Difference
+from ..search.projects import Project, all_projects, project_of
+from ..sources.trees import commit_named
 from .options import (
     Device,
     Jobs,
@@ -34,21 +37,29 @@ from .output import ProgressBar, say
 @with_axis_flags
 def diff(
     base: Annotated[
-        str, typer.Argument(help="The graph.py before the change, as for --graph-source.")
+        str,
+        typer.Argument(
+            help="The code before the change: a folder or CHECKOUT@REVISION of TE or Megatron-LM, "
+            "an environment with TE installed, or a release or a graph.py of TE."
+        ),
     ],
-    head: Annotated[str, typer.Argument(help="The graph.py after the change.")],
+    head: Annotated[str, typer.Argument(help="The code after the change.")],
     config: Annotated[
         Path | None,
-        typer.Argument(help="A TOML file of grids. Default: the shipped default.toml."),
+        typer.Argument(help="A TOML file of grids. Default: the shipped cases for the project."),
     ] = None,
     checkout: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Read BASE and HEAD as commits of this TE checkout."),
+        typer.Option(metavar="DIR", help="Read BASE and HEAD as commits of this checkout."),
     ] = None,
     known_defects: Annotated[
-        bool,
-        typer.Option("--known-defects", help="Also run the cases that show TE's known defects."),
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--known-defects/--no-known-defects",
+            help="Also run the cases of the known defects. Default: unless you choose the cases.",
+            show_default=False,
+        ),
+    ] = None,
     device: Device = "auto",
     out: Out = Path("reports/diff"),
     jobs: Jobs = None,
@@ -56,94 +67,109 @@ def diff(
     strict: Strict = False,
     **axes: Any,
 ) -> None:
-    """Show what a change to TE's graph.py broke and fixed, and which changed lines never ran.
+    """Show what a change to TE or Megatron broke and fixed, and which changed lines never ran.
 
     With axis flags and no config, the cases are those of verify's 27-case grid, with the flags
     applied to it.
 
     Example: gradcheck diff --checkout TransformerEngine main my-branch
     """
-    base, head = _source(base, checkout), _source(head, checkout)
-    cases = _cases(config, axis_values(axes))
+    texts = [_with_checkout(name, checkout) for name in (base, head)]
+    project = _common_project(texts)
+    base, head = map(project.read_name, texts)
     with Pool(device, jobs, timeout) as pool, OutputFolder(out, comment.FILES) as folder:
-        if known_defects:
-            engine = pool.prepare([cases[0].with_source(head)]).engine
-            cases = list(dict.fromkeys([*cases, *_known_defects(engine)]))
-        both = [Planned(case.with_source(name)) for name in (base, head) for case in cases]
-        run = replace(describe_run(pool, both, strict, timeout=timeout), unchecked=[])
+        cases, optional = _cases(pool, project, head, config, axis_values(axes), known_defects)
+        both = [Planned(project.on(case, name)) for name in (base, head) for case in cases]
+        run = replace(describe_run(pool, both, strict, timeout=timeout), unchecked=[], remarks=[])
+        difference = Difference(pool, project, cases, base, head)
+        for name in pool.sources.misfits:
+            say(f"Only the graph.py of {name} will run. {pool.sources.how_to_run_all(name)}")
         with OutputFolder(out / "base") as before, OutputFolder(out / "head") as after:
             folder.remove_added_files()
-            for side, source in (before, base), (after, head):
-                own = run.planning(case_id(case.with_source(source)) for case in cases)
-                side.start(replace(own, graph_sources={source: run.graph_sources[source]}))
+            sides = [
+                (side, [project.on(case, name) for case in cases])
+                for side, name in ((before, base), (after, head))
+            ]
+            for side, own in sides:
+                side.start(_of_side(run, pool, own))
             with ProgressBar() as progress:
                 progress.started(run, 0)
-                info = run.planning(map(case_id, cases))
-                found = difference(pool, cases, base, head, info, progress.finished)
-            found.examples = examples(found)
-            with suppress(KeyboardInterrupt):  # Ctrl-C here skips only the shrinking.
-                found.examples = examples(found, None if found.not_run else pool)
+                difference.run(progress.finished)
+            info = run.planning(map(case_id, cases))
+            found = difference.comparison(info, optional)
+            if found.examples and not found.not_run:
+                say("Looking into the cases whose results differ...", "dim")
+                with suppress(KeyboardInterrupt):  # Ctrl-C here leaves the examples as they are.
+                    found = difference.explain(info, optional)
             with uninterrupted(discard=True):
-                for side, results in (
-                    (before, [pair.base for pair in found.pairs]),
-                    (after, [pair.head for pair in found.pairs]),
-                ):
+                for side, own in sides:
+                    results = filter(None, map(difference.results.get, own))
                     placed = (replace(result, position=n) for n, result in enumerate(results))
                     side.record(side.journal.info(), placed)
-                texts = {
-                    comment.COMMENT: comment.comment(found),
-                    comment.TABLE: comment.table(found),
-                    comment.UNREACHED: comment.unreached(found),
-                    comment.VERDICT: comment.run_json(found),
-                }
-                folder.add_files({n: t.encode(errors="backslashreplace") for n, t in texts.items()})
-    for kind, lines in comment.blocks(found):
-        text = "\n".join(line if kind in ("title", "text") else f"  {line}" for line in lines)
-        say(f"\n{text}" if kind == "title" else text, "bold" if kind == "title" else "")
-    say(comment.headline(found), "bold")
-    if found.gaps:
-        say("\n  ".join(["Not checked:", *(gap.text for gap in found.gaps)]))
-    say(f"The comment is {out / comment.COMMENT}, beside {comment.TABLE} and each side's reports.")
+                folder.add_files(comment.files(found))
+    _show(found, out)
     raise typer.Exit(found.exit_code)
 
 
-def _source(name: str, checkout: Path | None) -> str:
-    """Return the graph source that BASE or HEAD names.
+def _with_checkout(name: str, checkout: Path | None) -> str:
+    """Return BASE or HEAD, as `CHECKOUT@REVISION` if it is a revision.
 
-    If the working directory is a TE checkout, a name that is neither a file nor a release is taken
-    as a commit.
+    In the root of a checkout, any name that is neither a path nor a release is a revision.
     """
-
-    def read(text: str) -> str:
-        [source, *more] = read_flags({"graph_source": [text]})["graph_source"]
-        if more:
-            raise UsageError(f"{text!r} names several sources. Give one BASE and one HEAD.")
-        return str(source)
-
-    is_commit = Path(GRAPH_PY).exists() and "@" not in name and not Path(name).exists()
-    if checkout or (is_commit and not named_source(read(name))):
-        return read(f"{checkout or '.'}@{name}")
-    return read(name)
+    is_source = Path(name).exists() or named_source(name) or commit_named(name, Path())
+    if checkout and not checkout.is_dir():
+        raise UsageError(f"--checkout {checkout} is not a folder. Give the root of a git checkout.")
+    return f"{checkout or '.'}@{name}" if checkout or (project_of(".") and not is_source) else name
 
 
-def _cases(config: Path | None, overrides: dict[str, list[Any]]) -> list[Case]:
-    if "graph_source" in overrides:
-        raise UsageError("BASE and HEAD are the graph sources. Remove --graph-source.")
-    planned = load_plan(config if config or overrides else shipped_config("default"), overrides)
-    if not (cases := _swappable(planned)):
-        raise UsageError("no case here calls a graph.py that can be swapped. Use a grid of stacks.")
-    return cases
+def _common_project(names: list[str]) -> Project:
+    """Return the project of the sides that are trees, or else the default one."""
+    found = {project.title: project for name in names if (project := project_of(name))}
+    if len(found) > 1:
+        raise UsageError(f"BASE and HEAD are {' and '.join(found)}. Give two versions of one.")
+    return next(iter(found.values()), all_projects()[0])
 
 
-def _known_defects(engine: str) -> list[Case]:
-    """Return the cases of known-defects.toml that the engine can run.
+def _cases(
+    pool: Pool,
+    project: Project,
+    head: str,
+    config: Path | None,
+    axes: dict[str, list[Any]],
+    known_defects: bool | None,
+) -> tuple[list[Case], set[Case]]:
+    """Return all cases, and those among them that are left out if neither side can run them."""
+    is_default, has_gpu = not (config or axes), pool.sources.has_gpu
+    if is_default and project.needs_gpu and not has_gpu:
+        raise UsageError(f"comparing two versions of {project.title} needs an NVIDIA GPU.")
+    chosen = project.plan(
+        shipped_config(project.usual_config) if is_default else config, axes, head
+    )
+    if not chosen:
+        raise UsageError(f"no case here runs {project.title} in a way that can be swapped.")
+    configs = map(shipped_config, project.further_configs if is_default else ())
+    further = [item for own in configs for item in project.plan(own, {}, head)]
+    if is_default if known_defects is None else known_defects:
+        further += project.known_defect_cases(head)
+    required = dict.fromkeys(project.on(item.case, None) for item in chosen)
+    runnable = (item.case for item in further if has_gpu or not item.case.why_gpu())
+    cases = required | dict.fromkeys(project.on(case, None) for case in runnable)
+    return list(cases), cases.keys() - required.keys()
 
-    Skipped cases are left out, because they would make every change only partly verified.
-    """
-    cases = _swappable(load_plan(shipped_config("known-defects"), {}))
-    return [case for case in cases if engine == "cuda" or not case.why_gpu()]
+
+def _of_side(run: RunInfo, pool: Pool, cases: list[Case]) -> RunInfo:
+    """Return the description of the run of one side's cases."""
+    sources = {case.source for case in cases}
+    return replace(
+        run.planning(map(case_id, cases)),
+        versions=pool.versions_of(cases[0]),
+        graph_sources={name: sha for name, sha in run.graph_sources.items() if name in sources},
+    )
 
 
-def _swappable(planned: list[Planned]) -> list[Case]:
-    cases = (p.case.with_source("installed") for p in planned if p.case.source)
-    return list(dict.fromkeys(cases))
+def _show(found: Comparison, out: Path) -> None:
+    for kind, lines in comment.blocks(found):
+        text = "\n".join(line if kind in ("title", "text") else f"  {line}" for line in lines)
+        say(f"\n{text}" if kind == "title" else text, "bold" if kind == "title" else "")
+    say(f"\n{comment.headline(found)}", "bold")
+    say(f"The comment is {out / comment.COMMENT}, beside {comment.TABLE} and each side's reports.")

@@ -10,6 +10,7 @@ from ..core.errors import UsageError
 from ..core.grid import case_grid, plan
 from ..core.limits import DEFAULT_TIMEOUT
 from ..core.results import ExitCode
+from ..core.wording import some_of
 from ..process.confirm import BAD
 from ..process.pool import Pool
 from ..report.folder import OutputFolder
@@ -17,6 +18,7 @@ from ..report.text import failure_message
 from ..run import describe_run
 from ..search import bisect as search
 from ..search.investigation import BugReport, as_flag, investigation_of
+from ..search.projects import all_projects, project_of
 from ..search.shrink import shrink, workarounds
 from ..sources.releases import all_releases
 from .options import (
@@ -43,7 +45,7 @@ def shrink_case(
     **axes: Any,
 ) -> None:
     """Reduce a failing case, list its workarounds, and write a reproducer and issue.md."""
-    item = _one_case(case, axes)
+    item = _one_case(case, axis_values(axes))
     original, investigation = item.case, investigation_of(item.case)
     with Pool(device, jobs, timeout) as pool, OutputFolder(out, investigation.file_names) as folder:
         info = describe_run(pool, [item], strict, shrunk_from=case)
@@ -80,7 +82,8 @@ def bisect(
     checkout: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR", help="Search the commits of this TE checkout, instead of TE's releases."
+            metavar="DIR",
+            help="Search the commits of this checkout of TE or Megatron-LM, and not TE's releases.",
         ),
     ] = None,
     between: Annotated[
@@ -102,31 +105,44 @@ def bisect(
     strict: Strict = False,
     **axes: Any,
 ) -> None:
-    """Find the releases or commits of TE on which a case fails.
+    """Find the releases or commits of TE, or the commits of Megatron-LM, on which a case fails.
 
-    By default the case runs on every release, or on those that --graph-source lists.
+    By default the case runs on every release of TE, or on the versions that --graph-source or
+    --entry lists.
     """
-    chosen = axis_values({"graph_source": axes.pop("graph_source")}).get("graph_source", [])
-    subject = _one_case(case, axes).case
-    if "graph_source" not in subject.axes():
-        raise UsageError(f"a {subject.workload} calls no graph.py that could be swapped.")
-    if not checkout and len(names := chosen or [subject.value("graph_source")]) == 1:
+    given = axis_values(axes)
+    of_checkout = project_of(str(checkout)) if checkout else None
+    listed = (project for project in all_projects() if given.get(project.axis, [])[1:])
+    project = of_checkout or next(listed, all_projects()[0])
+    chosen = given.get(project.axis, [])
+    if chosen or of_checkout:  # Any one version will do here. Having one can imply the workload.
+        given[project.axis] = chosen[:1] or [project.read_name(str(checkout))]
+    subject = _one_case(case, given).case
+    if project.axis not in subject.axes():
+        raise UsageError(f"a {subject.workload} runs no {project.title} that could be swapped.")
+    if not checkout and len(names := chosen or [subject.value(project.axis)]) == 1:
         checkout = Path(names[0]) if Path(names[0], ".git").exists() else None
     first, last = ("", "") if between is None else search.ends(between)
     with Pool(device, jobs, timeout) as pool:
         if checkout:
-            versions = search.commits(checkout, first, last)
+            versions = search.commits(checkout, first, last, project.history_paths(pool))
         else:
             versions = {
                 v: v for v in search.releases_between(chosen or all_releases(), first, last)
             }
         halve = bool(checkout) and not every and len(versions) > search.MOST_COMMITS_IN_FULL
-        spans, looked_at = search.bisect(pool, subject, versions, errors_are_bad, halve)
-        say(pool.prepare([]).engine_note)
+        spans, looked_at = search.bisect(pool, project, subject, versions, errors_are_bad, halve)
+        say(pool.describe().engine_note)
+        misfits = [label for label, name in versions.items() if name in pool.sources.misfits]
     for span in spans:
         extent = span.first if span.first == span.last else f"{span.first} to {span.last}"
         say(f"{span.verdict:<11}{extent}" + (f"\n{'':<11}{span.reason}" if span.reason else ""))
     say(search.conclusion(spans), "bold")
+    if misfits:
+        say(
+            f"Of {some_of(misfits)}, only graph.py ran, so a defect in another file is missed "
+            f"there. {pool.sources.how_to_run_all(versions[misfits[-1]])}"
+        )
     if assumed := len(versions) - looked_at:
         say(
             f"It ran {looked_at} of {len(versions)} commits, by halving. That assumes that between "
@@ -137,12 +153,13 @@ def bisect(
     if "fails" in verdicts:
         raise typer.Exit(ExitCode.FAILED)
     # Without --strict, it is enough that the newest version passes.
-    passes = verdicts == {"passes"} and not assumed if strict else spans[-1].verdict == "passes"
+    is_certain = verdicts == {"passes"} and not (assumed or misfits)
+    passes = is_certain if strict else spans[-1].verdict == "passes"
     raise typer.Exit(ExitCode.VERIFIED if passes else ExitCode.INCONCLUSIVE)
 
 
-def _one_case(text: str, axes: dict[str, Any]) -> Planned:
-    planned = plan([case_grid(text).overridden(axis_values(axes))])
+def _one_case(text: str, values: dict[str, list[Any]]) -> Planned:
+    planned = plan([case_grid(text).overridden(values)])
     if len(planned) > 1:
         raise UsageError(
             f"the flags make {len(planned)} cases of this one. Give each flag one value."

@@ -153,6 +153,11 @@ class Case:
         return ""
 
     @property
+    def tree(self) -> str:
+        """The folder or the commit of another project than TE whose code the case runs, if any."""
+        return ""
+
+    @property
     def processes(self) -> int:
         """How many processes train at once, as far as the axes tell."""
         return 1

@@ -20,6 +20,14 @@ class UsageError(Exception):
         super().__init__(redact(text))
 
 
+class UnloadablePackage(UsageError):
+    """Importing the TE of a checkout or of another environment failed."""
+
+
+class UnfitPackage(UnloadablePackage):
+    """A checkout's Python does not work on the compiled extension of the installed TE."""
+
+
 class Unsupported(Exception):
     """A release or a device lacks something that a case needs, so the case is skipped."""
 

@@ -11,6 +11,7 @@ GapKind = Literal[
     "changed files",
     "changed lines",
     "fp8",
+    "moved numbers",
     "flag",
     "argument",
     "emulation",

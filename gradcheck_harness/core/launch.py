@@ -1,7 +1,7 @@
 """The settings, besides its axes, with which a case's processes are started."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -23,8 +23,8 @@ class Launch:
     """The GPUs to use, each as `CUDA_VISIBLE_DEVICES` names it."""
     timeout: float
     """How many seconds a run may go without an optimizer step."""
-    logs: Path | None = None
-    """The folder for each run's output."""
+    logs: str = ""
+    """The folder for each run's output. It is text, since Python versions pickle paths unalike."""
     function: Function | None = None
     in_place: bool = False
     """Whether the runs may change the user's real files."""
@@ -34,3 +34,7 @@ class Launch:
     """The variables that the fork server set before its imports, and that are not the caller's."""
     has_room_for_both: bool = False
     """Whether enough cores and memory are idle to run the reference and the graphs at once."""
+    tree: str = ""
+    """The folder with the snapshot of the case's `tree`, if it has one."""
+    watched_lines: Mapping[str, frozenset[int]] = field(default_factory=dict)
+    """By file, the lines whose execution is to be reported."""

@@ -102,6 +102,8 @@ class CaseResult:
     """
     capability: int | None = None
     """The GPU's major compute capability."""
+    reference_digest: str = ""
+    """A hash of the reference's numbers, by which `diff` sees whether a change has moved them."""
     traceback: str = ""
     seconds: float = 0.0
     position: int = 0
@@ -127,6 +129,16 @@ class CaseResult:
     def cause(self) -> str:
         """The label of the failure, or an empty string if there is none."""
         return self.failure.cause if self.failure else ""
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether the case failed in a way that can be blamed on the graphs."""
+        return self.failure is not None and self.failure.concerns_graphs
+
+    @property
+    def has_verdict(self) -> bool:
+        """Whether the result says that the graphs work, or that they do not."""
+        return self.status == "pass" or self.is_broken
 
     @property
     def location(self) -> str:
@@ -279,7 +291,7 @@ class RunInfo:
     device: str
     versions: dict[str, str]
     graph_sources: dict[str, str]
-    """The SHA-256 of each `graph.py`."""
+    """The SHA-256 of each `graph.py`, or of its package if all of that ran."""
     model_files: dict[str, str]
     environment: dict[str, str]
     """The variables that change what TE computes."""
@@ -297,7 +309,7 @@ class RunInfo:
     folder: str = ""
     """The working directory, to which the paths in commands and in ids are relative."""
     unchecked: list[str] = field(default_factory=list)
-    """For each source of a graph.py, a sentence on the changed files beside it."""
+    """For each source of a graph.py, a sentence on its changed files that did not run."""
     unchecked_flags: dict[str, str] = field(default_factory=dict)
     """The flags of a user's job that the scaled-down job drops, each with the reason."""
     not_checked: list[Gap] = field(default_factory=list)

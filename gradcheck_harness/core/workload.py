@@ -45,6 +45,14 @@ class KnownDefect(NamedTuple):
         return f"{what} Workaround: {self.workaround}. {fix}."
 
 
+class Snapshot(NamedTuple):
+    """A temporary copy of the code in a folder or a commit, from which that code runs."""
+
+    root: Path
+    files: dict[str, bytes]
+    """The contents of the files, by their paths from `root`."""
+
+
 class Workload:
     """A kind of training that can be checked. Each has a folder, and a line in `catalog`."""
 
@@ -53,6 +61,8 @@ class Workload:
     """The workload's `judge.trainer.Trainer`, as `module:class`. Only workers import it."""
     investigation: ClassVar[str] = "gradcheck_harness.search.investigation:Investigation"
     """The class that shrinks failing cases and writes them up, as `module:class`, if any."""
+    project: ClassVar[str] = ""
+    """The `search.projects.Project` that its cases test, as `module:class`, if any."""
     commands: ClassVar[Sequence[str]] = ()
     """Its own subcommands of `gradcheck`, each as `module:function`."""
     references: ClassVar[Sequence[Reference]] = (Reference(),)
@@ -77,6 +87,10 @@ class Workload:
     def import_variables(self, cases: Sequence[Case]) -> dict[str, str]:
         """Return the variables that the fork server sets before its imports, for these cases."""
         return {}
+
+    def snapshot(self, tree: str, folder: Path) -> Snapshot:
+        """Copy the code of a case's `tree`, whose path is relative to `folder`."""
+        raise NotImplementedError
 
     def title(self, case_id: str, settings: Mapping[str, object]) -> str:
         """Return what a case is called in messages."""

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-from ..core.errors import UsageError
+from ..core.errors import UnfitPackage, UnloadablePackage, UsageError
 from ..core.patches import always, patch, require
+from ..sources.runtimes import PACKAGE_UNDER_TEST
 from . import machine
+from .extension import concerns_extension, described
 from .machine import TE
 
 if TYPE_CHECKING:
@@ -93,6 +95,9 @@ def _choose(
         if needs_te:
             importlib.import_module(TE)
     except Exception as error:
+        if os.environ.get(PACKAGE_UNDER_TEST):
+            kind = UnfitPackage if concerns_extension(error) else UnloadablePackage
+            raise kind(described(error)) from None
         detail = f"{type(error).__name__}: {error}"
         fix = machine.installation_fault(machine.te_parts(), detail)
         raise UsageError(

@@ -8,7 +8,6 @@ from typing import Any
 from ..core.case import Case
 from ..core.errors import DISK_FULL, Unsupported, UnsupportedMidway, no_space
 from ..core.failure import (
-    Exceptional,
     Unusable,
 )
 from ..core.ids import case_id
@@ -16,7 +15,6 @@ from ..core.results import CaseResult
 from ..core.workload import failed, workload_of
 from ..devices.machine import settings_as_run
 from ..record.exceptions import Raised
-from ..sources.surroundings import file_needed
 from .settings import judge_with_settings
 from .trainer import Assignment, Trainer
 from .trial import Trial
@@ -40,34 +38,17 @@ def check(trainer: Trainer[Any], case: Case, assignment: Assignment) -> tuple[Ca
         result = replace(result, status="skipped", reason=str(lack))
         poisoned = isinstance(lack, UnsupportedMidway)
     except Raised as raised:
-        result, poisoned = (
-            _result_of_failed_run(raised, replace(result, ranks=raised.ranks), case),
-            True,
-        )
+        with_trace = replace(result, ranks=raised.ranks, traceback=raised.trace)
+        result, poisoned = failed(with_trace, raised.failure), True
     except OSError as error:
         if error.errno not in DISK_FULL:
             raise
-        result, poisoned = failed(result, Unusable(message=no_space(assignment.launch.logs))), True
+        logs = Path(assignment.launch.logs) if assignment.launch.logs else None
+        result, poisoned = failed(result, Unusable(message=no_space(logs))), True
     result = replace(
         trainer.finish(result),
         seconds=round(time.perf_counter() - started, 3),
+        reference_digest=trial.reference_digest,
         capability=trainer.engine.capability(),
     )
     return result, poisoned or trial.poisoned
-
-
-def _result_of_failed_run(raised: Raised, result: CaseResult, case: Case) -> CaseResult:
-    """Return the result of a case in which a run failed.
-
-    The case is skipped if its graph.py needs a name that another file of the same TE source adds,
-    because that other file did not run.
-    """
-    message = raised.failure.message if isinstance(raised.failure, Exceptional) else ""
-    if case.source and (file := file_needed(case.source, Path(), message)):
-        return replace(
-            result,
-            status="skipped",
-            reason=f"the graph.py of {case.source} needs its own {file}, which did not run "
-            f"({message}). Install that TE, and run on a GPU",
-        )
-    return failed(replace(result, traceback=raised.trace), raised.failure)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from ..core.case import Case
@@ -12,6 +12,7 @@ from ..core.reference import Run
 from ..core.results import CaseResult
 from ..core.workload import failed
 from ..devices.engine import Engine
+from ..record.lines import Line
 from ..record.probes.events import Depth
 from ..record.recorder import Question, Request
 from ..record.recording import Recording
@@ -34,6 +35,8 @@ class Assignment:
     """The case's `GraphSource`, or None if it calls no graph.py."""
     launch: Launch
     progress: Progress
+    lines_run: set[Line] = field(default_factory=set)
+    """Collects those of the launch's `watched_lines` that the case's runs execute."""
 
 
 class PlannedRun(NamedTuple):

@@ -51,6 +51,8 @@ class Trial:
         self._graphed: Recording
         self.poisoned = False
         """Whether a run has left this process unfit for another case."""
+        self.reference_digest = ""
+        """A hash of the numbers in the reference's first run, once that has ended."""
 
     def judge(self) -> CaseResult:
         """Return the result, or raise `Raised` or `Unsupported`."""
@@ -92,6 +94,7 @@ class Trial:
         with closing(self._trainer.record_all(runs)) as recordings:
             reference = next(recordings)
             _raise_if(None if reference.steps else NoStep(run=self._method.name), reference)
+            self.reference_digest = self.reference_digest or reference.training_digest()
             graphed = next(recordings)
         _raise_if(alignment.other_beginning(reference, graphed, parts[1]), graphed)
         if self._method.subject.graphs:

@@ -1,7 +1,7 @@
 """Spreading work evenly: cases over workers and shards, and workers over GPUs."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..core.case import Case, Planned
 from ..core.errors import UsageError
@@ -14,13 +14,18 @@ _BYTES_PER_SPARE = 3 << 29  # the same, before it has a case
 _BYTES_PER_ELEMENT = 24  # up to four bytes, in three runs, each flattened once
 
 
-def batches(cases: Iterable[Case]) -> Iterator[list[Case]]:
-    """Yield batches of cases that share a reference run, the most costly batch first."""
-    groups: dict[int, list[Case]] = {}
+def batches(cases: Iterable[Case], runtime_of: Callable[[Case], object]) -> Iterator[list[Case]]:
+    """Yield batches of cases that share a reference run, the most costly batch first.
+
+    A worker serves one runtime, so all batches of one runtime come before those of the next.
+    """
+    by_runtime: dict[object, dict[int, list[Case]]] = {}
     for case in cases:
         # The hash alone keeps this small; a collision would only put two batches together.
-        groups.setdefault(hash(workload_of(case).reference(case).case_for(case)), []).append(case)
-    yield from sorted(groups.values(), key=lambda group: group[0].cost, reverse=True)
+        shared = hash(workload_of(case).reference(case).case_for(case))
+        by_runtime.setdefault(runtime_of(case), {}).setdefault(shared, []).append(case)
+    for groups in by_runtime.values():
+        yield from sorted(groups.values(), key=lambda group: group[0].cost, reverse=True)
 
 
 def place_workers(

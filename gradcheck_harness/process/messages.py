@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..core.case import Case
 from ..core.reference import Run
+from ..sources.runtimes import Runtime
 
 IN_WORKER = "GRADCHECK_IN_WORKER"
 BeforeImports = Callable[[], Callable[[], None]]
@@ -19,6 +20,7 @@ class Fork(NamedTuple):
 
     folder: str
     import_path: list[str]
+    """The folders to search before those of the fork server."""
     environment: dict[str, str]
 
 
@@ -39,7 +41,9 @@ class Ended(NamedTuple):
 class WorkerTask(NamedTuple):
     """Work for a worker. All but `warm up` are answered with a `Reply`."""
 
-    action: Literal["check", "fingerprint", "inspect", "reproducer", "run script", "warm up"]
+    action: Literal[
+        "check", "fingerprint", "inspect", "reproducer", "run script", "try extension", "warm up"
+    ]
     case: Case
     source: Any
     """A `GraphSource`, or None for a case that uses none."""
@@ -49,8 +53,12 @@ class WorkerTask(NamedTuple):
     That is a `Launch` for `check` and `inspect`, all cases whose models are in one file for
     `fingerprint`, the result to show for `reproducer`, and the script's path for `run script`.
     """
-    lines: frozenset[int] = frozenset()
-    """For a check, the lines of the graph.py whose execution is to be reported."""
+
+    @property
+    def runtime(self) -> Runtime:
+        """The runtime whose worker must carry out the task."""
+        runtime: Runtime = self.source.runtime if self.source else Runtime()
+        return runtime
 
 
 class Stepped(NamedTuple):
@@ -66,5 +74,5 @@ class Reply(NamedTuple):
     value: Any
     """The task's result. For a check, None asks for a process that has not initialised CUDA."""
     poisoned: bool = False
-    lines: frozenset[int] = frozenset()
-    """Lines of the source that ran, if any were asked about."""
+    lines: frozenset[tuple[str, int]] = frozenset()
+    """The file and the number of each watched line that ran."""

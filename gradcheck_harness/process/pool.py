@@ -1,33 +1,33 @@
 """A pool of worker processes that checks cases and survives whatever they do."""
 
 import math
-import os
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import chain
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from ..core.case import Case
-from ..core.errors import UsageError, suggest
+from ..core.errors import UnfitPackage, UnloadablePackage, UsageError, suggest
 from ..core.ids import case_id
 from ..core.launch import Function, Launch
 from ..core.limits import DEFAULT_TIMEOUT, MAX_JOBS
 from ..core.results import CaseResult, RunInfo
-from ..core.workload import failed, workload_of
+from ..core.workload import Snapshot, failed, workload_of
 from ..devices import machine
-from ..sources import files as sources
-from ..sources.statements import Statement
-from ..sources.surroundings import unused_changes
+from ..sources.files import GraphSource
+from ..sources.runtimes import Runtime
+from ..sources.trees import sha256_of
 from .balance import batches, place_workers
 from .confirm import Confirmer, Outcome
+from .interpreters import worker_environment
 from .messages import BeforeImports, Reply, Stepped, WorkerTask
-from .processes import ForkServer, ServerDied, Spares, Worker, fork_server
+from .processes import ForkServer, Ready, ServerDied, Spares, Worker, fork_server
+from .sources import Sources
 
 DEVICES = ("auto", "cuda", "cpu")
 _CUDA_START_SECONDS = 30  # on top of the time-out, for a worker's first case
@@ -68,18 +68,18 @@ class Pool(AbstractContextManager["Pool"]):
             raise UsageError(f"jobs is {jobs}. Use 1 to {MAX_JOBS}, or leave it out.")
         if not timeout > 0:
             raise UsageError(f"timeout is {timeout}. Give the seconds that one case may take.")
-        self.sources: dict[str, sources.GraphSource] = {}
-        self.unreached: dict[str, list[Statement]] = {}
-        """By source, the statements that no compared run has executed yet."""
+        self._folder, self._function = folder or Path.cwd(), function
+        self.sources = Sources(self._folder, self._device)
+        self.watched_lines: Callable[[Case], Mapping[str, frozenset[int]]] = lambda case: {}
+        """Returns, by file, the lines whose execution by a case is to be reported."""
+        self.on_lines: Callable[[Case, frozenset[tuple[str, int]]], None] = lambda case, lines: None
+        """Called with the watched lines that a case has run, if the case has a verdict."""
         self.first_gpu = 0
         self.on_step: Callable[[Case, Stepped], None] = lambda case, stepped: None
         self.on_load: Callable[[str], None] = lambda file: None
         self.logs: Callable[[Case], Path | None] = lambda case: None
         """Returns the folder for the output of a case's program."""
         self.before_imports: BeforeImports | None = None
-        self._folder, self._function = folder or Path.cwd(), function
-        self.unused_changes = cache(lambda source: list(unused_changes(source, self._folder)))
-        """Returns the changed files beside a source's graph.py, which the check does not run."""
         self._in_place = in_place
         self._preload: tuple[str, ...] = ()
         self._variables: dict[str, str] = {}
@@ -89,15 +89,18 @@ class Pool(AbstractContextManager["Pool"]):
         self._next_roll_call, self._brief = 0.0, False
         self._processes = 0  # summed over the current cases
         self._slots: list[_Slot] = []
-        self._stopped: list[int] = []
-        self._server: ForkServer  # from the first `prepare`
+        self._stopped: list[Worker] = []
+        self._servers: dict[Runtime, ForkServer] = {}
+        self._snapshots: dict[str, Snapshot] = {}
+        self._ready: Ready  # from the first `prepare`
         self._spares: Spares
 
     def __exit__(self, *_: object) -> None:
         self.close()
+        self._close_servers_except(())
 
     def close(self) -> None:
-        """Stop all workers. The fork server stays, so that another pool can use it."""
+        """Stop all workers. The default fork server stays, so that another pool can use it."""
         for slot in self._slots:
             self._retire(slot)
         for spare in self._spares.drain() if self._slots else ():
@@ -111,23 +114,60 @@ class Pool(AbstractContextManager["Pool"]):
 
     def prepare(self, cases: Sequence[Case]) -> RunInfo:
         """Fetch and load all that the cases name, so that bad input stops a run at its start."""
-        for case in {case.source: case for case in cases}.values():
+        by_source = {case.source: case for case in cases}
+        for case in by_source.values():
             self.source_of(case)
+        for case in {case.tree: case for case in cases if case.tree}.values():
+            self._models[case.tree] = sha256_of(self.snapshot_of(case).files)
         workloads = list(dict.fromkeys(map(workload_of, cases)))
         wanted = (w.preloaded_modules(self._function is not None) for w in workloads)
         preload = tuple(dict.fromkeys(chain(self._preload, *wanted)))
         variables = workloads[0].import_variables(cases) if len(workloads) == 1 else {}
-        if not self._slots or (preload, variables) != (self._preload, self._variables):
+        is_new = not self._slots or (preload, variables) != (self._preload, self._variables)
+        if is_new:
             self.close()
-            self._preload, self._variables = preload, variables
-            self._server = fork_server(self._device, preload, variables, self.before_imports)
+            self._close_servers_except(())
+            self._preload, self._variables, self._servers = preload, variables, {}
+        self._start_servers(list(by_source.values()))
+        if is_new:
             jobs = self._jobs or min(
                 filter(None, (w.default_jobs for w in workloads)), default=None
             )
-            places, room = place_workers(self._server.gpus, cases, jobs, self.first_gpu)
+            places, room = place_workers(self._ready.gpus, cases, jobs, self.first_gpu)
             self._slots = [_Slot(gpu) for gpu in places]
-            self._spares = Spares(room, self._fork)
+            self._spares = Spares(room, self._fork, self._stop)
+        self.sources.try_on_extension(
+            filter(None, by_source), lambda name: self._why_unfit(by_source[name])
+        )
         self._processes = sum(case.processes for case in cases)
+        self._fingerprint(cases)
+        return self.describe()
+
+    def describe(self) -> RunInfo:
+        """Return the machine and the code of the cases that have been prepared."""
+        return RunInfo(
+            engine="cuda" if self._ready.gpus else "cpu",
+            device=" and ".join(sorted({gpu.name for gpu in self._ready.gpus})) or "cpu",
+            versions=self._ready.versions,
+            graph_sources={name: source.sha256 for name, source in self.sources.by_name.items()},
+            model_files={name: sha for name, sha in self._models.items() if sha},
+            environment=machine.numeric_environment(),
+        )
+
+    def _start_servers(self, cases: Sequence[Case]) -> None:
+        """Import the runtimes of these cases side by side, and close any other runtime's server."""
+        runtimes = dict.fromkeys(map(self._runtime_of, cases))
+        self._close_servers_except(runtimes)
+        for runtime in runtimes:
+            self._server(runtime, self.before_imports)
+        for case in cases:
+            try:
+                self._ready_server(self._runtime_of(case))
+            except UnfitPackage as misfit:
+                self.sources.reject(str(case.source), str(misfit))
+        self._ready = self._ready_server(self._runtime_of(cases[0]) if cases else Runtime()).ready
+
+    def _fingerprint(self, cases: Sequence[Case]) -> None:
         by_file: dict[str, dict[str, Case]] = {}
         for case in (c for c in cases if c.loaded_code and c.loaded_code not in self._models):
             by_file.setdefault(case.loaded_code.rsplit(":", 1)[0], {})[case.loaded_code] = case
@@ -135,25 +175,43 @@ class Pool(AbstractContextManager["Pool"]):
             self.on_load(file)
             task = self._task("fingerprint", next(iter(models.values())), list(models.values()))
             self._models |= zip(models, self._ask(task, f"load the model {file}"), strict=True)
-        gpus = self._server.gpus
-        return RunInfo(
-            engine="cuda" if gpus else "cpu",
-            device=" and ".join(sorted({gpu.name for gpu in gpus})) or "cpu",
-            versions=machine.versions(),
-            graph_sources={name: source.sha256 for name, source in self.sources.items()},
-            model_files={name: sha for name, sha in self._models.items() if sha},
-            environment=machine.numeric_environment(),
-        )
 
-    def source(self, name: str) -> sources.GraphSource:
-        """Return the graph.py with this name, which is fetched on first use."""
-        if name not in self.sources:
-            self.sources[name] = sources.resolve(name, self._folder)
+    def _why_unfit(self, case: Case) -> str | None:
+        try:
+            error: str | None = self._ask(self._task("try extension", case), "train one layer")
+        except UsageError as crash:
+            return str(crash).rstrip(".")
+        return error
+
+    def source(self, name: str) -> GraphSource:
+        """Return the graph source with this name, which is fetched on first use."""
         return self.sources[name]
 
-    def source_of(self, case: Case) -> sources.GraphSource | None:
-        """Return the graph.py that a case calls, if any."""
+    def source_of(self, case: Case) -> GraphSource | None:
+        """Return the graph source that a case calls, if any."""
         return self.source(case.source) if case.source else None
+
+    def snapshot_of(self, case: Case) -> Snapshot:
+        """Return the copy of a case's `tree`, which is made on first use."""
+        if case.tree not in self._snapshots:
+            self._snapshots[case.tree] = workload_of(case).snapshot(case.tree, self._folder)
+        return self._snapshots[case.tree]
+
+    def versions_of(self, case: Case) -> dict[str, str]:
+        """Return the versions of Python and of the libraries in the runtime of a case."""
+        return self._ready_server(self._runtime_of(case)).ready.versions
+
+    def can_run(self, case: Case) -> bool:
+        """Return whether the source of a case that was not prepared can be fetched and imported."""
+        try:
+            self._ready_server(self._runtime_of(case))
+        except UsageError:
+            return False
+        return True
+
+    def batches(self, cases: Iterable[Case]) -> Iterator[list[Case]]:
+        """Yield the cases in the batches and in the order in which `run` checks them fastest."""
+        return batches(cases, self._runtime_of)
 
     def results(self, cases: Iterable[Case], confirm: bool = True) -> dict[Case, CaseResult]:
         """Check the cases, and return the result of each.
@@ -168,7 +226,7 @@ class Pool(AbstractContextManager["Pool"]):
         )
         new = [case for case in distinct if case not in known]
         self._processes = sum(case.processes for case in new)
-        found = dict(self.run(batches(new), confirm))
+        found = dict(self.run(self.batches(new), confirm))
         if not confirm:
             self._unconfirmed |= {
                 c: r for c, r in found.items() if not workload_of(c).trains_in_worker
@@ -223,28 +281,57 @@ class Pool(AbstractContextManager["Pool"]):
         return WorkerTask(action, case, self.source_of(case), extra)
 
     def _check_task(self, case: Case) -> WorkerTask:
-        gpus, logs = tuple(gpu.id for gpu in self._server.gpus), self.logs(case)
+        gpus, logs = tuple(gpu.id for gpu in self._ready.gpus), str(self.logs(case) or "")
         launch = Launch(
-            *(dict(os.environ), gpus, self._timeout, logs, self._function),
+            *(worker_environment(self._runtime_of(case)), gpus, self._timeout, logs),
+            function=self._function,
             in_place=self._in_place,
             brief=self._brief,
             imported_with=tuple(self._variables),
             has_room_for_both=2 * self._processes <= self.jobs,
+            tree=str(self.snapshot_of(case).root) if case.tree else "",
+            watched_lines=self.watched_lines(case),
         )
-        is_traceable = case.source and workload_of(case).trains_in_worker
-        watched = self.unreached.get(str(case.source), ()) if is_traceable else ()
-        lines = frozenset(line for statement in watched for line in statement.lines)
-        return self._task("check", case, launch)._replace(lines=lines)
+        return self._task("check", case, launch)
 
-    def _fork(self, gpu: machine.Gpu | None) -> Worker:
+    def _runtime_of(self, case: Case) -> Runtime:
+        return source.runtime if (source := self.source_of(case)) else Runtime()
+
+    def _server(self, runtime: Runtime, before_imports: BeforeImports | None = None) -> ForkServer:
+        """Return the runtime's fork server, which is started anew if it has died."""
+        if runtime not in self._servers or not self._servers[runtime].alive:
+            settings = self._device, self._preload, self._variables
+            self._servers[runtime] = fork_server(*settings, runtime, before_imports)
+        return self._servers[runtime]
+
+    def _ready_server(self, runtime: Runtime) -> ForkServer:
+        """Wait for the runtime's imports. Raise `UnfitPackage` if a tree needs its own build."""
+        server = self._servers.get(runtime) or self._server(runtime)
+        try:
+            server.ready  # noqa: B018 - waits
+        except UsageError as error:
+            del self._servers[runtime]
+            if runtime.is_default or (isinstance(error, UnfitPackage) and not runtime.python):
+                raise
+            kind = UnloadablePackage if isinstance(error, UnloadablePackage) else UsageError
+            raise kind(f"cannot load the Transformer Engine of {runtime.name}: {error}") from None
+        return server
+
+    def _close_servers_except(self, needed: Collection[Runtime]) -> None:
+        """Close the servers of other trees and environments, each of which holds a gigabyte."""
+        for runtime in [r for r in self._servers if not r.is_default and r not in needed]:
+            self.close()
+            self._servers.pop(runtime).close()
+
+    def _fork(self, gpu: machine.Gpu | None, runtime: Runtime) -> Worker:
         with suppress(ServerDied):
-            return Worker(self._server, gpu, self._folder)
-        self._server, self._stopped = fork_server(self._device, self._preload, self._variables), []
-        return Worker(self._server, gpu, self._folder)
+            return Worker(self._ready_server(runtime), gpu, self._folder)
+        self._server(runtime)
+        return Worker(self._ready_server(runtime), gpu, self._folder)
 
     def _ask(self, task: WorkerTask, purpose: str) -> Any:
         """Run a task in a new worker and return its answer. `purpose` is for the error message."""
-        worker = self._fork(self._slots[0].gpu)
+        worker = self._fork(self._slots[0].gpu, task.runtime)
         worker.send(task)
         deadline = time.monotonic() + max(self._timeout, DEFAULT_TIMEOUT)
         while not worker.channel.poll(_ROLL_CALL_SECONDS) and not worker.server.ended(worker.pid):
@@ -277,6 +364,8 @@ class Pool(AbstractContextManager["Pool"]):
             return
         case = slot.queue.popleft()
         warm_up = self._task("warm up", case)
+        if slot.worker and slot.worker.server.runtime != warm_up.runtime:
+            self._retire(slot)
         worker = slot.worker or self._spares.take(slot.gpu, warm_up)
         self._start(slot, worker, case)
         # Start no spare while a worker is starting, since the driver creates contexts one at a
@@ -293,7 +382,7 @@ class Pool(AbstractContextManager["Pool"]):
         return not busy or busy + case.processes <= self.jobs
 
     def _start(self, slot: _Slot, worker: Worker | None, case: Case) -> None:
-        slot.worker = worker or self._fork(slot.gpu)
+        slot.worker = worker or self._fork(slot.gpu, self._runtime_of(case))
         start = _CUDA_START_SECONDS if slot.gpu and not slot.worker.tasks_sent else 0
         seconds = self._timeout + start if workload_of(case).trains_in_worker else math.inf
         slot.running, slot.deadline = case, time.monotonic() + seconds
@@ -329,7 +418,7 @@ class Pool(AbstractContextManager["Pool"]):
                     self._orphaned.add(case)
                     self._start(slot, None, case)
                     continue
-                settings = machine.settings_as_run(case, "cuda" if self._server.gpus else "cpu")
+                settings = machine.settings_as_run(case, "cuda" if self._ready.gpus else "cpu")
                 yield (
                     case,
                     replace(reply, case=case_id(case), settings=settings),
@@ -340,9 +429,8 @@ class Pool(AbstractContextManager["Pool"]):
                 self._start(slot, None, case)
             else:
                 slot.running = None
-                if reply.lines and reply.value.status in ("pass", "fail"):
-                    left = self.unreached[str(case.source)]
-                    left[:] = (each for each in left if reply.lines.isdisjoint(each.lines))
+                if reply.lines and reply.value.has_verdict:
+                    self.on_lines(case, reply.lines)
                 if reply.poisoned or worker.tasks_sent >= _CASES_PER_WORKER:
                     self._retire(slot)
                 yield case, reply.value, worker.tasks_sent == 1
@@ -363,13 +451,12 @@ class Pool(AbstractContextManager["Pool"]):
 
     def _stop(self, worker: Worker) -> None:
         worker.stop()
-        if worker.server is self._server:
-            self._stopped.append(worker.pid)
+        self._stopped.append(worker)
         if len(self._stopped) > 4 * self.jobs:
             self._reap(keep=2 * self.jobs)  # the older ones have ended, so this does not wait
 
     def _reap(self, keep: int = 0) -> None:
         count = len(self._stopped) - keep
         ended, self._stopped = self._stopped[:count], self._stopped[count:]
-        if ended:
-            self._server.kill(*ended, wait=True)
+        for server in {worker.server for worker in ended}:
+            server.kill(*(worker.pid for worker in ended if worker.server is server), wait=True)

@@ -5,31 +5,38 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from multiprocessing import Pipe
 from multiprocessing.reduction import send_handle
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from ..core.errors import UsageError
 from ..core.failure import Crash, Failure, TimeOut
 from ..core.reference import Run
 from ..devices.machine import Gpu, numeric_environment
+from ..sources.runtimes import Runtime
+from .interpreters import server_command, server_environment, worker_environment, worker_import_path
 from .messages import IN_WORKER, BeforeImports, Ended, Fork, Kill, WorkerTask
 
 _LOG_TAIL_BYTES = 4000
-# glibc would otherwise map and unmap every large tensor, and a third of the time goes to faults.
-_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 class ServerDied(UsageError):
     """The fork server ended unexpectedly."""
+
+
+class Ready(NamedTuple):
+    """What a fork server reports once it has imported torch and TE."""
+
+    gpus: list[Gpu]
+    versions: dict[str, str]
 
 
 class ForkServer:
@@ -40,31 +47,33 @@ class ForkServer:
         device: str,
         preload: tuple[str, ...],
         variables: dict[str, str],
+        runtime: Runtime,
         before_imports: BeforeImports | None,
     ) -> None:
-        self._lock = threading.Lock()
+        """Start the server without waiting, so that several servers can import side by side."""
+        self.runtime, self._lock = runtime, threading.Lock()
         self._control, theirs = Pipe()
-        home = str(Path(__file__).parents[2])
-        start = (
-            f"import sys; sys.path.append({home!r}); from {__package__}.server import main; main()"
-        )
-        with tempfile.TemporaryFile() as log, theirs:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `close`
+        with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", start, str(theirs.fileno()), device, *preload],
+                [*server_command(runtime), str(theirs.fileno()), device, *preload],
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=self._log,
+                stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                env=_MALLOC | dict(os.environ) | variables,
+                env=server_environment(runtime) | variables,
                 start_new_session=True,  # Ctrl-C reaches the controller alone, which then tidies up
             )
-            theirs.close()
-            with self._exchange(lambda: f"importing torch and TE crashed:\n{_tail(log)}"):
-                self._control.send(before_imports)
-                answer = self._control.recv()
-                if isinstance(answer, UsageError):
-                    raise answer
-        self.gpus: list[Gpu] = answer
+        with suppress(OSError):  # A dead server shows when its answer is read.
+            self._control.send(before_imports)
+
+    @cached_property
+    def ready(self) -> Ready:
+        """The server's report. This waits for its imports, and raises `UsageError` if they fail."""
+        with self._exchange(lambda: f"importing torch and TE crashed:\n{_tail(self._log)}"):
+            if isinstance(answer := self._control.recv(), UsageError):
+                raise answer
+        return Ready(*answer)
 
     @property
     def alive(self) -> bool:
@@ -103,6 +112,7 @@ class ForkServer:
             self._process.wait(0.1)
         self._process.kill()  # unloading torch takes a second, and nothing depends on it
         self._process.wait()
+        self._log.close()
 
     @contextmanager
     def _exchange(
@@ -112,9 +122,10 @@ class ForkServer:
             try:
                 yield
             except BaseException as error:
+                why = explain()
                 self.close()  # after an interrupted exchange, the two sides are out of step
                 if isinstance(error, EOFError | OSError):
-                    raise ServerDied(f"{explain()}\nRun `gradcheck doctor`.") from None
+                    raise ServerDied(f"{why}\nRun `gradcheck doctor`.") from None
                 raise
 
 
@@ -125,18 +136,19 @@ def fork_server(
     device: str,
     preload: tuple[str, ...],
     variables: dict[str, str],
+    runtime: Runtime,
     before_imports: BeforeImports | None = None,
 ) -> ForkServer:
-    """Return a server that lasts as long as this process, so that TE is imported only once."""
+    """Return a server that lasts until it is closed, so that TE is imported only once."""
     if os.environ.get(IN_WORKER):
         raise UsageError(
             "the model file starts a check as it is imported. Put that call under "
             '`if __name__ == "__main__":`.'
         )
     choosers = [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "PATH", "PYTHONPATH")]
-    key = repr((device, preload, variables, numeric_environment(), choosers))
+    key = repr((device, preload, variables, runtime, numeric_environment(), choosers))
     if key not in _SERVERS or not _SERVERS[key].alive:
-        _SERVERS[key] = ForkServer(device, preload, variables, before_imports)
+        _SERVERS[key] = ForkServer(device, preload, variables, runtime, before_imports)
         atexit.register(_SERVERS[key].close)
     return _SERVERS[key]
 
@@ -151,10 +163,11 @@ class Worker:
         self.tasks_sent = 0
         self.run: Run | None = None
         """The run of the current case that is in progress."""
-        environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": gpu.id} if gpu else {})
+        environment = worker_environment(server.runtime)
+        environment |= {"CUDA_VISIBLE_DEVICES": gpu.id} if gpu else {}
         with theirs, ExitStack() as unless_forked:
             unless_forked.callback(self._close)
-            request = Fork(str(folder), sys.path, environment)
+            request = Fork(str(folder), worker_import_path(server.runtime, folder), environment)
             self.pid = server.fork(request, theirs.fileno(), self._log.fileno())
             unless_forked.pop_all()
 
@@ -200,19 +213,29 @@ class Spares:
     plus one for each spare that it has used, while it has room.
     """
 
-    def __init__(self, room: Mapping[Gpu, int], start: Callable[[Gpu], Worker]) -> None:
-        self._room, self._start = room, start
+    def __init__(
+        self,
+        room: Mapping[Gpu, int],
+        start: Callable[[Gpu, Runtime], Worker],
+        stop: Callable[[Worker], None],
+    ) -> None:
+        self._room, self._start, self._stop = room, start, stop
         self._ready: defaultdict[Gpu, deque[Worker]] = defaultdict(deque)
         self._used: Counter[Gpu] = Counter()
 
     def refill(self, gpu: Gpu | None, warm_up: WorkerTask) -> None:
         """Start spares on the GPU until it has its share, and send each the warm-up task."""
         while gpu and len(self._ready[gpu]) < min(1 + self._used[gpu], self._room[gpu]):
-            self._ready[gpu].append(worker := self._start(gpu))
+            self._ready[gpu].append(worker := self._start(gpu, warm_up.runtime))
             worker.send(warm_up)
 
     def take(self, gpu: Gpu | None, warm_up: WorkerTask) -> Worker | None:
-        """Return the spare that has had longest to get ready, if there is one."""
+        """Return the spare that has had longest to get ready, if there is one.
+
+        Spares of another runtime are stopped, since a run finishes one runtime before the next.
+        """
+        while gpu and self._ready[gpu] and self._ready[gpu][0].server.runtime != warm_up.runtime:
+            self._stop(self._ready[gpu].popleft())
         if not gpu or not self._ready[gpu]:
             return None
         self._used[gpu] += 1

@@ -22,6 +22,7 @@ from typing import NoReturn
 
 from ..core.errors import UsageError
 from ..core.workload import all_workloads
+from ..devices.machine import versions
 from ..devices.startup import load_engine
 from .messages import IN_WORKER, Ended, Fork, Kill
 
@@ -52,7 +53,7 @@ def main() -> None:
     gc.freeze()  # collections in workers then skip the millions of objects made by the imports
     children: set[int] = set()
     with suppress(EOFError, OSError):
-        control.send(gpus)
+        control.send((gpus, versions()))
         while True:
             request = control.recv()
             if isinstance(request, Fork):
@@ -95,7 +96,7 @@ def _become_worker(
         os.dup2(log, 2)
         faulthandler.register(signal.SIGUSR1)  # lets the controller ask where a case hangs
         os.chdir(request.folder)
-        sys.path[:0] = [request.folder, *request.import_path]
+        sys.path[:] = dict.fromkeys([*request.import_path, *sys.path, request.folder])
         os.environ.update(request.environment, **{IN_WORKER: "1"})
         serve(channel)
     except EOFError:

@@ -4,12 +4,10 @@ import gc
 import io
 import pkgutil
 import runpy
-import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from functools import cache
 from multiprocessing.connection import Connection
-from types import FrameType
 from typing import Any
 
 import torch
@@ -18,46 +16,17 @@ from ..core.errors import UsageError
 from ..core.reference import Run
 from ..core.workload import workload_of
 from ..devices.engine import Engine
+from ..devices.extension import why_unfit
 from ..judge.checking import check
 from ..judge.trainer import Assignment, Trainer
+from ..record.lines import LineWatch
 from .messages import Reply, Stepped, WorkerTask
-
-
-class _LineWatch:
-    """Traces which of the `wanted` lines of `file` the graphed runs of one case execute.
-
-    Tracing is slow, so it is on only while some wanted line is still unseen.
-    """
-
-    def __init__(self, file: str, wanted: Collection[int]) -> None:
-        self._file, self._wanted, self._seen = file, set(wanted), set[int]()
-
-    def enter(self, run: Run) -> None:
-        """Turn tracing on or off for the current run. Only graphed runs are traced."""
-        if self._wanted:
-            is_needed = run.graphs and not self._wanted <= self._seen
-            sys.settrace(self._on_call if is_needed else None)
-
-    def end(self) -> frozenset[int]:
-        """Stop tracing, and return the lines that ran."""
-        if self._wanted:
-            sys.settrace(None)
-        return frozenset(self._seen)
-
-    def _on_call(self, frame: FrameType, *_: object) -> Any:
-        return self._on_line if frame.f_code.co_filename == self._file else None
-
-    def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
-        if event == "line":
-            self._seen.add(frame.f_lineno)
-        return self._on_line
 
 
 def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
     """Carry out the controller's tasks until the channel closes."""
 
     def progress(run: Run, step: int) -> None:
-        watch.enter(run)
         channel.send(Stepped(run, step))
 
     gc.disable()  # Before TE 2.7, a collection during capture could free a graph and break it.
@@ -75,11 +44,11 @@ def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
         elif not workload.trains_in_worker and torch.cuda.is_initialized():
             channel.send(Reply(None))  # Runs are forked, and CUDA does not survive a fork.
         else:
-            watch = _LineWatch(task.source.origin if task.lines else "", task.lines)
-            result, poisoned = check(
-                trainer, task.case, Assignment(task.source, task.extra, progress)
-            )
-            channel.send(Reply(result, poisoned, watch.end()))
+            assignment = Assignment(task.source, task.extra, progress)
+            wanted = task.extra.watched_lines if workload.trains_in_worker else {}
+            with LineWatch(wanted, assignment.lines_run).watching():
+                result, poisoned = check(trainer, task.case, assignment)
+            channel.send(Reply(result, poisoned, frozenset(assignment.lines_run)))
         gc.collect()
         engine.release_memory()
 
@@ -88,6 +57,8 @@ def _answer(trainer: Trainer[Any], task: WorkerTask) -> object:
     try:
         if task.action == "reproducer":
             return trainer.reproducer(task.case, task.source, task.extra)
+        if task.action == "try extension":
+            return why_unfit()
         if task.action == "inspect":
             return trainer.inspect(task.case, task.extra)
         if task.action == "run script":

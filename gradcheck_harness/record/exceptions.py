@@ -15,6 +15,7 @@ from ..core.failure import Exceptional, Failure, HostRead, NotEmulated, Unusable
 from ..core.redaction import redact
 from ..core.reference import Run
 from ..devices.emulation.errors import EmulationGap, Refused
+from ..sources.runtimes import PACKAGE_UNDER_TEST
 
 _HOST_READ = ("not permitted when stream is capturing", "Cannot copy between CPU and CUDA")
 _PACKAGE = str(Path(__file__).parents[1])
@@ -44,6 +45,13 @@ def is_framework(filename: str) -> bool:
     )
 
 
+@cache
+def is_under_test(filename: str) -> bool:
+    """Return whether a file is part of a whole TE package that the user has asked to check."""
+    package = os.environ.get(PACKAGE_UNDER_TEST)
+    return package is not None and filename.startswith(package + os.sep)
+
+
 def root_cause(error: BaseException) -> BaseException:
     """Return the first exception: a failed capture raises again when it is closed."""
     while error.__context__ and not error.__suppress_context__:
@@ -62,7 +70,7 @@ class Raised(Exception):
 def as_data(error: BaseException, run: Run, tested_file: str = "", rank: int = 0) -> Raised:
     """Classify a run's exception as a failure, placed at the last frame of the user's code.
 
-    Frames in `tested_file` count as the user's, even if that file belongs to a framework.
+    Frames in `tested_file` or in a package under test count as the user's, although they are TE's.
     """
     trace, outer = "".join(traceback.format_exception(error)), error.__traceback__
     error = root_cause(error)
@@ -71,7 +79,13 @@ def as_data(error: BaseException, run: Run, tested_file: str = "", rank: int = 0
     frames = traceback.extract_tb(error.__traceback__)
     # A cause that a library has caught holds none of its callers' frames.
     stack = [*traceback.extract_tb(outer), *frames]
-    telling = [f for f in stack if f.filename == tested_file or not is_framework(f.filename)]
+    telling = [
+        frame
+        for frame in stack
+        if frame.filename == tested_file
+        or is_under_test(frame.filename)
+        or not is_framework(frame.filename)
+    ]
     frame = (telling or frames)[-1]
     place = f"{Path(frame.filename).name}:{frame.lineno}"
     message = redact(str(error)).strip().partition("\n")[0][:400] or frame.line or ""

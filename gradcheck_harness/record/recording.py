@@ -1,5 +1,6 @@
 """All that one run recorded, on every rank. Its memory does not grow with its steps."""
 
+import hashlib
 import io
 import os
 import pickle
@@ -105,6 +106,14 @@ class Recording:
             for (key, form), pair in zip(layouts[index], numbers, strict=True):
                 found[key] = pair and Digest(form, *pair)
         return found
+
+    def training_digest(self) -> str:
+        """Return a hash of the gradients, weights and outputs of all steps, but not of names."""
+        total = hashlib.sha256()
+        for step in self.steps:
+            trained = (d for key, d in self.digests(step).items() if d and key.kind != "state")
+            total.update(repr(sorted(digest.checksum for digest in trained)).encode())
+        return total.hexdigest()[:16]
 
     def whole(self, step: int) -> Tensors:
         """Return the step's full tensors on the host, or an empty dict if they were not kept."""

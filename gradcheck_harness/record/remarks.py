@@ -89,6 +89,8 @@ class Remarks:
     # Only programs have the rest.
     random_states: list[int] = field(default_factory=list)
     """A digest of torch's generators at each step."""
+    lines_run: set[tuple[str, int]] = field(default_factory=set)
+    """The file and the number of each watched line that has run."""
     graph_safe_tracker: bool = False
     """Whether Megatron's RNG tracker is of the kind that graphs need."""
     first_capture: int = 0

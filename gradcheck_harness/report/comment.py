@@ -5,24 +5,26 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 from io import StringIO
+from itertools import groupby
 from typing import NamedTuple
 
+from ..core.case import flag_name
 from ..core.ids import case_id
-from ..core.results import ExitCode
+from ..core.results import CaseResult, ExitCode
 from ..core.wording import counted
-from .changes import CHANGES, ChangedLine, Comparison, Example
+from .changes import CHANGES, SHOWN_EXAMPLES, Change, ChangedLine, Comparison, Example
 from .files import run_json_text
-from .text import bullets, fenced, markdown
+from .text import bullets, fenced, markdown, quoted
 
 FILES = "comment.md", "diff.csv", "unreached.txt", "run.json"
 COMMENT, TABLE, UNREACHED, VERDICT = FILES
-_TITLES = {
+_TITLES: dict[Change, str] = {
     "new": "Broken by this change",
     "changed": "Failing in another way than before",
-    "unchecked": "Failing on HEAD, where BASE gives no verdict",
+    "unchecked": "Failing on HEAD, with no verdict on the change",
     "fixed": "Fixed",
 }
-_SHOWN_KINDS, _SHOWN_LINES = 4, 25
+_SHOWN_LINES = 25
 
 
 class Paragraph(NamedTuple):
@@ -39,6 +41,10 @@ def headline(found: Comparison) -> str:
     word = "PARTLY VERIFIED" if found.gaps else "VERIFIED"
     word = "FAILED" if counts["new"] else "INCONCLUSIVE" if found.is_inconclusive else word
     parts = [", ".join(f"{counts[change]} {change}" for change in CHANGES if counts[change])]
+    if found.moved:
+        parts.append(f"the eager numbers moved in {counted(len(found.moved), 'case')}")
+    if found.lacks_build:
+        parts.append("the changed Python needs a build of its own")
     if found.unreached:
         parts.append(f"{counted(len(found.unreached), 'changed line')} never ran")
     if found.not_run:
@@ -49,39 +55,32 @@ def headline(found: Comparison) -> str:
 
 
 def blocks(found: Comparison) -> list[Paragraph]:
-    """Return the body, which the comment and the terminal share."""
-    body: list[Paragraph] = []
-    for change, title in _TITLES.items():
-        if examples := found.examples.get(change):
-            body += [Paragraph("title", [title]), *_examples(examples, found.info.engine)]
-    if found.unreached:
-        body += [
-            Paragraph("title", ["Changed lines that no case ran"]),
-            *_unreached(found.unreached),
-        ]
-    ran = found.changed_statements - len(found.unreached)
-    closing = (
-        f"Of {counted(found.changed_statements, 'changed statement')}, {ran} ran."
-        if found.changed_statements
-        else "No statement differs."
-    )
-    if old := sum(pair.change == "same" and pair.head.status != "pass" for pair in found.pairs):
-        closing += f" {counted(old, 'case')} failed in the same way before."
-    if gained := found.counts["unchecked"] - len(found.doubtful):
-        closing += f" {counted(gained, 'case')} passed on HEAD, with no verdict on BASE."
-    closing += "" if found.had_fp8 or found.concerns_fp8 else " No case had FP8."
-    return [
-        *body,
-        Paragraph("title", ["What ran"]),
-        Paragraph("text", [f"{closing} {found.info.engine_note}"]),
-    ]
+    """Return the body for the comment and the terminal. What needs a reviewer's action is first."""
+    gaps = [gap.text for gap in found.gaps]
+    sections = {
+        **{_TITLES[change]: _examples(found, change) for change in _TITLES if change != "fixed"},
+        "Moved eager numbers": _moved(found),
+        "Not checked": [Paragraph("list", gaps)] if gaps else [],
+        "Changed lines that no case ran": _unreached(found.unreached),
+        _TITLES["fixed"]: _examples(found, "fixed"),
+        "What ran": _what_ran(found),
+    }
+    titled = ([Paragraph("title", [title]), *body] for title, body in sections.items() if body)
+    return [paragraph for section in titled for paragraph in section]
+
+
+def files(found: Comparison) -> dict[str, bytes]:
+    """Return the content of each file in `FILES`."""
+    texts = comment(found), table(found), unreached(found), run_json(found)
+    return dict(zip(FILES, (text.encode(errors="backslashreplace") for text in texts), strict=True))
 
 
 def run_json(found: Comparison) -> str:
     """Return run.json, which holds the verdict, the gaps and a description of the run."""
     outcome = {
-        "base": found.base,
-        "head": found.head,
+        "base": found.base.name,
+        "head": found.head.name,
+        "moved_numbers": [case_id(pair.case) for pair in found.moved],
         "complete": not found.not_run,
         "exit_code": found.exit_code,
         "verdict": headline(found),
@@ -93,10 +92,7 @@ def run_json(found: Comparison) -> str:
 
 def comment(found: Comparison) -> str:
     """Return comment.md, for pasting into the pull request."""
-    top = [Paragraph("text", [f"gradcheck diff: BASE is {found.base}, and HEAD is {found.head}."])]
-    if gaps := [gap.text for gap in found.gaps]:
-        top += [Paragraph("title", ["Not checked"]), Paragraph("list", gaps)]
-    parts = [f"### {markdown(headline(found))}", *map(_as_markdown, top + blocks(found))]
+    parts = [f"### {markdown(headline(found))}", *map(_as_markdown, blocks(found))]
     return "\n\n".join(parts) + "\n"
 
 
@@ -120,39 +116,103 @@ def table(found: Comparison) -> str:
 
 def unreached(found: Comparison) -> str:
     """Return unreached.txt, which lists every changed line that no case ran."""
-    sides = {False: found.head, True: found.base}
-    return "".join(f"{sides[s.is_removed]}:{s.number}: {s.text}\n" for s in found.unreached)
+    sides = {False: found.head.name, True: found.base.name}
+    lines = found.unreached
+    return "".join(f"{sides[s.is_removed]}: {s.path}:{s.number}: {s.text}\n" for s in lines)
 
 
-def _examples(examples: Sequence[Example], engine: str) -> list[Paragraph]:
-    found = []
-    for case, result, count, known in examples[:_SHOWN_KINDS]:
-        reason = f"{counted(count, 'case')}, such as: {result.reason.rstrip('. ')}. {known}"
-        plain, source = case_id(case.with_source("installed")), str(case.source)
-        words = "--device", engine, "--graph-source", source, "--case", plain
-        command = f"gradcheck verify {shlex.join(words)}"
-        found += [Paragraph("text", [reason.strip()]), Paragraph("sh", [command])]
-    if rest := sum(example.cases for example in examples[_SHOWN_KINDS:]):
-        found.append(
-            Paragraph("text", [f"{TABLE} has {counted(rest, 'more case')} of other kinds."])
-        )
-    return found
+def _text(*sentences: str) -> list[Paragraph]:
+    """Return one paragraph of these sentences, or none if all are empty."""
+    return [Paragraph("text", [text])] if (text := " ".join(filter(None, sentences))) else []
+
+
+def _examples(found: Comparison, change: Change) -> list[Paragraph]:
+    examples = [example for example in found.examples if example.pair.change == change]
+    body = [part for example in examples[:SHOWN_EXAMPLES] for part in _example(found, example)]
+    rest = sum(example.cases for example in examples[SHOWN_EXAMPLES:])
+    return body + _text(f"{TABLE} has {counted(rest, 'more case')}." if rest else "")
+
+
+def _example(found: Comparison, example: Example) -> list[Paragraph]:
+    """Describe an example's failure, or both if they differ, and give the command to repeat it."""
+    pair = example.pair
+    count = counted(example.cases, "case")
+    before = _failure("On BASE:", pair.base) if pair.change in ("changed", "fixed") else []
+    after = _failure("On HEAD:", pair.head) if pair.change != "fixed" else []
+    side = found.base if pair.change == "fixed" else found.head
+    words = "--device", found.info.engine, flag_name(found.axis), side.name
+    return [
+        *_text(f"{count}, such as this one." if example.cases > 1 else f"{count}."),
+        Paragraph("sh", [f"gradcheck verify {shlex.join([*words, '--case', case_id(pair.case)])}"]),
+        *before,
+        *after,
+        *_text(_relation_to_change(example), example.known),
+    ]
+
+
+def _failure(label: str, result: CaseResult) -> list[Paragraph]:
+    explanation, notes = result.explained()
+    return [
+        *_text(label, explanation.what, explanation.where),
+        *([Paragraph("console", quoted(explanation.lines))] if explanation.lines else []),
+        *_text(*explanation.why, notes),
+    ]
+
+
+def _relation_to_change(example: Example) -> str:
+    if example.changed_line:
+        return f"The failure has its origin in a changed line: {example.changed_line}."
+    if example.changed_file:
+        return f"That module is defined in a changed file: {example.changed_file}."
+    return ""
+
+
+def _moved(found: Comparison) -> list[Paragraph]:
+    if not (moved := found.moved):
+        return []
+    simplest = min((case_id(pair.case) for pair in moved), key=len)
+    return _text(
+        f"Without graphs, HEAD gives other numbers than BASE in {len(moved)} of "
+        f"{counted(len(found.with_references), 'case')}, such as {simplest}. Each side was judged "
+        "against its own numbers, so make sure that the change is meant to move them."
+    )
 
 
 def _unreached(all_lines: Sequence[ChangedLine]) -> list[Paragraph]:
-    """List the changed lines that never ran.
+    """List the changed lines that never ran, file by file.
 
     No case passes invalid arguments, so `raise` statements are expected among these lines, and are
-    given only by their line numbers.
+    only counted.
     """
-    raising = [str(line.number) for line in all_lines if line.raises and not line.is_removed]
     others = [line for line in all_lines if line.is_removed or not line.raises]
-    lines = [f"{'+-'[s.is_removed]}{s.number:5} {s.text.strip()}" for s in others[:_SHOWN_LINES]]
-    if len(others) > len(lines):
-        lines.append(f" and {len(others) - len(lines)} more in {UNREACHED}")
+    listing = []
+    for path, lines in groupby(others[:_SHOWN_LINES], key=lambda line: line.path):
+        listing += [f"@@ {path}"]
+        listing += [f"{'+-'[s.is_removed]}{s.number:5} {s.text.strip()}" for s in lines]
+    if others[_SHOWN_LINES:]:
+        listing.append(f" and {len(others) - _SHOWN_LINES} more in {UNREACHED}")
+    raising = len(all_lines) - len(others)
     text = (
-        f"The raise statements at lines {', '.join(raising)} did not run, because no case passes "
-        "invalid arguments."
+        f"{UNREACHED} also lists {counted(raising, 'raise statement')}, as expected when no case "
+        "passes invalid arguments."
     )
-    listing = [Paragraph("diff", lines)] if lines else []
-    return [*listing, Paragraph("text", [text])] if raising else listing
+    return [*([Paragraph("diff", listing)] if listing else []), *_text(text if raising else "")]
+
+
+def _what_ran(found: Comparison) -> list[Paragraph]:
+    ran = found.changed_statements - len(found.unreached)
+    statements = f"Of {counted(found.changed_statements, 'changed statement')}, {ran} ran."
+    old = sum(pair.change == "same" and pair.head.status != "pass" for pair in found.pairs)
+    gained = found.counts["unchecked"] - len(found.doubtful)
+    compared = 0 if found.moved else len(found.with_references)
+    sides = {"BASE": found.base, "HEAD": found.head}
+    return [
+        Paragraph("list", [f"{label} ran {side.what_runs}." for label, side in sides.items()]),
+        *_text(
+            statements if found.changed_statements else "No statement that ran differs.",
+            f"The eager numbers are unchanged, in {counted(compared, 'case')}." if compared else "",
+            f"{counted(old, 'case')} failed in the same way on both sides." if old else "",
+            f"{counted(gained, 'case')} passed on HEAD, with no verdict on BASE." if gained else "",
+            found.info.engine_note,
+        ),
+    ]

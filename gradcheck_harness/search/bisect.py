@@ -1,21 +1,22 @@
 """Running one case on a range of releases or commits, to find where its verdict changes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..core.case import Case
-from ..core.errors import UsageError, suggest
+from ..core.errors import UnloadablePackage, UsageError, suggest
 from ..core.results import CaseResult
 from ..core.values import GRAPH_SOURCE, RELEASE
 from ..process.pool import Pool
-from ..report.changes import is_broken
-from ..sources.files import GRAPH_PY, git
 from ..sources.releases import prefetch
+from ..sources.trees import git
+from .projects import Project
 
 Verdict = Literal["fails", "passes", "cannot run"]
 MOST_COMMITS_IN_FULL = 16
+_PACKAGES_AT_ONCE = 4
 
 
 class Span(NamedTuple):
@@ -35,25 +36,16 @@ def ends(text: str) -> tuple[str, str]:
     return first.strip(), last.strip()
 
 
-def commits(checkout: Path, first: str, last: str) -> dict[str, str]:
-    """Map the short hash of `first`, and of each later commit to graph.py, to its graph source."""
+def commits(checkout: Path, first: str, last: str, paths: Sequence[str]) -> dict[str, str]:
+    """Map the short hash of `first`, and of each later commit to these paths, to its full name."""
     short = "--format=%h", "--abbrev=10"
     span = f"{first}..{last or 'HEAD'}" if first else last or "HEAD"
-    log = git(
-        checkout,
-        "log",
-        "--first-parent",
-        "--reverse",
-        *short,
-        "--end-of-options",
-        span,
-        "--",
-        GRAPH_PY,
-    )
+    options = "--first-parent", "--reverse", *short, "--end-of-options"
+    log = git(checkout, "log", *options, span, "--", *paths)
     if not (hashes := log.decode().split()):
         where = f"of {span} " if first or last else ""
         raise UsageError(
-            f"no commit {where}in {checkout} touches {GRAPH_PY}. Give the root of a TE checkout"
+            f"no commit {where}in {checkout} touches {paths[0]}. Give the root of a checkout"
             + (", and the older commit first." if where else ".")
         )
     start = git(checkout, "log", "-1", *short, "--end-of-options", first, "--") if first else b""
@@ -76,11 +68,16 @@ def releases_between(names: Sequence[str], first: str, last: str) -> Sequence[st
 
 
 def bisect(
-    pool: Pool, case: Case, versions: dict[str, str], errors_are_bad: bool, halve: bool
+    pool: Pool,
+    project: Project,
+    case: Case,
+    versions: dict[str, str],
+    errors_are_bad: bool,
+    halve: bool,
 ) -> tuple[list[Span], int]:
     """Run the case on the versions. Return the spans, and how many versions were examined.
 
-    Versions whose graph.py is identical share one run. With `halve`, the versions between two that
+    Versions whose code is identical share one run. With `halve`, the versions between two that
     have the same verdict are skipped, unless every version so far has had that verdict.
     """
     labels, results = list(versions), dict[str, CaseResult]()
@@ -89,7 +86,7 @@ def bisect(
 
     def fetch(name: str) -> str | UsageError:
         try:
-            return unreachable.get(name) or pool.source(name).sha256
+            return unreachable.get(name) or project.fingerprint(pool, project.on(case, name))
         except UsageError as error:
             return error
 
@@ -97,7 +94,7 @@ def bisect(
         if not isinstance(digest, str):
             return "cannot run", str(digest)
         result = results[digest]
-        if result.status == "fail" or (errors_are_bad and is_broken(result)):
+        if result.status == "fail" or (errors_are_bad and result.is_broken):
             return "fails", result.reason
         return "passes" if result.status == "pass" else "cannot run", result.reason
 
@@ -105,14 +102,12 @@ def bisect(
     while wanted:
         digests = {index: fetch(versions[labels[index]]) for index in wanted}
         cases = {
-            digest: case.with_source(versions[labels[index]])
+            digest: project.on(case, versions[labels[index]])
             for index, digest in digests.items()
             if isinstance(digest, str) and digest not in results
         }
-        if cases:
-            pool.prepare(list(cases.values()))
-            found = pool.results(cases.values())
-            results |= {digest: found[own] for digest, own in cases.items()}
+        for group in _groups(pool, cases):
+            results |= _results(pool, group)
         for index, digest in digests.items():
             kind, reason = verdict(digest)
             seen[index] = Span(kind, labels[index], labels[index], reason)
@@ -122,11 +117,31 @@ def bisect(
             for low, high in pairwise(sorted(seen))
             if high - low > 1 and (all_agree or seen[low].verdict != seen[high].verdict)
         ]
-    if not results:
+    if not any(result.case for result in results.values()):
         raise UsageError(seen[0].reason)
     in_order = (seen[index] for index in sorted(seen))
     groups = [list(run) for _, run in groupby(in_order, key=lambda span: span.verdict)]
     return [run[-1]._replace(first=run[0].first) for run in groups], len(seen)
+
+
+def _groups(pool: Pool, cases: dict[str, Case]) -> Iterator[dict[str, Case]]:
+    """Yield the cases in groups that each need only a few imports of a whole package."""
+    items = list(cases.items())
+    has_packages = any((source := pool.source_of(c)) and source.is_whole for c in cases.values())
+    size = _PACKAGES_AT_ONCE if has_packages else max(len(items), 1)
+    return (dict(items[start : start + size]) for start in range(0, len(items), size))
+
+
+def _results(pool: Pool, cases: dict[str, Case]) -> dict[str, CaseResult]:
+    """Check the cases. If one of several versions does not load, its case alone is skipped."""
+    try:
+        pool.prepare(list(cases.values()))
+    except UnloadablePackage as error:
+        if len(cases) == 1:
+            return {key: CaseResult("", "skipped", str(error)) for key in cases}
+        return {k: r for key in cases for k, r in _results(pool, {key: cases[key]}).items()}
+    found = pool.results(cases.values())
+    return {key: found[case] for key, case in cases.items()}
 
 
 def conclusion(spans: Sequence[Span]) -> str:

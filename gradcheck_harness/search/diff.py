@@ -1,89 +1,184 @@
-"""Running the same cases on two graph sources, and finding an example of each change."""
+"""Running the same cases on two versions of a project, and finding an example of each change."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing, suppress
-from pathlib import Path
+from dataclasses import replace
 
 from ..core.case import Case
+from ..core.gaps import Gap
 from ..core.ids import case_id
 from ..core.results import CaseResult, RunInfo
-from ..process.balance import batches
+from ..core.workload import workload_of
+from ..process.confirm import Outcome
 from ..process.pool import Pool
-from ..report.changes import ChangedLine, Comparison, Example, Pair, is_broken
-from ..sources.statements import changed, changes_fp8, statements
-from ..sources.surroundings import changes_between
+from ..report.changes import SHOWN_EXAMPLES, Comparison, Example, Pair, Side, classify
+from ..sources.packages import changed_paths
+from .changed_lines import changed_statements
 from .known_defects import known_defects
+from .projects import Project, Version
 from .shrink import shrink
 
 _SHRUNK = 3
 
 
-def difference(
-    pool: Pool,
-    cases: Sequence[Case],
-    base: str,
-    head: str,
-    info: RunInfo,
-    on_result: Callable[[CaseResult], None],
-) -> Comparison:
-    """Run every case on `base` and on `head`. After Ctrl-C, return the cases that have finished."""
-    contents = {name: pool.source(name).content for name in (base, head)}
-    removed, added = changed(statements(contents[base]), statements(contents[head]))
-    for name, own in (base, removed), (head, added):
-        pool.unreached[name] = [statement for statement in own if not statement.runs_at_import]
-    results: dict[Case, CaseResult] = {}
-    both = dict.fromkeys(case.with_source(name) for case in cases for name in (base, head))
-    # Both versions of a case go into one batch, so that they share one eager run.
-    with suppress(KeyboardInterrupt), closing(pool.run(batches(both))) as outcomes:
-        for case, result in outcomes:
-            results[case] = result
-            on_result(result)
-    unreached = [
-        ChangedLine(left.lines[0], text[left.lines[0] - 1], left.raises, is_removed=name != head)
-        for name in dict.fromkeys((head, base))
-        for text in [[line.decode(errors="replace") for line in contents[name].splitlines()]]
-        for left in pool.unreached.pop(name)
-    ]
-    twins = ((case, case.with_source(base), case.with_source(head)) for case in cases)
-    pairs = [Pair(c, results[b], results[h]) for c, b, h in twins if b in results and h in results]
-    return Comparison(
-        base,
-        head,
-        info,
-        pairs,
-        changed_statements=len(removed) + len(added),
-        unreached=unreached,
-        other_files=changes_between(base, head, Path.cwd()),
-        concerns_fp8=changes_fp8(contents[base], contents[head]),
-    )
+class Difference:
+    """Compares two versions. Each side is judged against its own reference."""
 
-
-def examples(found: Comparison, pool: Pool | None = None) -> dict[str, list[Example]]:
-    """Group the failures by change and cause, and return the simplest case of each group.
-
-    Given a pool, also shrink the new failures and name those that are known defects.
-    """
-    groups: dict[tuple[str, object], list[tuple[Case, CaseResult]]] = {}
-    for pair in sorted(found.pairs, key=lambda pair: (len(case_id(pair.case)), pair.case.cost)):
-        source, result = (
-            (found.base, pair.base) if pair.change == "fixed" else (found.head, pair.head)
+    def __init__(
+        self, pool: Pool, project: Project, cases: Sequence[Case], base: str, head: str
+    ) -> None:
+        """The pool must have prepared the cases on both versions."""
+        self._pool, self._project, self._cases = pool, project, cases
+        self._base, self._head = (
+            project.version(pool, project.on(cases[0], n)) for n in (base, head)
         )
-        if pair.change != "same" and is_broken(result):
-            alike = groups.setdefault((pair.change, result.failure), [])
-            alike.append((pair.case.with_source(source), result))
-    keys = sorted(groups, key=lambda key: -len(groups[key]))
-    chosen, known = {key: groups[key][0] for key in keys}, {}
-    if pool:
-        new = [key for key in keys if key[0] == "new"][:_SHRUNK]
-        smallest = shrink(pool, [chosen[key] for key in new])
-        before = pool.results(case.with_source(found.base) for case, _ in smallest)
-        for key, outcome in zip(new, smallest, strict=True):
+        self._removed, self._added = changed_statements(self._base, self._head)
+        self._changed_files = changed_paths(self._base.files, self._head.files)
+        self._has_own_references = self._base.reference_code != self._head.reference_code
+        self.results: dict[Case, CaseResult] = {}
+        """The latest result of each case that has finished, on either version."""
+
+    def run(self, on_result: Callable[[CaseResult], None]) -> None:
+        """Run every case on both versions. Ctrl-C keeps the results so far.
+
+        A case whose runs are programs is checked only briefly, until `explain` picks it.
+        """
+        pool, axis = self._pool, self._project.axis
+        watched = {self._base.name: self._removed, self._head.name: self._added}
+        pool.watched_lines = lambda case: watched[case.value(axis)].wanted()
+        pool.on_lines = lambda case, lines: watched[case.value(axis)].note(lines)
+        both = dict.fromkeys(own for case in self._cases for own in self._on_both(case))
+        with suppress(KeyboardInterrupt):
+            for is_quick in True, False:
+                chosen = pool.batches(case for case in both if _is_quick(case) == is_quick)
+                with closing(pool.run(chosen, confirm=is_quick)) as outcomes:
+                    for case, result in outcomes:
+                        self.results[case] = result
+                        on_result(result)
+        pool.watched_lines = lambda _: {}
+
+    def comparison(self, info: RunInfo, optional: Collection[Case]) -> Comparison:
+        """Return the results so far. An `optional` case counts only if a side has a verdict."""
+        pairs = self._pairs()
+        running = changed_paths(self._base.running, self._head.running)
+        return Comparison(
+            base=self._side(self._base),
+            head=self._side(self._head),
+            axis=self._project.axis,
+            info=info,
+            pairs=[
+                pair
+                for pair in pairs
+                if pair.case not in optional or pair.base.has_verdict or pair.head.has_verdict
+            ],
+            not_run=len(self._cases) - len(pairs),
+            changed_statements=len(self._removed) + len(self._added),
+            unreached=[*self._added.unreached(False), *self._removed.unreached(True)],
+            untraced_files=[
+                path for path in running if path in self._head.running and not path.endswith(".py")
+            ],
+            has_own_references=self._has_own_references,
+            examples=self._examples({key: group[0] for key, group in self._groups().items()}, {}),
+        )
+
+    def explain(self, info: RunInfo, optional: Collection[Case]) -> Comparison:
+        """Return the comparison after confirming, shrinking and naming its examples."""
+        self._check_examples_in_full()
+        groups = self._groups()
+        chosen = {key: group[0] for key, group in groups.items()}
+        new = [key for key, pair in chosen.items() if pair.change == "new" and _is_quick(pair.case)]
+        smallest = shrink(self._pool, [self._failing_side(chosen[key]) for key in new[:_SHRUNK]])
+        before = self._pool.results(self._project.on(case, self._base.name) for case, _ in smallest)
+        for key, (case, result) in zip(new, smallest, strict=False):
             # A shrunk case that also fails on BASE shows an old defect, and not the new one.
-            if before[outcome[0].with_source(found.base)].status == "pass":
-                chosen[key] = outcome
-        known = known_defects(pool, chosen.values())
-    by_change: dict[str, list[Example]] = {}
-    for key, (case, result) in chosen.items():
-        example = Example(case, result, len(groups[key]), known.get(case, ""))
-        by_change.setdefault(key[0], []).append(example)
-    return by_change
+            if (on_base := before[self._project.on(case, self._base.name)]).status == "pass":
+                chosen[key] = Pair(self._project.on(case, None), on_base, result, "new")
+        shown = _shown(chosen.values())
+        known = known_defects(self._pool, map(self._failing_side, shown))
+        return replace(self.comparison(info, optional), examples=self._examples(chosen, known))
+
+    def _on_both(self, case: Case) -> tuple[Case, Case]:
+        return self._project.on(case, self._base.name), self._project.on(case, self._head.name)
+
+    def _side(self, version: Version) -> Side:
+        not_running = self._not_running(version)
+        return Side(version.name, version.what_runs, not_running, version.advice, version.is_misfit)
+
+    def _not_running(self, version: Version) -> list[str]:
+        """Return the changed files of which this version's own form does not run."""
+        return [
+            path
+            for path in self._changed_files
+            if version.running.get(path) != version.files.get(path)
+            or not (path in self._base.files or path in self._head.files)
+        ]
+
+    def _pairs(self) -> list[Pair]:
+        head = self._head
+        is_partial = not head.is_release and any(p in head.files for p in self._not_running(head))
+        pairs = []
+        for case in self._cases:
+            before, after = map(self.results.get, self._on_both(case))
+            if before and after:
+                change = classify(before, after, self._has_own_references, is_partial)
+                pairs.append(Pair(case, before, after, change))
+        return pairs
+
+    def _groups(self) -> dict[object, list[Pair]]:
+        """Group the pairs by change and cause: large groups first, and simple cases first."""
+        groups: dict[object, list[Pair]] = {}
+        for pair in sorted(self._pairs(), key=_complexity):
+            if pair.is_worth_showing:
+                # A brief check does not find the cause, so such a case stays on its own.
+                cause = pair.failing.failure if _is_quick(pair.case) else pair.case
+                groups.setdefault((pair.change, cause), []).append(pair)
+        return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
+
+    def _check_examples_in_full(self) -> None:
+        """Repeat the brief checks that the comment will show, to confirm and trace each failure."""
+        done: set[Case] = set()
+        while due := [
+            case
+            for pair in _shown(group[0] for group in self._groups().values())
+            for case in self._on_both(pair.case)
+            if not _is_quick(case) and case not in done and self.results[case].failure
+        ]:
+            done.update(due)
+            for case, result in self._pool.results(due).items():
+                text = f"{result.case} failed once, and then passed: {self.results[case].reason}"
+                flaky = [Gap("flaky case", text)] if result.status == "pass" else []
+                self.results[case] = result.with_gaps(flaky)
+
+    def _failing_side(self, pair: Pair) -> Outcome:
+        version = self._base if pair.change == "fixed" else self._head
+        return self._project.on(pair.case, version.name), pair.failing
+
+    def _examples(self, chosen: dict[object, Pair], known: dict[Case, str]) -> list[Example]:
+        groups, examples = self._groups(), []
+        for key, pair in chosen.items():
+            example = Example(pair, len(groups[key]), known.get(self._failing_side(pair)[0], ""))
+            if pair.change != "fixed":
+                origin = pair.head.origin
+                example = example._replace(
+                    changed_line=self._added.line_in(pair.head),
+                    changed_file=self._added.file_defining(origin.module_class) if origin else "",
+                )
+            examples.append(example)
+        return examples
+
+
+def _is_quick(case: Case) -> bool:
+    """Return whether a full check of the case costs little more than a brief one."""
+    return workload_of(case).trains_in_worker
+
+
+def _complexity(pair: Pair) -> tuple[int, ...]:
+    return pair.case.processes, len(case_id(pair.case)), pair.case.cost
+
+
+def _shown(pairs: Iterable[Pair]) -> list[Pair]:
+    """Return the first few pairs of each kind of change, as the comment shows them."""
+    by_change: dict[str, list[Pair]] = {}
+    for pair in pairs:
+        by_change.setdefault(pair.change, []).append(pair)
+    return [pair for own in by_change.values() for pair in own[:SHOWN_EXAMPLES]]

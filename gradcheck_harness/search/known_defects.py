@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 from ..core.case import Case
-from ..core.errors import UsageError
 from ..core.results import CaseResult
 from ..core.workload import KnownDefect, workload_of
 from ..process.confirm import Outcome
@@ -44,8 +43,8 @@ def _controls(case: Case, defect: KnownDefect) -> _Trials:
 def _on_releases(pool: Pool, case: Case, result: CaseResult, defect: KnownDefect) -> _Trials:
     """Return the trials that run the case on other releases of TE.
 
-    The case must pass on the release that fixed the defect. A user's own graph.py must also fail as
-    an affected release does, because a new defect there could pass the old one's controls.
+    The case must pass on the release that fixed the defect. A user's own TE must also fail as an
+    affected release does, because a new defect there could pass the old one's controls.
     """
     if not case.source:
         return []
@@ -53,12 +52,10 @@ def _on_releases(pool: Pool, case: Case, result: CaseResult, defect: KnownDefect
     wanted: list[tuple[str, CaseResult | None]] = (
         [(defect.fixed_in, None)] if defect.fixed_in else []
     )
-    if source.is_swapped and not source.is_release:
+    if source.is_whole or (source.is_swapped and not source.is_release):
         wanted.append((defect.seen_in or NEWEST_TESTED, result))
-    try:
-        return [(case.with_source(pool.source(name).name), like) for name, like in wanted]
-    except UsageError:
-        return [(None, None)]
+    trials = [(case.with_source(name), like) for name, like in wanted]
+    return [(trial if pool.can_run(trial) else None, like) for trial, like in trials]
 
 
 def _upheld(pool: Pool, claims: Sequence[_Claim], trials: Sequence[_Trials]) -> list[_Claim]:

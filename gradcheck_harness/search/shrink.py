@@ -1,10 +1,8 @@
 """Reducing a failing case while it fails in the same way, and finding what makes it pass."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from ..core.case import Case, Change
-from ..core.errors import UsageError
 from ..core.results import CaseResult
 from ..core.workload import fails_alike
 from ..process.confirm import Outcome
@@ -80,11 +78,9 @@ def workarounds(pool: Pool, cases: Sequence[Case]) -> list[list[Setting]]:
     candidates: list[dict[Setting, Case]] = [{} for _ in cases]
     for case, found in zip(cases, candidates, strict=True):
         for name, value in alternatives(case):
-            if new := case.changed({name: value}):
-                # The source `installed` may be missing when the case itself names a release.
-                with suppress(UsageError):
-                    pool.source_of(new)
-                    found[name, value] = new
+            # The source `installed` may be missing when the case itself names another one.
+            if (new := case.changed({name: value})) and pool.can_run(new):
+                found[name, value] = new
     results = pool.results((new for found in candidates for new in found.values()), confirm=False)
     return [
         [setting for setting, new in found.items() if results[new].status == "pass"]

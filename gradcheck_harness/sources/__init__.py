@@ -1,5 +1,5 @@
-"""Finds and analyses the graph.py under test: the installed one, a release's or a checkout's.
+"""Finds and analyses the code under test, such as a version of Transformer Engine (TE).
 
-graph.py is the file of Transformer Engine (TE) that defines `make_graphed_callables`. This package
-only reads files, and imports neither torch nor TE.
+graph.py is the file of TE that defines `make_graphed_callables`. This package only reads and copies
+files, and imports neither torch nor TE.
 """

@@ -4,9 +4,8 @@ import ast
 import hashlib
 import importlib.util
 import linecache
-import subprocess
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType
@@ -14,6 +13,8 @@ from types import CodeType
 from ..core.errors import UsageError, suggest
 from ..core.values import RELEASE
 from .releases import NEWEST_TESTED, fetch_wheel
+from .runtimes import Runtime, environment_at
+from .trees import commit_named, git
 
 GRAPH_PY = "transformer_engine/pytorch/graph.py"
 SWAPPED_FILE = "graph_under_test.py"
@@ -29,11 +30,15 @@ class GraphSource:
     origin: str
     """The file name that tracebacks and messages show. It may lie inside a wheel or a commit."""
     content: bytes
+    runtime: Runtime = field(default_factory=Runtime)
+    """Where its cases run. Any runtime but the default imports the whole package of this file."""
+    package_hash: str = ""
+    """The SHA-256 hash of that whole package."""
 
     @property
     def sha256(self) -> str:
-        """The SHA-256 hash of the content, in hexadecimal."""
-        return hashlib.sha256(self.content).hexdigest()
+        """The SHA-256 hash of the code that runs, in hexadecimal."""
+        return self.package_hash or hashlib.sha256(self.content).hexdigest()
 
     @property
     def is_release(self) -> bool:
@@ -41,9 +46,14 @@ class GraphSource:
         return bool(RELEASE.fullmatch(self.name))
 
     @property
+    def is_whole(self) -> bool:
+        """Whether the user's whole package runs, and not only its graph.py."""
+        return not self.runtime.is_default
+
+    @property
     def is_swapped(self) -> bool:
         """Whether the file runs in place of the one that is installed with TE or torch."""
-        return self.name not in ("installed", "torch")
+        return self.name not in ("installed", "torch") and not self.is_whole
 
     @lru_cache(maxsize=64)  # noqa: B019 - bounded, and equal sources share an entry
     def names(self) -> frozenset[str]:
@@ -51,8 +61,8 @@ class GraphSource:
 
         A string that is an identifier counts too, as in `getattr(layer, "backward_dw")`.
         """
-        nodes, fields = ast.walk(ast.parse(self.content)), ("id", "attr", "name", "asname", "value")
-        found = (getattr(node, field, None) for node in nodes for field in fields)
+        nodes, keys = ast.walk(ast.parse(self.content)), ("id", "attr", "name", "asname", "value")
+        found = (getattr(node, key, None) for node in nodes for key in keys)
         return frozenset(text for text in found if isinstance(text, str) and text.isidentifier())
 
     @lru_cache(maxsize=64)  # noqa: B019
@@ -68,8 +78,9 @@ def resolve(name: str, folder: Path = Path()) -> GraphSource:
     """Read the graph.py that `name` stands for, or raise `UsageError`.
 
     `name` is `installed`, `torch`, a release number, `CHECKOUT@REVISION`, or the path of a file, a
-    wheel or a checkout. Paths are relative to `folder`. Without TE, `installed` is the newest
-    tested release. The result holds the content, so an edit during a run cannot mix two versions.
+    wheel, a checkout or an environment. Paths are relative to `folder`. Without TE, `installed` is
+    the newest tested release. The result holds the content, so an edit during a run cannot mix two
+    versions.
     """
     try:
         if name in ("installed", "torch") and (path := installed_file(name)):
@@ -82,18 +93,6 @@ def resolve(name: str, folder: Path = Path()) -> GraphSource:
         raise UsageError(f"cannot read the graph_source {name}: {error}") from None
     _check_defines_function(source)
     return source
-
-
-def git(checkout: Path, *arguments: str) -> bytes:
-    """Run git in a checkout and return its output. Raise `UsageError` if git fails."""
-    try:
-        done = subprocess.run(["git", "-C", checkout, *arguments], capture_output=True, check=False)
-    except OSError:
-        raise UsageError("reading a checkout's history needs git. Install git.") from None
-    if done.returncode:
-        detail = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-        raise UsageError(f"git {arguments[0]} failed in {checkout}: {detail}")
-    return done.stdout
 
 
 def installed_file(name: str = "installed") -> Path | None:
@@ -112,19 +111,21 @@ def installed_file(name: str = "installed") -> Path | None:
 
 
 def _from_path(name: str, folder: Path) -> GraphSource:
-    """Read graph.py from a file, a wheel, a folder or `CHECKOUT@REVISION`."""
+    """Read graph.py from a file, a wheel, a folder, an environment or `CHECKOUT@REVISION`."""
     path = folder / name
-    checkout, _, revision = name.rpartition("@")
-    if not path.exists() and checkout and (folder / checkout).is_dir():
-        content = git(folder / checkout, "show", "--end-of-options", f"{revision}:./{GRAPH_PY}")
+    if commit := commit_named(name, folder):
+        content = git(commit[0], "show", "--end-of-options", f"{commit[1]}:./{GRAPH_PY}")
         return GraphSource(name, f"{name}/{GRAPH_PY}", content)
+    if environment := environment_at(path):
+        path = Path(environment.root)
     if path.is_dir():
         inside = [path / tail for tail in (GRAPH_PY, "pytorch/graph.py", "graph.py")]
         path = next((file for file in inside if file.is_file()), inside[0])
     if not path.is_file():
         raise UsageError(
             f"graph_source: there is no file {path}. {suggest(name, ['installed', 'torch'])} "
-            "Or give a release such as 1.13.0, or the path of a graph.py, a wheel or a TE checkout."
+            "Or give a release such as 1.13.0, or the path of a graph.py, a wheel, a TE checkout "
+            "or an environment. A checkout of Megatron-LM is given as --entry."
         )
     if path.suffix in (".whl", ".zip"):
         return GraphSource(name, f"{path}/{GRAPH_PY}", _from_wheel(path))

@@ -15,18 +15,23 @@ GPU = Gpu("0", "any", 20 << 30)
 
 
 def test_spares_grow_with_use_as_far_as_there_is_room():
-    started = []
+    started, stopped = [], []
+    task, other = (SimpleNamespace(runtime=name) for name in ("one", "other"))
 
-    def start(_):
-        started.append(SimpleNamespace(send=lambda job: None))
+    def start(_, runtime):
+        started.append(
+            SimpleNamespace(send=lambda _: None, server=SimpleNamespace(runtime=runtime))
+        )
         return started[-1]
 
-    spares = Spares({GPU: 2}, start)
-    assert spares.take(GPU, None) is None
-    spares.refill(GPU, None)
+    spares = Spares({GPU: 2}, start, stopped.append)
+    assert spares.take(GPU, task) is None
+    spares.refill(GPU, task)
     assert len(started) == 1
-    assert [spares.take(GPU, None) for _ in range(3)] == started[:3]
-    assert list(spares.drain()) == started[3:5] == started[3:]
+    assert [spares.take(GPU, task) for _ in range(3)] == started[:3]
+    assert (spares.take(GPU, other), stopped) == (None, started[3:5])
+    spares.refill(GPU, other)
+    assert list(spares.drain()) == started[5:7] == started[5:]
 
 
 def test_spares_get_only_the_memory_that_workers_leave():

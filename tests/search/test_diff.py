@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 from gradcheck_harness.sources.files import GRAPH_PY, resolve
-from gradcheck_harness.sources.statements import changed, changes_fp8, statements
-from gradcheck_harness.sources.surroundings import file_needed
+from gradcheck_harness.sources.statements import changed, statements
 
 from .. import helpers
 from ..helpers import ONE_CASE, SMALL_FLAGS, edited, read_csv, verdicts
 
 OUT = Path("reports/diff")
 GRID = ("--chunks", "1", "--microbatches", "2", "--layers", "1,2", *SMALL_FLAGS)
+TINY = ("--chunks", "1", "--microbatches", "1", "--layers", "1", "--steps", "1", *SMALL_FLAGS)
 OLD_DEFECT = ("--order", "1,2,-2,-1,1,2,-2,-1", "--layers", "1", "--input-grad", "false")
 
 
@@ -46,42 +46,33 @@ def test_a_comment_changes_nothing_although_an_old_defect_is_in_the_grid(cli, tm
     finished = cli("diff", "2.21.0", head, *OLD_DEFECT, "--reuse-buffers", "0,1", *SMALL_FLAGS)
     assert (finished.code, changes()) == (0, [("pass", "pass", "same"), ("fail", "fail", "same")])
     assert "\nVERIFIED: 2 same\n" in finished.out
-    assert "No case had FP8." in comment()
 
 
 def test_the_known_defects_are_those_that_the_engine_can_run(cli, tmp_path, monkeypatch):
     (config := tmp_path / "known.toml").write_text(
         '[[grid]]\nmodel = "linear"\nwarmups = 0\nrecipe = ["none", "delayed"]'
     )
-    monkeypatch.setattr("gradcheck_harness.cli.diff.shipped_config", lambda _: config)
+    monkeypatch.setattr("gradcheck_harness.search.projects.shipped_config", lambda _: config)
     finished = cli("diff", "2.9.0", "2.21.0", *ONE_CASE, *SMALL_FLAGS, "--known-defects")
     assert (finished.code, changes()) == (1, [("pass", "pass", "same"), ("pass", "error", "new")])
 
 
-def test_an_old_defect_that_fails_in_another_way_is_shown_and_is_not_new(cli, tmp_path):
+def test_an_old_defect_that_fails_in_another_way_shows_both_failures(cli, tmp_path):
     head = edited(tmp_path, "fwd_sample_qs = {}", "fwd_sample_qs = None")
     finished = cli("diff", "2.21.0", head, *OLD_DEFECT, "--reuse-buffers", *SMALL_FLAGS)
-    assert (finished.code, changes()) == (0, [("fail", "error", "changed")])
-    assert "raised TypeError" in comment().partition("Failing in another way")[2]
+    assert (finished.code, changes()) == (3, [("fail", "error", "changed")])
+    assert comment().startswith("### INCONCLUSIVE: 1 changed")
+    before, after = comment().partition("On BASE:")[2].split("On HEAD:")
+    assert ("First wrong at step 1" in before, "raised TypeError" in after) == (True, True)
 
 
 def test_a_new_error_fails_the_change(cli, tmp_path):
     head = helpers.wrapped(tmp_path, before="raise ValueError('<b>@all</b>')")
-    finished = cli(
-        "diff",
-        "2.21.0",
-        head,
-        "--chunks",
-        "1",
-        "--microbatches",
-        "1",
-        "--layers",
-        "1",
-        *SMALL_FLAGS,
-    )
+    finished = cli("diff", "2.21.0", head, *TINY)
     assert (finished.code, changes()) == (1, [("pass", "error", "new")])
     assert ("ValueError" in comment(), "<b>" in comment()) == (True, False)
     assert "@all" not in comment()
+    assert f"origin in a changed line: {GRAPH_PY}:" in comment()
 
 
 def test_changed_lines_that_never_ran_make_it_partly_verified(cli, tmp_path):
@@ -101,31 +92,10 @@ def test_changed_lines_that_never_ran_make_it_partly_verified(cli, tmp_path):
 def test_a_change_to_fp8_is_not_verified_by_cases_without_it(cli, tmp_path):
     head = edited(tmp_path, "skip_fp8_weight_update = None", "skip_fp8_weight_update = False")
     finished = cli("diff", "2.21.0", head, *ONE_CASE, *SMALL_FLAGS)
-    assert ("PARTLY VERIFIED: 1 same\n" in finished.out, "concerns FP8" in comment()) == (
+    assert ("PARTLY VERIFIED: 1 same\n" in finished.out, "with FP8" in comment()) == (
         True,
         True,
     )
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "concerns_fp8"),
-    [
-        ("if ctx.is_first_module:", "if True:", True),
-        ("if block_cls in old_call_funcs:", "if True:", True),
-        ("        calibrating = False", "        calibrating = True", True),
-        ("        enabled = False", "        enabled = True", True),
-        ("cache_quantized_params: bool = False", "cache_quantized_params: bool = True", True),
-        ("cache_quantized_params=cache_quantized_params,", "", True),
-        ("restore_fp8_tensors(modules, saved_fp8_tensors)", "pass", True),
-        ("pool=pool,", "pool=None,", False),
-        ("torch.is_autocast_cache_enabled()", "True", False),
-        ("for i in range(len_user_args):", "for i in range(1):", False),
-        ("if func.training == graph_training_state:", "if True:", False),
-    ],
-)
-def test_what_concerns_fp8_is_read_from_around_a_statement_too(tmp_path, old, new, concerns_fp8):
-    sides = resolve("2.21.0").content, edited(tmp_path, old, new).read_bytes()
-    assert changes_fp8(*sides) == concerns_fp8
 
 
 def test_a_removed_line_that_never_ran_counts_too(cli, tmp_path):
@@ -140,7 +110,7 @@ def test_a_feature_that_head_lost_or_that_only_head_has_is_no_pass(cli):
     gained = cli("diff", "2.5.0", "2.6.0", *flags)
     assert (gained.code, changes()) == (0, [("skipped", "fail", "unchecked")])
     assert "PARTLY VERIFIED" in gained.out
-    assert "Failing on HEAD, where BASE gives no verdict" in comment()
+    assert "Failing on HEAD, with no verdict on the change" in comment()
     assert cli("diff", "2.6.0", "2.5.0", *flags).code == 3
 
 
@@ -163,7 +133,7 @@ def test_two_commits_of_a_checkout_with_the_other_files_that_changed(cli, tmp_pa
     file.write_text("unsaved work")
     finished = cli("diff", "--checkout", "te", "HEAD~1", "HEAD", *ONE_CASE, *SMALL_FLAGS)
     assert (finished.code, changes()) == (0, [("fail", "pass", "fixed")])
-    assert "These changed too: pytorch/utils.py." in finished.out
+    assert "These changed files did not run: pytorch/utils.py." in finished.out
     monkeypatch.chdir("te")
     assert cli("diff", "HEAD", "HEAD", *ONE_CASE, *SMALL_FLAGS).code == 0
     assert file.read_text() == "unsaved work"
@@ -184,47 +154,24 @@ def test_trees_that_differ_only_in_compiled_sources_are_partly_verified(cli, tmp
 
 
 @pytest.mark.parametrize(
-    ("called", "code", "outcome"),
+    ("other_file", "raised", "code", "change"),
     [
-        ("save_scales", 3, ("pass", "skipped", "unchecked")),
-        ("save_scale", 1, ("pass", "error", "new")),
+        ("def save_scales(): ...", "AttributeError", 3, "unchecked"),
+        ("def save_scales(): ...", "ValueError", 1, "new"),
+        ("", "AttributeError", 1, "new"),
     ],
 )
-def test_a_name_that_the_change_adds_to_another_file_is_no_break_but_a_typo_is(
-    cli, tmp_path, called, code, outcome
+def test_a_missing_name_is_no_break_while_a_changed_file_does_not_run(
+    cli, tmp_path, other_file, raised, code, change
 ):
-    git = partial(helpers.git, tmp_path / "te")
-    (file := tmp_path / "te" / GRAPH_PY).parent.mkdir(parents=True)
-    file.with_name("utils.py").write_text("def save_scales(): ...")
-    file.write_text(helpers.wrapped(tmp_path, before=f"torch.nn.Module().{called}()").read_text())
-    git("init", "--quiet")
-    git("add", ".")
-    git("commit", "--quiet", "-m", "Save the scales")
-    finished = cli("diff", "2.21.0", "te@HEAD", *ONE_CASE, *SMALL_FLAGS)
-    assert (finished.code, changes()) == (code, [outcome])
-    assert ("needs its own transformer_engine/pytorch/utils.py" in finished.out) == (code == 3)
-
-
-@pytest.mark.parametrize(
-    ("message", "needed"),
-    [
-        ("type object 'FP8GlobalStateManager' has no attribute 'set_caching'", "quantization.py"),
-        ("cannot import name 'set_caching' from 'transformer_engine.pytorch'", "quantization.py"),
-        ("autocast() got an unexpected keyword argument 'keeps_cache'", "quantization.py"),
-        ("No module named 'transformer_engine.pytorch.pools'", "pools.py"),
-        ("'NoneType' object has no attribute 'is_fp8_enabled'", None),  # the installed TE has it
-        ("'tuple' object has no attribute 'shape'", None),  # only new to pools.py
-        ("'NoneType' object has no attribute 'set_caching'", None),
-        ("set_caching failed", None),
-    ],
-)
-def test_only_a_name_that_a_file_adds_makes_it_needed(tmp_path, message, needed):
-    (folder := (tmp_path / GRAPH_PY).parent).mkdir(parents=True)
-    (folder / "graph.py").touch()
-    (folder / "pools.py").write_text("def size(tensor): return tensor.shape")
-    (folder / "quantization.py").write_text("def set_caching(keeps_cache): is_fp8_enabled()")
-    found = file_needed(str(tmp_path), Path(), message)
-    assert (found and Path(found).name) == needed
+    for side, text, action in ("base", "", "pass"), ("head", other_file, f"raise {raised}"):
+        (file := tmp_path / side / GRAPH_PY).parent.mkdir(parents=True)
+        file.with_name("utils.py").write_text(text)
+        helpers.wrapped(file.parent, before=action)
+    finished = cli("diff", "base", "head", *TINY)
+    assert (finished.code, changes()) == (code, [("pass", "error", change)])
+    assert f"raised {raised} at graph.py" in comment()
+    assert ("did not run: pytorch/utils.py" in comment()) == bool(other_file)
 
 
 @pytest.mark.parametrize(
@@ -233,7 +180,7 @@ def test_only_a_name_that_a_file_adds_makes_it_needed(tmp_path, message, needed)
         (["2.21.0", "gone.py"], "there is no file"),
         (["2.21.0", "2.19.0,2.18.0"], "names several sources"),
         (["2.21.0", "2.19.0", "--graph-source", "2.18.0"], "Remove --graph-source"),
-        (["2.21.0", "2.19.0", "--command", "true"], "no case here calls a graph.py"),
+        (["2.21.0", "2.19.0", "--command", "true"], "no case here runs Transformer Engine"),
         (["2.21.0", "2.19.0", "--out", "."], "comment.md is not from gradcheck"),
     ],
 )

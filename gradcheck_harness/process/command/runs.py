@@ -130,7 +130,7 @@ class Runs:
         held = self._take(become)
         with closing(held.run if held else self.start(become, launch.environment)) as run:
             if launch.logs:
-                run.output.keep_in(launch.logs / name)
+                run.output.keep_in(Path(launch.logs, name))
             (run.folder / ORDER).write_bytes(pickle.dumps(order))
             listener = Listener(run, self.inventories, on_step, on_stepping, on_torch_loaded)
             with ExitStack() as stack:

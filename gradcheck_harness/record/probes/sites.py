@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
 from ...core.origin import SourceLine
-from ..exceptions import is_framework, is_harness
+from ..exceptions import is_framework, is_harness, is_under_test
 from ..live.places import Place, frames, runs_users_code, syntax_nodes, variables_of
 from .events import Setting, Site
 
@@ -74,7 +74,7 @@ def _owner_of(code: CodeType) -> _Owner:
         return "engine"
     if file.endswith("/torch/optim/optimizer.py") and code.co_name == "wrapper":
         return "optimizer"
-    return "framework" if is_framework(file) else "program"
+    return "framework" if is_framework(file) and not is_under_test(file) else "program"
 
 
 @cache

@@ -7,7 +7,7 @@ from pathlib import Path
 from ...core.axis import axis, never, refined
 from ...core.errors import UsageError
 from ...core.limits import MAX_RANKS
-from ...core.values import Kind, choice, read_path, whole
+from ...core.values import Kind, choice, named_source, whole
 from ..model_case import ModelCase
 from .jobs import dropped, graphs, names
 from .jobs.depth import fit_patterns
@@ -17,6 +17,7 @@ from .jobs.names import ACCOUNTS, GLOBAL_BATCH, GROUP, LAYERS, MICRO_BATCH, PIPE
 from .jobs.refusals import refusals
 from .jobs.sizes import ranks_of, replicas_of, sizes_of
 from .jobs.values import require_known
+from .trees import is_script, read_entry
 
 _COST_OF_A_RANK = 10_000
 _OF_A_WHOLE_JOB = ("steps", "seed", "tolerance", "workload", "dp_size", "megatron_job", "entry")
@@ -38,14 +39,6 @@ _RECIPES = {
     "mxfp8": "--fp8-format e4m3 --fp8-recipe mxfp8",
     "nvfp4": "--fp4-format e2m1 --fp4-recipe nvfp4",
 }
-
-
-def _entry(text: str, folder: Path) -> str:
-    if not text.endswith(".py"):
-        raise UsageError(
-            f"{text!r} is not a Python file. Give a path such as fork/pretrain_gpt.py."
-        )
-    return read_path(text, folder)
 
 
 @lru_cache(maxsize=_CACHE_SIZE)
@@ -128,16 +121,18 @@ class MegatronCase(ModelCase):
     )
     entry: str = axis(
         "",
-        Kind(_entry),
+        Kind(read_entry),
         "feature",
-        "The pretrain_gpt.py of a Megatron checkout or fork, to run instead of the built-in one",
+        "The Megatron to run instead of the installed one: the training script of a checkout or "
+        "fork, a checkout's folder, or CHECKOUT@REVISION",
+        details="See [which Megatron runs](megatron.md#which-megatron-runs)",
         ownership="implied",
         shrinks=never,
     )
 
     def is_affected_by(self, name: str) -> bool:
         if name == "graph_source":
-            return self.impl == "transformer_engine"
+            return self.impl == "transformer_engine" or _may_run_whole(self.graph_source)
         return name in (_OF_A_WHOLE_JOB if self.megatron_job else self.axes())
 
     def check_limits(self) -> None:
@@ -196,12 +191,21 @@ class MegatronCase(ModelCase):
         return self.entry or "megatron-core"
 
     @property
+    def tree(self) -> str:
+        return "" if is_script(self.entry) else self.entry
+
+    @property
     def processes(self) -> int:
         return ranks_of(sizes_of(self.job.flags, self.dp_size))
 
     @property
     def cost(self) -> int:
         return _COST_OF_A_RANK * self.processes
+
+
+def _may_run_whole(source: str) -> bool:
+    """Return whether a graph source may replace TE's layers too, which every job uses."""
+    return not named_source(source) and not source.endswith((".py", ".whl", ".zip"))
 
 
 @lru_cache(maxsize=256)

@@ -59,7 +59,9 @@ def megatron(
     entry: Annotated[
         str | None,
         typer.Option(
-            metavar="FILE.py", help="Run this pretrain_gpt.py of a Megatron checkout or fork."
+            metavar="PATH",
+            help="Run this training script of a Megatron checkout or fork, or the usual script of "
+            "this checkout or CHECKOUT@REVISION.",
         ),
     ] = None,
     graph_source: Annotated[

@@ -54,7 +54,7 @@ def job_report(
     pool: Pool, info: RunInfo, case: MegatronCase, failure: CaseResult, answer: str
 ) -> dict[str, bytes]:
     """Return repro.sh and issue.md for a job. `answer` says which of its flags matter."""
-    source, script = pool.sources.get(case.graph_source), redact(launch_script(case))
+    source, script = pool.source_of(case), redact(launch_script(case))
     symptom = "raises" if failure.status == "error" else "gives other numbers than eager training"
     assert failure.failure is not None
     culprit = failure.failure.setting or ("CUDA graphs" if failure.failure.concerns_graphs else "")

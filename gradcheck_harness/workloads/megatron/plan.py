@@ -9,15 +9,16 @@ from ...report.text import printable
 from .case import MegatronCase
 from .jobs.fit import Plan
 from .jobs.graphs import impl_of
-from .jobs.hybrid import pattern_of
+from .jobs.hybrid import usual_script
 from .jobs.job import Job
 from .jobs.names import GLOBAL_BATCH, LAYERS, MICRO_BATCH
 from .jobs.plain import neutral_flags, plain_flags
 from .jobs.sizes import DATA
+from .trees import is_script
 
 _LONGEST_VALUE = 60
-_NEEDS_GRAPH_PY = (
-    "# It needs graph_under_test.py in place of TE's pytorch/graph.py (--graph-source)."
+_NEEDS_OTHER_TE = (
+    "# It needs the TE of --graph-source. Any graph_under_test.py here is its pytorch/graph.py."
 )
 
 
@@ -78,8 +79,8 @@ def plan_text(plan: Plan, entry: str) -> str:
 
 def _command_lines(job: Job, ranks: int, entry: str) -> list[str]:
     """Return the shell lines that export the job's variables and start it with torchrun."""
-    script = "pretrain_hybrid.py" if pattern_of(job.flags) else "pretrain_gpt.py"
-    launcher = f"torchrun --nproc-per-node {ranks} {shlex.quote(entry or script)}"
+    script = entry if is_script(entry) else usual_script(job.flags)
+    launcher = f"torchrun --nproc-per-node {ranks} {shlex.quote(script)}"
     variables = Job(environment=job.environment).parts().values()
     *flags, last = Job(job.flags).parts().values()
     exports = [f"export {variable}" for variable in variables]
@@ -96,7 +97,8 @@ def launch_script(case: MegatronCase) -> str:
         "# The graphed run, for a checkout of Megatron-LM and a GPU per rank.",
         f"# It is compared with the same job without {graphing}.",
         "# To compare the two on one GPU, give this file to `gradcheck megatron`.",
-        *([_NEEDS_GRAPH_PY] if case.graph_source != "installed" else []),
+        *([_NEEDS_OTHER_TE] if case.graph_source != "installed" else []),
+        *([f"# Run it in {case.tree!r} (--entry)."] if case.tree else []),
         *_command_lines(job, case.processes, case.entry),
     ]
     return "\n".join(lines) + "\n"

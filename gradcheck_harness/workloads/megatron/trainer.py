@@ -23,8 +23,9 @@ from .case import MegatronCase
 from .jobs.options import Table
 from .jobs.plain import neutral_flags
 from .releases import is_installed
-from .running.entry import load_table
+from .running.entry import home_of, load_table
 from .running.launcher import become_launcher
+from .trees import HELPER_FOLDER
 
 _PATIENCE_IN_RUNS = 3  # One step may take as long as this many whole runs, start-up included.
 _LEAST_PATIENCE = 30  # seconds
@@ -36,7 +37,7 @@ class MegatronTrainer(CommandTrainer[MegatronCase]):
 
     def begin(self, case: MegatronCase, assignment: Assignment) -> None:
         super().begin(case, assignment)
-        self.runs, self._pace = _runs_of(case), 0.0
+        self.runs, self._pace = _runs_of(case, assignment.launch), 0.0
         self._neutral = neutral_flags(case.job.flags)
 
     def can_overlap_runs(self) -> bool:
@@ -54,6 +55,7 @@ class MegatronTrainer(CommandTrainer[MegatronCase]):
 
         recording = yield from self.runs.running(become, order, assignment, patience=limit)
         self._pace = self._pace or time.monotonic() - began
+        assignment.lines_run.update(*(rank.lines_run for rank in recording.remarks))
         return recording
 
     def describe_pass(
@@ -65,7 +67,7 @@ class MegatronTrainer(CommandTrainer[MegatronCase]):
 
     def inspect(self, case: MegatronCase, launch: Launch) -> Table:
         """Return the flags that the case's Megatron offers."""
-        return load_table(case, _runs_of(case), launch)
+        return load_table(case, _runs_of(case, launch), launch)
 
     def why_other_training(
         self, reference: Recording, graphed: Recording, first: Difference
@@ -107,12 +109,12 @@ def patience(pace: float, steps: int, timeout: float, is_probed: bool) -> float:
     return min(timeout, limit * (_SLOWDOWN_BY_PROBES if is_probed else 1))
 
 
-def _runs_of(case: MegatronCase) -> Runs:
+def _runs_of(case: MegatronCase, launch: Launch) -> Runs:
     """Return the state that a case's runs share. Only a user's entry needs its files protected."""
-    # A checkout compiles its dataset helper in this folder. All runs share that build.
-    helper = Path(case.entry).resolve().parent / "megatron/core/datasets"
-    built = {"megatron": str(helper)} if (helper / "Makefile").exists() else {}
-    return Runs(best_method(), built) if case.entry else Runs()
+    if not (home := home_of(case, launch)):
+        return Runs()
+    helper = (home / HELPER_FOLDER).resolve()  # All runs share the build in this folder.
+    return Runs(best_method(), {"megatron": str(helper)} if (helper / "Makefile").exists() else {})
 
 
 def _is_due_to_tracker(reference: Recording, graphed: Recording, first: Difference) -> bool:

@@ -3,18 +3,20 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from ...core.case import Case, flag_name
 from ...core.failure import WrongNumbers
 from ...core.reference import Reference
 from ...core.results import CaseResult, RunInfo
 from ...core.wording import rerun_flags
-from ...core.workload import Workload
+from ...core.workload import Snapshot, Workload
 from ...devices.machine import TE
 from .case import MegatronCase
 from .jobs.dropped import may_be_read_at_import
 from .known_defects import KNOWN_DEFECTS
 from .references import NeutralFlags, PlainJob
+from .trees import snapshot_of
 from .wording import MegatronWording
 
 _SET_FOR_EVERY_WORKER = "NVTE_ALLOW_NONDETERMINISTIC_ALGO"
@@ -27,6 +29,7 @@ class MegatronWorkload(Workload):
     trainer = f"{__package__}.trainer:MegatronTrainer"
     commands = (f"{__package__}.cli:megatron",)
     investigation = f"{__package__}.investigation:MegatronInvestigation"
+    project = f"{__package__}.project:MegatronLM"
     wording = MegatronWording()
     references = (PlainJob(), Reference())
     other_runs = (NeutralFlags().subject, NeutralFlags().repeat)
@@ -48,6 +51,9 @@ class MegatronWorkload(Workload):
             for name, value in sorted(common)
             if may_be_read_at_import(name) and name != _SET_FOR_EVERY_WORKER
         }
+
+    def snapshot(self, tree: str, folder: Path) -> Snapshot:
+        return snapshot_of(tree, folder)
 
     def title(self, case_id: str, settings: Mapping[str, object]) -> str:
         """Return the case's id, or a short name for a whole job, whose id holds all its flags."""

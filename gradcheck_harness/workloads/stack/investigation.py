@@ -101,4 +101,6 @@ def _how_to_run(source: GraphSource) -> str:
     text = "On a GPU this prints what goes wrong, and exits 1."
     if source.is_swapped:
         text += f" Put the graph.py of {markdown(source.name)} beside it as `{SWAPPED_FILE}`."
+    elif source.is_whole:
+        text += f" It needs the Transformer Engine of {markdown(source.name)} to be installed."
     return text

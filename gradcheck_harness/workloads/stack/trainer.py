@@ -19,7 +19,7 @@ from ...devices.engine import Engine, MemoryWatch
 from ...devices.recipes import require_recipe
 from ...judge.compare import Difference
 from ...judge.origin.locate import Located
-from ...judge.trainer import Trainer
+from ...judge.trainer import Assignment, Trainer
 from ...record.exceptions import as_data, root_cause
 from ...record.probes.events import Depth, Probing
 from ...record.recorder import Recorder, Request, Step
@@ -61,6 +61,10 @@ class StackTrainer(Trainer[StackCase]):
         self._last_reference: dict[StackCase, Recording] = {}
         """The latest eager run, which the next case may share."""
 
+    def begin(self, case: StackCase, assignment: Assignment) -> None:
+        super().begin(case, assignment)
+        self._has_own_model = case.own_model
+
     def first_request(self, case: StackCase) -> Request:
         """A short case keeps its tensors, which spares it a second pair of runs."""
         is_short = case.steps <= STEPS_IN_MEMORY
@@ -75,18 +79,19 @@ class StackTrainer(Trainer[StackCase]):
         return self._last_reference[case]
 
     def probe_depths(self, case: StackCase, first: Difference) -> Sequence[Depth]:
-        """Operations give lines, which matter only in the user's own layers.
+        """Operations give lines, which matter only in the user's own layers or their own TE.
 
         A search needs no origin, except where it decides the symptom.
         """
         if self.assignment.launch.brief and not (case.own_model and first.row.kind == "output"):
             return ()
-        return ("operations", "modules") if case.own_model else ("modules",)
+        has_own_lines = case.own_model or self.assignment.source.is_whole
+        return ("operations", "modules") if has_own_lines else ("modules",)
 
     def with_cause(self, result: CaseResult, failure: WrongNumbers, found: Located) -> CaseResult:
-        """Diagnose a wrong output that comes from Python which a graph has frozen."""
+        """Diagnose a wrong output that comes from a graph freezing the user's own Python."""
         first = result.wrong[0]
-        if first.kind != "output" or found.mistake not in _FROZEN_PYTHON:
+        if not self._has_own_model or first.kind != "output" or found.mistake not in _FROZEN_PYTHON:
             return failed(result, failure)
         frozen = first._replace(diagnosis="Python state or control flow was frozen at capture")
         rows = [frozen if row is first else row for row in result.differences]
@@ -182,7 +187,7 @@ class StackTrainer(Trainer[StackCase]):
     def reproducer(self, case: StackCase, source: GraphSource, result: CaseResult) -> str | None:
         if isinstance(result.failure, NoReplay | NotEmulated):
             return None  # its numbers would agree
-        setup = Setup.of(case, "cuda")
+        setup = Setup.of(case.with_source("installed") if source.is_whole else case, "cuda")
         return script(setup, graph_api(setup, source, self.engine.graph_function(source)), result)
 
     def _examples_for(self, case: StackCase, graphs: bool) -> Examples:

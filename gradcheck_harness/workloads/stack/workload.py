@@ -26,6 +26,7 @@ class StackWorkload(Workload):
     trainer = f"{__package__}.trainer:StackTrainer"
     commands = (f"{__package__}.hunt.cli:hunt",)
     investigation = f"{__package__}.investigation:StackInvestigation"
+    project = f"{__package__}.project:TransformerEngine"
     references = (EagerTwin(),)
     known_defects = KNOWN_DEFECTS
 

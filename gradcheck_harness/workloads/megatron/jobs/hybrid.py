@@ -76,3 +76,8 @@ def fit_mixers(flags: Flags, splits: int) -> None:
     if "M" in pattern_of(flags):
         flags.put("--mamba-num-heads", _HEADS_PER_RANK * splits)
         flags.put("--mamba-num-groups", 2 * splits)
+
+
+def usual_script(flags: Flags) -> str:
+    """Return the name of Megatron-LM's own training script for the job's kind of model."""
+    return "pretrain_hybrid.py" if pattern_of(flags) else "pretrain_gpt.py"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ....core.errors import UsageError
 from ....core.launch import Launch
@@ -19,6 +19,7 @@ from ....process.command.inside import UNLESS_SET, protect_this_process
 from ....process.command.runs import Runs
 from ....process.command.started import Caches
 from ..case import MegatronCase
+from ..jobs.hybrid import usual_script
 from ..jobs.names import LAYERS
 from ..jobs.options import Table, groups_of
 from ..releases import why_too_old
@@ -29,12 +30,37 @@ _TABLE = "table.pickle"
 _ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 
 
-def enter(entry: str, import_path: Sequence[str], folder: Path, words: Sequence[str]) -> None:
-    """Set up this process for the script `entry`, or for our own if that is empty."""
-    (scratch := folder / "work").mkdir(exist_ok=True)
-    os.chdir(scratch)  # Files written to relative paths are then deleted with the run.
-    sys.path[:] = [str(Path(entry).parent), *import_path] if entry else import_path
-    sys.argv = [entry or _OWN_ENTRY, *words]
+class Entry(NamedTuple):
+    """A job's training script, and the path from which that script imports."""
+
+    script: str
+    import_path: list[str]
+
+    @classmethod
+    def of(cls, case: MegatronCase, launch: Launch) -> "Entry":
+        """Return the case's own script, its tree's, or else the built-in one."""
+        home = home_of(case, launch)
+        first = [str(home)] if home else []
+        import_path = [*first, *(str(Path(place).absolute()) for place in sys.path)]
+        if home is None:
+            return cls(_OWN_ENTRY, import_path)
+        if not case.tree:
+            return cls(str(Path(case.entry).absolute()), import_path)
+        script = home / usual_script(case.job.flags)
+        return cls(str(script) if script.exists() else _OWN_ENTRY, import_path)
+
+    def enter(self, folder: Path, words: Sequence[str]) -> None:
+        """Set up this process to run the script with these arguments."""
+        (scratch := folder / "work").mkdir(exist_ok=True)
+        os.chdir(scratch)  # Files written to relative paths are then deleted with the run.
+        sys.path[:], sys.argv = self.import_path, [self.script, *words]
+
+
+def home_of(case: MegatronCase, launch: Launch) -> Path | None:
+    """Return the folder of the user's own Megatron, or None if the installed one runs."""
+    if case.tree:
+        return Path(launch.tree)
+    return Path(case.entry).absolute().parent if case.entry else None
 
 
 def patch_parser(on_table: Callable[[Table], object]) -> None:
@@ -58,7 +84,7 @@ def patch_parser(on_table: Callable[[Table], object]) -> None:
 
 def load_table(case: MegatronCase, runs: Runs, launch: Launch) -> Table:
     """Run the case's script as far as its parser, and return the flags that it offers."""
-    entry = str(Path(case.entry).absolute()) if case.entry else ""
+    entry = Entry.of(case, launch)
     script = case.entry or "the built-in training script"
     with closing(runs.start(partial(_store_table, case, entry), launch.environment)) as run:
         has_ended = run.guardian.channel.poll(launch.timeout)
@@ -78,7 +104,7 @@ def load_table(case: MegatronCase, runs: Runs, launch: Launch) -> Table:
     return table
 
 
-def _store_table(case: MegatronCase, entry: str, folder: Path, caches: Caches) -> NoReturn:
+def _store_table(case: MegatronCase, entry: Entry, folder: Path, caches: Caches) -> NoReturn:
     def store(outcome: Table | UsageError) -> NoReturn:
         (folder / _TABLE).write_bytes(pickle.dumps(outcome))
         os._exit(0)
@@ -86,7 +112,7 @@ def _store_table(case: MegatronCase, entry: str, folder: Path, caches: Caches) -
     as_new_python(UNLESS_SET | dict(os.environ) | case.job.environment | _ONE_RANK)
     if caches is not None:
         protect_this_process(folder, caches)
-    enter(entry, [str(Path(place).absolute()) for place in sys.path], folder, ())
+    entry.enter(folder, ())
     adapt_builds(case.job.flags)
     patch_parser(store)
     try:

@@ -21,6 +21,7 @@ from ..jobs.graphs import shifts_within_steps
 from ..jobs.plain import neutral_flags
 from ..references import flags_of
 from . import rank
+from .entry import Entry
 
 _OF_OTHER_LAUNCHERS = ("TORCHELASTIC_", "SLURM_")
 
@@ -39,11 +40,11 @@ def become_launcher(
     """
     job, ranks = case.job, case.processes
     flags = flags_of(order.run, job.flags)
-    entry = str(Path(case.entry).absolute()) if case.entry else ""
-    import_path = [str(Path(p).absolute()) for p in sys.path]
     left_out = [flag for flag in neutral_flags(job.flags) if flag not in flags]
     task = rank.RankTask(
-        order, flags, entry, source, import_path, shifts_within_steps(job.flags), caches, left_out
+        *(order, flags, Entry.of(case, launch), source, shifts_within_steps(job.flags), caches),
+        left_out=left_out,
+        watched_lines=launch.watched_lines,
     )
     (folder / rank.TASK).write_bytes(pickle.dumps(task))
 

@@ -6,6 +6,7 @@ import pickle
 import runpy
 import sys
 import traceback
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -15,6 +16,7 @@ from ....core.patches import always, patch
 from ....process.command.inside import announce_secrets, protect_this_process
 from ....process.command.started import Caches
 from ....record.exceptions import root_cause
+from ....record.lines import LineWatch
 from ....record.live.link import Link
 from ....record.live.messages import Order
 from ....sources.files import GraphSource
@@ -23,7 +25,7 @@ from ..jobs.job import Flags
 from ..jobs.options import Table, using
 from ..releases import why_too_old
 from . import adaptations
-from .entry import enter, patch_parser
+from .entry import Entry, patch_parser
 from .hooks import TrainingHooks
 from .order_of_sums import add_up_as_with
 
@@ -35,13 +37,13 @@ class RankTask(NamedTuple):
 
     order: Order
     flags: Flags
-    entry: str
+    entry: Entry
     source: GraphSource | None
-    import_path: list[str]
     shifts_within_steps: bool
     caches: Caches
     left_out: list[str]
     """The neutral flags of the job that this run lacks."""
+    watched_lines: Mapping[str, frozenset[int]]
 
 
 def main(folder: str) -> NoReturn:
@@ -53,7 +55,8 @@ def main(folder: str) -> NoReturn:
     link = Link(Path(folder), task.order)
     link.become_rank()
     try:
-        _train(task, link, Path(folder))
+        with LineWatch(task.watched_lines, link.remarks.lines_run).watching():
+            _train(task, link, Path(folder))
     except BaseException as error:
         if isinstance(lack := root_cause(error), Unsupported):
             link.lack(str(lack))
@@ -66,7 +69,7 @@ def main(folder: str) -> NoReturn:
 
 def _train(task: RankTask, link: Link, folder: Path) -> None:
     """Run the job's entry script. This returns only if the script ends before the last step."""
-    enter(task.entry, task.import_path, folder, task.flags.words())
+    task.entry.enter(folder, task.flags.words())
     patch_parser(partial(_give_flags, task.flags, link))
     patch("short argument errors", always(_raise_argument_error))
     adaptations.adapt(task.flags, task.source, link)

@@ -9,7 +9,6 @@ from typing import Any
 from ....core.case import Case, Planned
 from ....core.errors import UsageError
 from ....core.results import CaseResult
-from ....process.balance import batches
 from ....process.confirm import BAD, Outcome
 from ....process.pool import Pool
 from ....search.shrink import shrink, workarounds
@@ -108,7 +107,7 @@ class Hunt:
         """
         deadline, size = time.monotonic() + seconds, _FIRST_ROUND
         while time.monotonic() < deadline and (cases := self._draw(size)):
-            for case, result in self._pool.run(batches(cases)):
+            for case, result in self._pool.run(self._pool.batches(cases)):
                 if result.status in BAD:
                     self._unsorted.append((case, result))
                 if result.status != "skipped":

@@ -1,0 +1,104 @@
+"""The projects whose versions `diff` and `bisect` compare. Each workload defines its own."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from ..core.case import Case, Planned, flag_name
+from ..core.catalog import all_axes
+from ..core.config import load_plan, shipped_config
+from ..core.errors import UsageError
+from ..core.workload import all_workloads
+from ..process.pool import Pool
+from ..sources.trees import Files, holds
+
+
+class Version(NamedTuple):
+    """One side of a comparison: the code that it has, and the code that really runs for it."""
+
+    name: str
+    files: Files
+    """Its source files. For a compiled library, a hash stands in place of the content."""
+    running: Files
+    """The files that run in their place, such as the installed TE's around a lone graph.py."""
+    locations: Mapping[str, str]
+    """For each running file, the file name that its code has in the workers."""
+    what_runs: str
+    """A phrase such as "the whole environment venv"."""
+    reference_code: str
+    """Identifies the code of the runs without graphs."""
+    advice: str = ""
+    """How to run those of its files that do not run."""
+    is_release: bool = False
+    is_misfit: bool = False
+    """Whether its Python was meant to run, and does not fit the installed compiled extension."""
+
+
+class Project(ABC):
+    """A library under test, and the axis that chooses its version."""
+
+    title: ClassVar[str]
+    axis: ClassVar[str]
+    marker: ClassVar[str]
+    """A file by which a tree of this project is recognised."""
+    usual_config: ClassVar[str]
+    """The shipped config that `diff` runs unless it is given other cases."""
+    further_configs: ClassVar[Sequence[str]] = ()
+    """The shipped configs that it adds to that one, as far as the machine can run their cases."""
+    known_defects_config: ClassVar[str]
+    needs_gpu: ClassVar[bool] = False
+    """Whether its shipped cases run only on a GPU."""
+
+    @abstractmethod
+    def version(self, pool: Pool, case: Case) -> Version:
+        """Return the version of a case that the pool has prepared."""
+
+    @abstractmethod
+    def fingerprint(self, pool: Pool, case: Case) -> str:
+        """Return a hash of the code of a case's version. Raise `UsageError` if it is unreadable."""
+
+    @abstractmethod
+    def history_paths(self, pool: Pool) -> Sequence[str]:
+        """Return git's patterns for the files whose changes the cases can see on this machine."""
+
+    @abstractmethod
+    def is_tested_by(self, case: Case) -> bool:
+        """Return whether a case runs the version that it has on this project's axis."""
+
+    def read_name(self, text: str) -> str:
+        """Return the value on this project's axis that the user's text stands for."""
+        [name, *more] = all_axes()[self.axis].kind.read_all(text, Path.cwd())
+        if more:
+            raise UsageError(f"{text!r} names several sources. Give one BASE and one HEAD.")
+        return str(name)
+
+    def on(self, case: Case, name: str | None) -> Case:
+        """Return the case on another version, or with the axis at its default for None."""
+        change: dict[str, Any] = {
+            self.axis: all_axes()[self.axis].default if name is None else name
+        }
+        return replace(case, **change)
+
+    def plan(self, config: Path | None, axes: dict[str, list[Any]], name: str) -> list[Planned]:
+        """Return those cases of a config, or of axis flags alone, that test this version."""
+        if self.axis in axes:
+            raise UsageError(f"BASE and HEAD are the versions. Remove {flag_name(self.axis)}.")
+        planned = load_plan(config, axes | {self.axis: [name]})
+        return [item for item in planned if self.is_tested_by(item.case)]
+
+    def known_defect_cases(self, name: str) -> list[Planned]:
+        """Return the cases that show whether this version has the project's known defects."""
+        return self.plan(shipped_config(self.known_defects_config), {}, name)
+
+
+def all_projects() -> list[Project]:
+    """Return the projects of all workloads. The first is the default."""
+    return [pkgutil.resolve_name(w.project)() for w in all_workloads() if w.project]
+
+
+def project_of(tree: str) -> Project | None:
+    """Return the project of a folder or a commit, or None for any other name."""
+    return next((p for p in all_projects() if holds(tree, Path(), p.marker)), None)

@@ -1,0 +1,137 @@
+"""Reads a project's files from a folder, a wheel or a commit, and writes snapshots of them.
+
+A tree is named by its path, or as `CHECKOUT@REVISION`. No function here changes the user's files.
+"""
+
+import atexit
+import hashlib
+import io
+import subprocess
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path, PurePosixPath
+from shutil import rmtree
+
+from ..core.errors import UsageError
+
+Files = dict[str, bytes]
+"""The contents of files, by their paths from the root of a tree."""
+COMPILED_SOURCES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".cmake", "CMakeLists.txt")
+_GIT_FILE_MODES = (b"100644", b"100755")
+
+
+def git(checkout: Path, *arguments: str, given: bytes = b"") -> bytes:
+    """Run git in a checkout, with `given` as its input. Return its output or raise `UsageError`."""
+    command = ["git", "-C", str(checkout), *arguments]
+    try:
+        done = subprocess.run(command, input=given, capture_output=True, check=False)
+    except OSError:
+        raise UsageError("reading a checkout's history needs git. Install git.") from None
+    if done.returncode:
+        detail = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+        raise UsageError(f"git {arguments[0]} failed in {checkout}: {detail}")
+    return done.stdout
+
+
+def commit_named(name: str, folder: Path) -> tuple[Path, str] | None:
+    """Return the checkout and the revision if `name` is `CHECKOUT@REVISION`, and not a path.
+
+    Either part may hold an @ of its own, as `jobs@2/te@HEAD@{1}` does.
+    """
+    if (folder / name).exists():
+        return None
+    splits = (index for index in reversed(range(1, len(name))) if name[index] == "@")
+    index = next((index for index in splits if (folder / name[:index]).is_dir()), None)
+    return None if index is None else (folder / name[:index], name[index + 1 :])
+
+
+def holds(name: str, folder: Path, file: str) -> bool:
+    """Return whether `name` is a folder or a commit that has this file."""
+    if commit := commit_named(name, folder):
+        return bool(git(commit[0], "ls-tree", "--end-of-options", commit[1], "--", file))
+    return (folder / name / file).is_file()
+
+
+def read_tree(name: str, folder: Path, parts: Sequence[str], left_out: Sequence[str] = ()) -> Files:
+    """Return some of the files of a folder, a wheel or a commit.
+
+    `parts` are patterns for the files and folders at the top of the tree, such as `*.py`.
+    `left_out` are patterns for whole paths.
+    """
+
+    def is_wanted(path: str) -> bool:
+        steps = PurePosixPath(path).parts
+        return (
+            any(fnmatchcase(steps[0], part) for part in parts)
+            and not any(fnmatchcase(path, pattern) for pattern in left_out)
+            and not {"__pycache__", ".."} & {*steps}
+        )
+
+    root = folder / name
+    try:
+        if commit := commit_named(name, folder):
+            blobs = {path: blob for path, blob in _listing(*commit) if is_wanted(path)}
+            return dict(zip(blobs, _contents(commit[0], list(blobs.values())), strict=True))
+        if root.is_file():
+            with zipfile.ZipFile(root) as wheel:
+                members = (member for member in wheel.namelist() if not member.endswith("/"))
+                return {path: wheel.read(path) for path in members if is_wanted(path)}
+        tops = [top for part in parts for top in root.glob(part)]
+        found = (file for top in tops for file in (top, *top.rglob("*")) if file.is_file())
+        files = {file.relative_to(root).as_posix(): file for file in found}
+        return {path: file.read_bytes() for path, file in files.items() if is_wanted(path)}
+    except OSError as error:
+        raise UsageError(f"cannot read {name}: {error}") from None
+
+
+def _listing(checkout: Path, revision: str) -> Iterator[tuple[str, bytes]]:
+    """Yield the path and the object name of each regular file of a commit."""
+    for entry in git(checkout, "ls-tree", "-rz", "--end-of-options", revision).split(b"\0")[:-1]:
+        about, _, path = entry.partition(b"\t")
+        mode, _, blob = about.split()
+        if mode in _GIT_FILE_MODES:
+            yield path.decode(errors="surrogateescape"), blob
+
+
+def _contents(checkout: Path, blobs: Sequence[bytes]) -> Iterator[bytes]:
+    stream = io.BytesIO(git(checkout, "cat-file", "--batch", given=b"\n".join(blobs)))
+    for blob in blobs:
+        size = stream.readline().split()[-1]
+        if not size.isdigit():
+            raise UsageError(f"{checkout} lacks the object {blob.decode()}. Run `git fetch` there.")
+        yield stream.read(int(size) + 1)[:-1]
+
+
+def sha256_of(files: Mapping[str, bytes]) -> str:
+    """Return one SHA-256 hash of the files' paths and contents, in hexadecimal."""
+    hashes = sorted((path, hashlib.sha256(content).digest()) for path, content in files.items())
+    return hashlib.sha256(repr(hashes).encode()).hexdigest()
+
+
+def snapshot(files: Files, links: Mapping[str, Path]) -> Path:
+    """Return a folder with these files and symbolic links, which lasts as long as this process.
+
+    Code runs from such a folder, so that an edit during a run cannot mix two versions, and so that
+    nothing is built in the user's tree.
+    """
+    root = _scratch() / sha256_of(files | {path: bytes(to) for path, to in links.items()})[:16]
+    if not root.exists():
+        staging = Path(tempfile.mkdtemp(dir=_scratch()))
+        for path in {**links, **files}:
+            (staging / path).parent.mkdir(parents=True, exist_ok=True)
+            if path in files:
+                (staging / path).write_bytes(files[path])
+            else:
+                (staging / path).symlink_to(links[path])
+        staging.rename(root)
+    return root
+
+
+@cache
+def _scratch() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="gradcheck-sources-"))
+    atexit.register(rmtree, folder, ignore_errors=True)
+    return folder

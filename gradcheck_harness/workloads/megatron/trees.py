@@ -1,0 +1,52 @@
+"""Running the Megatron of a folder or a commit, which `--entry` may name in place of a script."""
+
+import subprocess
+import sys
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+
+from ...core.errors import UsageError
+from ...core.values import read_path
+from ...core.workload import Snapshot
+from ...sources.trees import holds, read_tree, snapshot
+
+MARKER = "megatron/core/__init__.py"
+"""A file that every tree of Megatron-LM has."""
+PARTS = ("megatron", "*.py")
+"""What a job needs of a tree: the package, and the training scripts beside it."""
+HELPER_FOLDER = "megatron/core/datasets"
+"""Where a checkout compiles its dataset helper."""
+
+
+def is_script(entry: str) -> bool:
+    """Return whether a value of the axis `entry` is a training script, and not a tree."""
+    return entry.endswith(".py")
+
+
+def read_entry(text: str, folder: Path) -> str:
+    """Parse a value of the axis `entry`."""
+    entry = read_path(text, folder)
+    if not is_script(entry) and not _is_tree(entry, Path.cwd()):
+        raise UsageError(
+            f"{text!r} is not a Python file, and no folder or commit with {MARKER}. Give a path "
+            "such as fork/pretrain_gpt.py, a checkout of Megatron-LM, or CHECKOUT@REVISION."
+        )
+    return entry
+
+
+@cache  # Planning a grid parses the value many times.
+def _is_tree(name: str, folder: Path) -> bool:
+    return holds(name, folder, MARKER)
+
+
+def snapshot_of(name: str, folder: Path) -> Snapshot:
+    """Copy a tree, and compile its Python once. Otherwise every protected rank would do that."""
+    files = read_tree(name, folder, PARTS, ["setup.py"])
+    if f"{HELPER_FOLDER}/Makefile" in files:  # The folder's own build may be out of date.
+        files = {
+            p: text for p, text in files.items() if not fnmatchcase(p, f"{HELPER_FOLDER}/*.so")
+        }
+    root = snapshot(files, {})
+    subprocess.run([sys.executable, "-m", "compileall", "-qq", "-j0", root], check=False)
+    return Snapshot(root, files)
