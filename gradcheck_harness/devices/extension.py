@@ -4,7 +4,6 @@ The two share types and signatures, which change between releases. TE's version 
 that, since it compares only the versions of the installed distributions.
 """
 
-import linecache
 import re
 import traceback
 from contextlib import suppress
@@ -12,8 +11,9 @@ from pathlib import Path
 
 from ..core.errors import Unsupported
 
+_LOADER = "/transformer_engine/common/__init__.py"
 _OF_THE_EXTENSION = re.compile(
-    r"\btex\.|transformer_engine_torch|incompatible \w+ arguments|undefined symbol|shared object"
+    r"\btex\.|transformer_engine_torch|incompatible \w+ arguments|undefined symbol"
 )
 
 
@@ -30,10 +30,10 @@ def why_unfit() -> str | None:
 
 
 def concerns_extension(error: BaseException) -> bool:
-    """Return whether the message of an error, or the line that raised it, names the extension."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    line = linecache.getline(frame.filename, frame.lineno or 0)
-    return _OF_THE_EXTENSION.search(f"{error} {line}") is not None
+    """Return whether an error names the extension, or comes from a line that uses or loads it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    is_loading = any(frame.filename.endswith(_LOADER) for frame in frames)
+    return is_loading or _OF_THE_EXTENSION.search(f"{error} {frames[-1].line}") is not None
 
 
 def described(error: BaseException) -> str:

@@ -14,11 +14,15 @@ from ..core.errors import UsageError, suggest
 from ..core.values import RELEASE
 from .releases import NEWEST_TESTED, fetch_wheel
 from .runtimes import Runtime, environment_at
-from .trees import commit_named, git
+from .trees import commit_named, committed_file
 
 GRAPH_PY = "transformer_engine/pytorch/graph.py"
 SWAPPED_FILE = "graph_under_test.py"
 """The file name of the copy of graph.py beside a reproducer, if it is not the installed one."""
+_WHAT_TO_GIVE = (
+    "Give a release such as 1.13.0, or the path of a graph.py, a wheel, a TE checkout or an "
+    "environment. A checkout of Megatron-LM is given as --entry."
+)
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,8 @@ def _from_path(name: str, folder: Path) -> GraphSource:
     """Read graph.py from a file, a wheel, a folder, an environment or `CHECKOUT@REVISION`."""
     path = folder / name
     if commit := commit_named(name, folder):
-        content = git(commit[0], "show", "--end-of-options", f"{commit[1]}:./{GRAPH_PY}")
+        if (content := committed_file(*commit, GRAPH_PY)) is None:
+            raise UsageError(f"{name} has no {GRAPH_PY}. {_WHAT_TO_GIVE}")
         return GraphSource(name, f"{name}/{GRAPH_PY}", content)
     if environment := environment_at(path):
         path = Path(environment.root)
@@ -122,11 +127,8 @@ def _from_path(name: str, folder: Path) -> GraphSource:
         inside = [path / tail for tail in (GRAPH_PY, "pytorch/graph.py", "graph.py")]
         path = next((file for file in inside if file.is_file()), inside[0])
     if not path.is_file():
-        raise UsageError(
-            f"graph_source: there is no file {path}. {suggest(name, ['installed', 'torch'])} "
-            "Or give a release such as 1.13.0, or the path of a graph.py, a wheel, a TE checkout "
-            "or an environment. A checkout of Megatron-LM is given as --entry."
-        )
+        hint = suggest(name, ["installed", "torch"])
+        raise UsageError(f"graph_source: there is no file {path}. {hint} {_WHAT_TO_GIVE}")
     if path.suffix in (".whl", ".zip"):
         return GraphSource(name, f"{path}/{GRAPH_PY}", _from_wheel(path))
     return GraphSource(name, str(path.absolute()), path.read_bytes())

@@ -51,8 +51,14 @@ def commit_named(name: str, folder: Path) -> tuple[Path, str] | None:
 def holds(name: str, folder: Path, file: str) -> bool:
     """Return whether `name` is a folder or a commit that has this file."""
     if commit := commit_named(name, folder):
-        return bool(git(commit[0], "ls-tree", "--end-of-options", commit[1], "--", file))
+        return any(_listing(*commit, file))
     return (folder / name / file).is_file()
+
+
+def committed_file(checkout: Path, revision: str, path: str) -> bytes | None:
+    """Return the content of one file of a commit, or None if the commit lacks it."""
+    blobs = [blob for _, blob in _listing(checkout, revision, path)]
+    return next(_contents(checkout, blobs), None)
 
 
 def read_tree(name: str, folder: Path, parts: Sequence[str], left_out: Sequence[str] = ()) -> Files:
@@ -87,9 +93,10 @@ def read_tree(name: str, folder: Path, parts: Sequence[str], left_out: Sequence[
         raise UsageError(f"cannot read {name}: {error}") from None
 
 
-def _listing(checkout: Path, revision: str) -> Iterator[tuple[str, bytes]]:
-    """Yield the path and the object name of each regular file of a commit."""
-    for entry in git(checkout, "ls-tree", "-rz", "--end-of-options", revision).split(b"\0")[:-1]:
+def _listing(checkout: Path, revision: str, *paths: str) -> Iterator[tuple[str, bytes]]:
+    """Yield the path and the object name of each regular file of a commit, or of these paths."""
+    entries = git(checkout, "ls-tree", "-rz", "--end-of-options", revision, *paths)
+    for entry in entries.split(b"\0")[:-1]:
         about, _, path = entry.partition(b"\t")
         mode, _, blob = about.split()
         if mode in _GIT_FILE_MODES:
