@@ -69,6 +69,8 @@ def environment(folder, *edits):
     installed = installed_file().parents[2]
     for library in (installed / TE).rglob("*transformer_engine*.so"):
         (site / library.relative_to(installed)).symlink_to(library)
+    if (cuda := Path(sysconfig.get_path("purelib"), "nvidia")).exists():
+        (site / "nvidia").symlink_to(cuda)  # TE looks for CUDA's libraries only there.
     (site / "others.pth").write_text("\n".join(filter(None, sys.path)))
     return folder
 
