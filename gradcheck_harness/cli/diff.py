@@ -148,11 +148,11 @@ def _cases(
     if not chosen:
         raise UsageError(f"no case here runs {project.title} in a way that can be swapped.")
     configs = map(shipped_config, project.further_configs if is_default else ())
-    further = [item for own in configs for item in project.plan(own, {}, head)]
+    further = [case for own in configs for case in project.plan(own, {}, head)]
     if is_default if known_defects is None else known_defects:
         further += project.known_defect_cases(head)
-    required = dict.fromkeys(project.on(item.case, None) for item in chosen)
-    runnable = (item.case for item in further if has_gpu or not item.case.why_gpu())
+    required = dict.fromkeys(project.on(case, None) for case in chosen)
+    runnable = (case for case in further if has_gpu or not case.why_gpu())
     cases = required | dict.fromkeys(project.on(case, None) for case in runnable)
     return list(cases), cases.keys() - required.keys()
 

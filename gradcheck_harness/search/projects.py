@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from ..core.case import Case, Planned, flag_name
+from ..core.case import Case, flag_name
 from ..core.catalog import all_axes
 from ..core.config import load_plan, shipped_config
 from ..core.errors import UsageError
@@ -82,14 +82,16 @@ class Project(ABC):
         }
         return replace(case, **change)
 
-    def plan(self, config: Path | None, axes: dict[str, list[Any]], name: str) -> list[Planned]:
+    def plan(self, config: Path | None, axes: dict[str, list[Any]], name: str) -> list[Case]:
         """Return those cases of a config, or of axis flags alone, that test this version."""
         if self.axis in axes:
             raise UsageError(f"BASE and HEAD are the versions. Remove {flag_name(self.axis)}.")
-        planned = load_plan(config, axes | {self.axis: [name]})
-        return [item for item in planned if self.is_tested_by(item.case)]
+        implies_workload = {self.axis: [name]} if all_axes()[self.axis].ownership else {}
+        cases = (item.case for item in load_plan(config, axes | implies_workload))
+        on_version = (self.on(case, name) for case in cases if self.axis in case.axes())
+        return list(filter(self.is_tested_by, on_version))
 
-    def known_defect_cases(self, name: str) -> list[Planned]:
+    def known_defect_cases(self, name: str) -> list[Case]:
         """Return the cases that show whether this version has the project's known defects."""
         return self.plan(shipped_config(self.known_defects_config), {}, name)
 

@@ -4,11 +4,14 @@ import json
 import shlex
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from gradcheck_harness.cli.diff import _cases
 from gradcheck_harness.sources.files import GRAPH_PY, resolve
 from gradcheck_harness.sources.statements import changed, statements
+from gradcheck_harness.workloads.stack.project import TransformerEngine
 
 from .. import helpers
 from ..helpers import ONE_CASE, SMALL_FLAGS, edited, read_csv, verdicts
@@ -55,6 +58,15 @@ def test_the_known_defects_are_those_that_the_engine_can_run(cli, tmp_path, monk
     monkeypatch.setattr("gradcheck_harness.search.projects.shipped_config", lambda _: config)
     finished = cli("diff", "2.9.0", "2.21.0", *ONE_CASE, *SMALL_FLAGS, "--known-defects")
     assert (finished.code, changes()) == (1, [("pass", "pass", "same"), ("pass", "error", "new")])
+
+
+@pytest.mark.parametrize(("has_gpu", "has_fp8"), [(False, False), (True, True)])
+def test_the_default_cases_include_the_known_defects(has_gpu, has_fp8):
+    pool = SimpleNamespace(sources=SimpleNamespace(has_gpu=has_gpu))
+    cases, optional = _cases(pool, TransformerEngine(), "tree", None, {}, None)
+    assert set(cases) - optional == {item.case for item in helpers.shipped("default")}
+    assert any(case.warmups == 0 for case in optional)
+    assert any(case.recipe == "block" for case in optional) == has_fp8
 
 
 def test_an_old_defect_that_fails_in_another_way_shows_both_failures(cli, tmp_path):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...core.case import Case, Planned
+from ...core.case import Case
 from ...core.config import load_plan, shipped_config
 from ...core.errors import UsageError
 from ...process.pool import Pool
@@ -51,10 +51,10 @@ class MegatronLM(Project):
     def is_tested_by(self, case: Case) -> bool:
         return bool(case.tree)
 
-    def known_defect_cases(self, name: str) -> list[Planned]:
+    def known_defect_cases(self, name: str) -> list[Case]:
         """Return one failing job for each defect, since all jobs would take many minutes."""
-        first: dict[str, Planned] = {}
+        first: dict[str, Case] = {}
         for item in load_plan(shipped_config(self.known_defects_config), {self.axis: [name]}):
             if item.expected and item.case.source in (None, "installed"):
-                first.setdefault(item.expected.reason.partition(":")[0], item)
+                first.setdefault(item.expected.reason.partition(":")[0], item.case)
         return list(first.values())
