@@ -86,7 +86,8 @@ def main() -> None:
         began = time.perf_counter()
         status = subprocess.run([*command, base, head], check=False).returncode
         seconds = time.perf_counter() - began
-    comment = (options.out / "comment.md").read_text() if status == 1 else ""
+    file = options.out / "comment.md"
+    comment = file.read_text() if status == 1 and file.exists() else ""
     if missing := [text for text in expected if text not in comment]:
         raise SystemExit(f"{seconds:.0f} s, but that does not count: the comment lacks {missing}.")
     changes = json.loads((options.out / "run.json").read_text())["changes"]

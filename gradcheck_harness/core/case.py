@@ -153,6 +153,11 @@ class Case:
         return ""
 
     @property
+    def quantized(self) -> bool:
+        """Whether the case is known to compute in FP8 or FP4."""
+        return False
+
+    @property
     def tree(self) -> str:
         """The folder or the commit of another project than TE whose code the case runs, if any."""
         return ""

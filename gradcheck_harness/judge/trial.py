@@ -19,7 +19,7 @@ from ..core.failure import (
 )
 from ..core.gaps import Gap
 from ..core.reference import GRAPHED, Reference, Run
-from ..core.results import CaseResult, TensorRow
+from ..core.results import CaseResult, Compared, TensorRow
 from ..core.wording import on_rank, some_of
 from ..core.workload import failed
 from ..record.exceptions import Raised
@@ -213,15 +213,17 @@ class Trial:
         listed, row = self._listed_steps(), first.row
         if failure := trainer.why_worthless(*runs, first) or self._only_freed_state(listed):
             return failed(self._compared(listed)[0], failure)
+        tensor = Compared(row.tensor, row.kind, row.step, row.rank, first_step=row.step)
+        with_first_row = replace(bare, tensors=[tensor], differences=[row], listed_steps=[row.step])
         has_graphs = self._method.subject.graphs
         early = trainer.why_other_training(*runs, first) if has_graphs else None
         if early and self._method.of_settings:  # The trial of the settings repeats the runs.
-            return failed(replace(bare, differences=[row]), early)
+            return failed(with_first_row, early)
         if trainer.is_brief():
             wrong = WrongNumbers(
                 tensor_kind=row.kind, symptom="wrong values", rank=row.rank, tensor=row.tensor
             )
-            return failed(replace(bare, differences=[row]), early or wrong)
+            return failed(with_first_row, early or wrong)
         request, listed = trainer.plan_repeat(self._request, runs, listed, row.step)
         failing = Failing(self._case, self._method, *runs, first)
         repeats = Repeats(trainer, failing, request, partial(setattr, self, "poisoned", True))

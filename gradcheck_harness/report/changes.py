@@ -181,7 +181,7 @@ class Comparison:
         if self.untraced_files:
             text = "Compiled code differs, and it is not known which of its lines ran"
             yield Gap("changed lines", f"{text}: {_named(self.untraced_files)}.")
-        has_fp8 = any(p.case.value("recipe") != "none" and p.head.has_verdict for p in self.pairs)
+        has_fp8 = any(p.case.quantized and p.head.has_verdict for p in self.pairs)
         if (self.changed_statements or self.untraced_files) and not has_fp8:
             remedy = " That needs a GPU." if self.info.engine == "cpu" else ""
             yield Gap("fp8", f"No case with FP8 reached a verdict.{remedy}")

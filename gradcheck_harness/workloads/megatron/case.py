@@ -191,6 +191,10 @@ class MegatronCase(ModelCase):
         return self.entry or "megatron-core"
 
     @property
+    def quantized(self) -> bool:
+        return recipe_of(self.job.flags) is not None
+
+    @property
     def tree(self) -> str:
         return "" if is_script(self.entry) else self.entry
 

@@ -48,5 +48,6 @@ def snapshot_of(name: str, folder: Path) -> Snapshot:
             p: text for p, text in files.items() if not fnmatchcase(p, f"{HELPER_FOLDER}/*.so")
         }
     root = snapshot(files, {})
-    subprocess.run([sys.executable, "-m", "compileall", "-qq", "-j0", root], check=False)
+    command = sys.executable, "-m", "compileall", "-j0", str(root)
+    subprocess.run(command, cwd=root.parent, capture_output=True, check=False)
     return Snapshot(root, files)

@@ -53,6 +53,18 @@ def test_its_reverse_is_new_with_its_origin_in_the_changed_line(cli):
     assert f"origin in a changed line: {TRAINING}:" in comment()
 
 
+def test_a_defect_of_both_sides_is_checked_briefly_and_is_in_both_reports(cli):
+    flags = "--megatron-flags=--fp32-residual-connection --fp8-format hybrid"
+    helpers.git("lm", "checkout", "--quiet", "HEAD~1", "--", TRAINING)
+    with Path("lm", TRAINING).open("a") as file:
+        file.write("UNUSED = 1\n")
+    finished = cli("diff", "lm@HEAD~1", "lm", *JOB, flags)
+    assert (finished.code, changes()) == (0, [("fail", "fail", "same")]), finished
+    assert comment().startswith("### VERIFIED")
+    [row] = helpers.read_csv("reports/diff/head/gradients.csv")
+    assert (row["step"], row["status"]) == ("3", "mismatch")
+
+
 def test_bisect_finds_the_commit_of_the_fix(cli, checkout):
     case = "--case=c1-m2-l1-pp_size:1", "--megatron-flags=--fp32-residual-connection"
     finished = cli("bisect", *case, "--device", "cpu", "--checkout", "lm")

@@ -19,10 +19,11 @@ from ....process.command.inside import UNLESS_SET, protect_this_process
 from ....process.command.runs import Runs
 from ....process.command.started import Caches
 from ..case import MegatronCase
-from ..jobs.hybrid import usual_script
+from ..jobs.hybrid import pattern_of, usual_script
 from ..jobs.names import LAYERS
 from ..jobs.options import Table, groups_of
 from ..releases import why_too_old
+from ..trees import is_script
 from .adaptations import adapt_builds
 
 _OWN_ENTRY = str(Path(__file__).with_name("pretrain.py"))
@@ -35,25 +36,29 @@ class Entry(NamedTuple):
 
     script: str
     import_path: list[str]
+    hides_transformers: bool = False
+    """Megatron's own scripts want that package only for tokenizers that no checked job uses, and
+    importing it takes half of a run's time. Mamba's package cannot do without it."""
 
     @classmethod
     def of(cls, case: MegatronCase, launch: Launch) -> "Entry":
         """Return the case's own script, its tree's, or else the built-in one."""
-        home = home_of(case, launch)
+        home, flags = home_of(case, launch), case.job.flags
         first = [str(home)] if home else []
         import_path = [*first, *(str(Path(place).absolute()) for place in sys.path)]
-        if home is None:
-            return cls(_OWN_ENTRY, import_path)
-        if not case.tree:
+        if is_script(case.entry):
             return cls(str(Path(case.entry).absolute()), import_path)
-        script = home / usual_script(case.job.flags)
-        return cls(str(script) if script.exists() else _OWN_ENTRY, import_path)
+        script = home / usual_script(flags) if home else None
+        chosen = str(script) if script and script.exists() else _OWN_ENTRY
+        return cls(chosen, import_path, hides_transformers=not pattern_of(flags))
 
     def enter(self, folder: Path, words: Sequence[str]) -> None:
         """Set up this process to run the script with these arguments."""
         (scratch := folder / "work").mkdir(exist_ok=True)
         os.chdir(scratch)  # Files written to relative paths are then deleted with the run.
         sys.path[:], sys.argv = self.import_path, [self.script, *words]
+        if self.hides_transformers:
+            sys.modules.setdefault("transformers", None)  # type: ignore[arg-type]
 
 
 def home_of(case: MegatronCase, launch: Launch) -> Path | None:
