@@ -61,9 +61,9 @@ class ModelCase(Case):
         "installed",
         GRAPH_SOURCE,
         "graphing",
-        "The graph.py to test: installed, a TE release, torch, or the path of a file, wheel or "
-        "checkout",
-        details="See [choosing a graph.py](getting-started.md#choosing-a-graphpy)",
+        "The TE to test: installed, a release, torch, CHECKOUT@REVISION, or the path of a "
+        "graph.py, a wheel, a checkout or an environment",
+        details="See [choosing a version of TE](getting-started.md#choosing-a-version-of-te)",
         shrinks=never,
         escapes=("installed",),
     )
