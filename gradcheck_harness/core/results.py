@@ -363,7 +363,7 @@ class RunInfo:
                 if mine.get(key) != theirs.get(key)
             ]
         for label, mine, theirs in (
-            ("graph.py", self.graph_sources, other.graph_sources),
+            ("code", self.graph_sources, other.graph_sources),
             ("model file", self.model_files, other.model_files),
         ):
             found += [f"the {label} of {k}" for k in mine if theirs.get(k, mine[k]) != mine[k]]

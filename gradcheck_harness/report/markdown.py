@@ -64,6 +64,8 @@ def render(summary: Summary) -> str:
     if summary.remarks:
         blocks += ["## Notes", bullets(first_few(summary.remarks, _SHOWN_NOTES))]
     facts = [f"{name} {version}" for name, version in info.versions.items()]
-    facts += [f"graph.py of {name}: SHA-256 {sha[:16]}" for name, sha in info.graph_sources.items()]
+    facts += [
+        f"graph source {name}: SHA-256 {sha[:16]}" for name, sha in info.graph_sources.items()
+    ]
     blocks += ["## Environment", bullets(facts)]
     return "\n\n".join(blocks) + "\n"

@@ -82,6 +82,6 @@ def symptom_blocks(failure: CaseResult) -> list[str]:
 def environment_blocks(info: RunInfo, source: GraphSource | None) -> list[str]:
     """Return the Markdown that lists the versions and variables of a run."""
     facts = [info.engine_note, *(f"{name} {version}" for name, version in info.versions.items())]
-    facts += [f"graph.py: {source.name}, SHA-256 {source.sha256}"] if source else []
+    facts += [f"graph source: {source.name}, SHA-256 {source.sha256}"] if source else []
     facts += [f"{name}={value}" for name, value in info.environment.items()]
     return ["## Environment", bullets(facts)]

@@ -67,7 +67,8 @@ def megatron(
     graph_source: Annotated[
         str | None,
         typer.Option(
-            metavar="SOURCE", help="The graph.py to test: a TE release, a file or a checkout."
+            metavar="SOURCE",
+            help="The TE to test: a release, a graph.py, a checkout or an environment.",
         ),
     ] = None,
     ranks: Annotated[
