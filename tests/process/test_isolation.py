@@ -228,7 +228,7 @@ def test_resume_refuses_results_of_anything_else(cli, tmp_path, monkeypatch):
     assert cli(*arguments).code == 0
     journal = tmp_path / "reports/latest/journal.jsonl"
     for file, named in (
-        (source, "the graph.py of"),
+        (source, "the code of"),
         (model, "the model file of"),
         (journal, "torch ("),
     ):
