@@ -169,13 +169,19 @@ def verdicts(names: Sequence[str], device: str, jobs: int) -> dict[str, list[Cas
     return {name: [found[model] for model in picks] for name, picks in models.items()}
 
 
+def comparable(stored: str, results: list[CaseResult]) -> list[tuple[str, CaseResult]]:
+    """Pair an operation's stored verdicts with its results, where both have a verdict."""
+    pairs = zip(stored.split(), results, strict=True)
+    return [(theirs, ours) for theirs, ours in pairs if NO_VERDICT not in (theirs, outcome(ours))]
+
+
 def disagreements(stored: dict[str, str], found: dict[str, list[CaseResult]]) -> dict[str, str]:
     """Describe each operation for which a sample's verdict differs from the stored one."""
     return {
         name: f"the GPU gave {theirs}, and this is {outcome(result)}. {result.reason}"
         for name, results in found.items()
-        for theirs, result in zip(stored[name].split(), results, strict=True)
-        if NO_VERDICT not in (theirs, outcome(result)) and theirs != outcome(result)
+        for theirs, result in comparable(stored[name], results)
+        if theirs != outcome(result)
     }
 
 
@@ -203,13 +209,7 @@ def main() -> None:
         options.names or [name for name in stored if name in operations()], device, jobs
     )
     different = disagreements(stored, found)
-    compared = sum(
-        any(
-            NO_VERDICT not in (a, outcome(b))
-            for a, b in zip(stored[name].split(), pair, strict=True)
-        )
-        for name, pair in found.items()
-    )
+    compared = sum(bool(comparable(stored[name], results)) for name, results in found.items())
     print(*(f"{name}: {how}" for name, how in different.items()), sep="\n")
     print(f"{len(different)} of {compared} operations disagree.")
 

@@ -9,7 +9,8 @@ from ...process.pool import Pool
 from .case import MegatronCase
 from .jobs import graphs, names
 from .jobs.refusals import refusals
-from .simpler import PARALLELISM, optional_parts, uncompiled, with_impl, without
+from .jobs.sizes import PARALLELISM
+from .simpler import optional_parts, uncompiled, with_impl, without
 
 _INSTALLED = "with --graph-source installed"
 _OF_DATA_PARALLELISM = (

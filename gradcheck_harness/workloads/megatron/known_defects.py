@@ -19,6 +19,13 @@ _COUNT_ZEROS = "--log-num-zeros-in-grad"
 _USE_TE = f"--cuda-graph-impl {_TE}"
 _WITH_TE = partial(with_impl, impl=_TE)
 _NO_DROPOUT = partial(with_flags, text="--hidden-dropout 0 --attention-dropout 0")
+_input_always_bf16 = partial(
+    KnownDefect,
+    "input-always-bf16",
+    "TE's graphs round each layer's input to bf16",
+    "`local` or `full_iteration` graphs",
+    WrongNumbers,
+)
 
 
 def _under(
@@ -53,19 +60,11 @@ KNOWN_DEFECTS = (
         lambda _, failure: failure.other_tracker,
         [_NO_DROPOUT],
     ),
-    KnownDefect(
-        "input-always-bf16",
-        "TE's graphs round each layer's input to bf16",
-        "`local` or `full_iteration` graphs",
-        WrongNumbers,
+    _input_always_bf16(
         _under(_TE, lambda flags: _RESIDUAL in flags),
         [partial(without, parts={_RESIDUAL})],
     ),
-    KnownDefect(
-        "input-always-bf16",
-        "TE's graphs round each layer's input to bf16",
-        "`local` or `full_iteration` graphs",
-        WrongNumbers,
+    _input_always_bf16(
         _under(_TE, lambda flags: "--bf16" not in flags),
         [partial(with_flags, text="--bf16")],
     ),

@@ -12,7 +12,6 @@ from .jobs.fit import fit
 from .jobs.job import Job
 from .jobs.sizes import DATA, NEEDED_BY, ranks_of, sizes_of
 
-PARALLELISM = (names.PIPELINE, names.TENSOR, names.CONTEXT, names.EXPERT, names.EXPERT_TENSOR, DATA)
 _NO_COMPILER = "TORCHDYNAMO_DISABLE"
 _IN_EVERY_JOB = (
     *(names.LAYERS, names.HIDDEN, names.HEADS, names.SEQUENCE, names.POSITIONS, names.WARM_UP),

@@ -92,8 +92,8 @@ class Plan:
 def fit(given: Job, ranks: int | None = None, steps: int = USUAL_STEPS, entry: str = "") -> Plan:
     """Return the plan for checking a job with at most `ranks` processes for `steps` steps.
 
-    `entry` is the user's own training script, if any. If its parser could not be loaded, flags and
-    values that the stored table lacks are kept, since that script may define them.
+    `entry` is the user's own training script, checkout or commit, if any. If its parser could not
+    be loaded, flags and values that the stored table lacks are kept, since it may define them.
     """
     job = replace(given, unchecked=dict(given.unchecked), remarks=list(given.remarks))
     is_table_complete = is_users_table() or not entry

@@ -46,6 +46,11 @@ def recomputed(flags: Flags) -> set[str]:
     return set(flags.get("--recompute-modules", ["core_attn"]))
 
 
+def recomputes_fully(flags: Flags) -> bool:
+    """Return whether the backward pass runs whole layers again."""
+    return flags.text("--recompute-granularity") == "full"
+
+
 def has_fixed_capacity(flags: Flags) -> bool:
     """Return whether each expert's input is padded to a fixed size, which a graph requires."""
     return {"--moe-expert-capacity-factor", "--moe-pad-expert-input-to-capacity"} <= flags.keys()
@@ -126,7 +131,7 @@ def without_graphs(flags: Flags) -> Flags:
 def _recomputes_a_draw(flags: Flags) -> bool:
     """Return whether the job recomputes an operation that draws random numbers."""
     attention, hidden, jitter = map(flags.fraction, _SOURCES_OF_DRAWS)
-    if flags.text("--recompute-granularity") == "full":
+    if recomputes_fully(flags):
         return bool(attention or hidden or jitter)
     return any({"core_attn": attention, "moe": jitter}.get(part) for part in recomputed(flags))
 
@@ -152,4 +157,4 @@ def _recomputes_attention(flags: Flags) -> bool:
     attention. A layer's graph and the plain job recompute nothing, so their next microbatch draws
     different numbers.
     """
-    return "core_attn" in recomputed(flags) or flags.text("--recompute-granularity") == "full"
+    return "core_attn" in recomputed(flags) or recomputes_fully(flags)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .depth import chunks_of, ends_dense, has_dense_layers
-from .graphs import has_fixed_capacity, impl_of, modules_of, recomputed
+from .graphs import has_fixed_capacity, impl_of, modules_of, recomputed, recomputes_fully
 from .job import Flags
 from .names import (
     CONTEXT,
@@ -60,7 +60,7 @@ def _of_graphs(flags: Flags) -> _Rules:
     )
     return [
         (
-            by_layer and flags.text("--recompute-granularity") == "full",
+            by_layer and recomputes_fully(flags),
             "only a graph of the full iteration allows full recomputation",
             RECOMPUTATION,
         ),

@@ -34,7 +34,8 @@ from .names import (
 DATA = "--data-parallel-size"
 """A key of `Sizes`, but not a real flag: Megatron gives data parallelism the remaining ranks."""
 Sizes = dict[str, int]
-_BY_PRIORITY = (PIPELINE, EXPERT, TENSOR, CONTEXT, EXPERT_TENSOR, DATA)
+PARALLELISM = (PIPELINE, EXPERT, TENSOR, CONTEXT, EXPERT_TENSOR, DATA)
+"""The kinds of parallelism, in the order in which fitting gives them ranks."""
 _QUICK_RANKS = 4
 _FOR_DATA_PARALLELISM = (
     *("--use-distributed-optimizer", GRAD_OVERLAP),
@@ -67,7 +68,7 @@ _GROUPS = "--num-query-groups"
 
 def sizes_of(flags: Flags, replicas: int = 1) -> Sizes:
     """Return the job's size for each kind of parallelism. `replicas` is the data-parallel size."""
-    kinds = (kind for kind in _BY_PRIORITY if kind in flags or kind not in (EXPERT_TENSOR, DATA))
+    kinds = (kind for kind in PARALLELISM if kind in flags or kind not in (EXPERT_TENSOR, DATA))
     return {kind: max(1, flags.number(kind, 1)) for kind in kinds} | {DATA: replicas}
 
 

@@ -1,4 +1,4 @@
-"""The training script for Megatron's wheel, which has the whole training loop but no script."""
+"""The training script for a Megatron that has the training loop but no script, like a wheel."""
 
 from gradcheck_harness.workloads.megatron.releases import require_supported
 

@@ -137,11 +137,11 @@ def _read(shell: ShellContext, words: list[str], stdin: str | None) -> Truth:
     if not form or stdin is None or (unknowns(stdin) and not form[1]) or unknowns(separators[0]):
         return _sets_unknown("REPLY", shell, words, stdin)
     text, newline, _ = (stdin, "", "") if form[1] else bare(stdin).partition("\n")
-    if not re.search(r"(^| )-r", line):
+    if not (is_raw := re.search(r"(^| )-r", line)):
         text = re.sub(r"\\\n", "", text)
     names, blanks = (form[3] or "").split(), "".join(set(separators[0]) & set(USUAL_IFS))
     text, others = text.strip(blanks), "".join(set(separators[0]) - set(USUAL_IFS))
-    if (blanks and others) or ("\\" in text and not re.search(r"(^| )-r", line)):
+    if (blanks and others) or ("\\" in text and not is_raw):
         return _sets_unknown("REPLY", shell, words, stdin)
     between = f"[{blanks}]+" if blanks else f"[{re.escape(others)}]" if others else "(?!)"
     fields = re.split(between, text)

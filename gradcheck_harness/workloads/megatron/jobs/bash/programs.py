@@ -30,6 +30,7 @@ _LAUNCHERS = re.compile(
 _STARTS_PYTHON = re.compile(r"python[\d.]*|.*\.py|deepspeed|ft_launcher|uv")
 _ADD_ARGUMENTS = ("xargs", "parallel", "find")
 _READS_VARIABLES = re.compile(r"--(env|export)-file")
+_BETWEEN_SETTINGS = re.compile(r",(?=\w+(?:[=,]|$))")
 _ISOLATES = re.compile(
     r"^(docker|podman|ssh|sudo) |(^| )env -i | --(cleanenv|containall|export=(?!\S*ALL))"
 )
@@ -214,8 +215,8 @@ def _without_option(word: str) -> list[str]:
     """Return the settings in `--export=A=1,B=2` or `--env=A=1`, or else the word itself."""
     option, _, settings = word.partition("=")
     if option in ("--export", "--env", "--container-env"):
-        return re.split(r",(?=\w+(?:[=,]|$))", settings)
-    return re.split(r",(?=\w+(?:[=,]|$))", word) if word.startswith("ALL,") else [word]
+        return _BETWEEN_SETTINGS.split(settings)
+    return _BETWEEN_SETTINGS.split(word) if word.startswith("ALL,") else [word]
 
 
 def _note_doubtful_launcher(shell: ShellContext, launcher: list[str]) -> None:
