@@ -54,7 +54,7 @@ def gradcheck_case(request: pytest.FixtureRequest) -> "CaseUnderTest":
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Any:
+def pytest_runtest_makereport(item: pytest.Item) -> Any:
     """Attach a case's result to the report of its test."""
     report = yield
     if FIXTURE in getattr(getattr(item, "callspec", None), "params", ()):

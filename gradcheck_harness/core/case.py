@@ -110,7 +110,7 @@ class Case:
         return None if result == self or result.why_refused() else result
 
     def with_source(self: _Self, name: str) -> _Self:
-        """Return the same case with another graph.py. The case must have a `source`."""
+        """Return the same case with another graph source. The case must have a `source`."""
         change: Change = {"graph_source": name}
         return replace(self, **change)
 
@@ -144,7 +144,7 @@ class Case:
 
     @property
     def source(self) -> str | None:
-        """The name of the graph.py that the case calls, if any."""
+        """The name of the case's graph source, which is a graph.py or a whole TE, if it has one."""
         return self.value("graph_source") if self.is_affected_by("graph_source") else None
 
     @property

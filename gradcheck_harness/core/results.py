@@ -309,7 +309,7 @@ class RunInfo:
     folder: str = ""
     """The working directory, to which the paths in commands and in ids are relative."""
     unchecked: list[str] = field(default_factory=list)
-    """For each source of a graph.py, a sentence on its changed files that did not run."""
+    """For each graph source, a sentence on its changed files that did not run."""
     unchecked_flags: dict[str, str] = field(default_factory=dict)
     """The flags of a user's job that the scaled-down job drops, each with the reason."""
     not_checked: list[Gap] = field(default_factory=list)
@@ -399,7 +399,7 @@ class RunInfo:
     @property
     def engine_note(self) -> str:
         """A note that says which engine ran, and what that engine can check."""
-        if not self.graph_sources:  # only scripts
+        if not self.graph_sources:  # No case has one, as with scripts.
             if self.engine == "cuda":
                 return f"CUDA engine: real graphs on {self.device}."
             return (

@@ -21,11 +21,11 @@ def read_limited(path: Path, limit: int, noun: str, advice: str) -> str:
         ) from None
     if len(data) > limit:
         raise UsageError(f"{path} is over the limit of {limit:,} bytes for a {noun}. {advice}")
-    return re.sub(r"\r\n?", "\n", decode(data, path)).replace("\u00a0", " ")
+    return decode(data, path).replace("\u00a0", " ")
 
 
 def decode(data: bytes, origin: Path) -> str:
-    """Return the text of UTF-8, UTF-16 or Windows-1252 bytes that came from the file `origin`."""
+    """Return the UTF-8, UTF-16 or Windows-1252 text of the file `origin`, with Unix newlines."""
     from charset_normalizer import from_bytes
 
     # A sample of one character turns off the library's statistics, which can prefer Windows-1252
@@ -34,4 +34,4 @@ def decode(data: bytes, origin: Path) -> str:
     found = from_bytes(data, steps=1, chunk_size=1, threshold=100, cp_isolation=encodings).best()
     if found is None:
         raise UsageError(f"{origin} is not text. Save it as UTF-8.")
-    return str(found)
+    return re.sub(r"\r\n?", "\n", str(found))

@@ -126,7 +126,7 @@ def numeric_environment() -> dict[str, str]:
     return {name: value for name, value in sorted(os.environ.items()) if name.startswith(prefixes)}
 
 
-def installation_fault(parts: dict[str, str], error: str = "") -> str | None:
+def installation_fault(parts: dict[str, str], error: str) -> str | None:
     """Return the cause and the fix for a TE that does not load, if they can be told."""
     version = parts.get("transformer-engine")
     install = _INSTALL.format(f"=={version}" if version else "")

@@ -7,9 +7,7 @@ from typing import Any
 
 from ..core.case import Case
 from ..core.errors import DISK_FULL, Unsupported, UnsupportedMidway, no_space
-from ..core.failure import (
-    Unusable,
-)
+from ..core.failure import Unusable
 from ..core.ids import case_id
 from ..core.results import CaseResult
 from ..core.workload import failed, workload_of

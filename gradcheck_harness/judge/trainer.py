@@ -32,7 +32,7 @@ class Assignment:
     """What a trainer is given with a case."""
 
     source: Any
-    """The case's `GraphSource`, or None if it calls no graph.py."""
+    """The case's `GraphSource`, or None if it has no `source`."""
     launch: Launch
     progress: Progress
     lines_run: set[Line] = field(default_factory=set)

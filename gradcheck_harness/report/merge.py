@@ -20,7 +20,7 @@ from .summary import Summary
 _Part = tuple[str, ...]
 
 
-def merge(folders: Sequence[Path], out: Path, strict: bool = False) -> Summary:
+def merge(folders: Sequence[Path], out: Path, strict: bool) -> Summary:
     """Write the reports of several runs to `out`. A case that ran twice keeps its worst result."""
     runs = {folder: _open(folder) for folder in dict.fromkeys(folders)}
     infos = {folder: info for folder, (info, _) in runs.items()}

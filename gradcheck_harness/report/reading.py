@@ -148,7 +148,7 @@ class _Cells:
 def _rows(path: Path, required: Sequence[str]) -> Iterator[_Cells]:
     """Yield the rows below the header that are not blank. Titles may stand above the header."""
     try:
-        text = re.sub(r"\r\n?", "\n", decode(path.read_bytes(), path))
+        text = decode(path.read_bytes(), path)
         if not (header := _HEADER.search(text)):
             raise UsageError(
                 f"{path} has no header with `case` and `status`. Save it as CSV, with its header."

@@ -50,8 +50,8 @@ class HostDraws:
         if not on_read and not computed and not has_device and (func in _DRAWS or _is_sampling()):
             on_read = self._on_draw()
         result = func(*args, **kwargs)
-        for tensor in _dense_tensors(result) if on_read else ():
-            if on_read and in_pool(tensor):
+        if on_read:
+            for tensor in filter(in_pool, _dense_tensors(result)):
                 self._drawn[tensor.untyped_storage()] = on_read
         return result
 

@@ -60,7 +60,7 @@ def waits(func: Any, args: Any, kwargs: Any, is_host: IsHost) -> bool:
     """Return whether this call would make the host wait for the device on a GPU."""
     name = func.overloadpacket.__name__.removesuffix("_")
     if name in _INDEXING:
-        return _indexing_waits(name, args, is_host)
+        return _indexing_waits(args, is_host)
     if name in _TAKE_VALUE_ON_HOST:
         return isinstance(args[-1], Tensor) and not is_host(args[-1])
     node = torch._C._current_autograd_node()
@@ -76,7 +76,7 @@ def _is_tagged(func: Any) -> bool:
     return any(tag.name in _TAGS for tag in func.tags)
 
 
-def _indexing_waits(name: str, args: Any, is_host: IsHost) -> bool:
+def _indexing_waits(args: Any, is_host: IsHost) -> bool:
     indices = [index for index in args[1] if index is not None]
     masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
     value, accumulates = args[2] if args[2:] else None, any(args[3:4])

@@ -8,6 +8,8 @@ from .case import StackCase
 _MAY_BE_NONE = ("set_to_none", "zeroed")
 _NO_REUSE = {"reuse_buffers": False}
 _NO_CHECKPOINT = {"recompute": False}
+_NO_DELAY = "run each weight gradient right after its backward, or reuse no buffers"
+_ALIASED = "a .grad that was None becomes the graph's own buffer, which the next replay overwrites"
 _KEEP_GRADIENTS = "give each parameter a .grad of zeros before training, and zero it in place"
 
 
@@ -34,7 +36,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "grad-aliases-buffer",
-        "a .grad that was None becomes the graph's own buffer, which the next replay overwrites",
+        _ALIASED,
         _KEEP_GRADIENTS,
         WrongNumbers,
         lambda c, f: c.grads in _MAY_BE_NONE and c.clone_grads and c.graph_source != "torch",
@@ -44,7 +46,7 @@ KNOWN_DEFECTS = (
     ),
     KnownDefect(
         "grad-aliases-buffer",
-        "a .grad that was None becomes the graph's own buffer, which the next replay overwrites",
+        _ALIASED,
         _KEEP_GRADIENTS,
         WrongNumbers,
         lambda c, f: (
@@ -86,7 +88,7 @@ KNOWN_DEFECTS = (
     KnownDefect(
         "reuse-overwrites-wgrad-input",
         "a forward overwrites the input that a delayed weight gradient still needs",
-        "run each weight gradient right after its backward, or reuse no buffers",
+        _NO_DELAY,
         WrongNumbers,
         lambda c, f: f.tensor_kind == "param_grad" and _comes_before_wgrad(c, "forward"),
         [_NO_REUSE, {"delay_wgrad": "immediate"}],
@@ -94,7 +96,7 @@ KNOWN_DEFECTS = (
     KnownDefect(
         "reuse-overwrites-wgrad-gradient",
         "a backward overwrites the gradient that a delayed weight gradient still needs",
-        "run each weight gradient right after its backward, or reuse no buffers",
+        _NO_DELAY,
         WrongNumbers,
         lambda c, f: f.tensor_kind == "param_grad" and _comes_before_wgrad(c, "backward"),
         [_NO_REUSE, {"delay_wgrad": "immediate"}],

@@ -44,7 +44,7 @@ _NO_GRAPHS: Any = None
 
 
 class StackTrainer(Trainer[StackCase]):
-    """It trains in the worker itself.
+    """Trains a stack in the worker itself.
 
     The same case gives the same numbers, whatever ran before and whatever the recorder keeps or
     asks. Fewer steps give the first steps of more. tests/workloads/stack/test_conformance.py holds

@@ -100,7 +100,7 @@ def hunt(
 
 
 def _one_of_each_file(fixed: dict[str, list[Any]]) -> list[Planned]:
-    """Return cases that name every graph.py and model of the hunt, to load them beforehand."""
+    """Return cases that name every graph source and model of the hunt, to load them early."""
     case = next(random_cases(0, fixed))
     return [
         Planned(replace(case, graph_source=source, model=model))

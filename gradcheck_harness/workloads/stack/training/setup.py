@@ -134,25 +134,28 @@ class Setup(StackCase):
         """The user's layer factory, which is loaded on first use."""
         return load_factory(self.model)
 
+    def _factory_has(self, name: str) -> bool:
+        return self.own_model and getattr(self.factory, name, None) is not None
+
     @cached_property
     def makes_inputs(self) -> bool:
         """Whether the user's factory has `make_inputs`."""
-        return self.own_model and getattr(self.factory, "make_inputs", None) is not None
+        return self._factory_has("make_inputs")
 
     @cached_property
     def makes_keywords(self) -> bool:
         """Whether the user's factory has `make_kwargs`."""
-        return self.own_model and getattr(self.factory, "make_kwargs", None) is not None
+        return self._factory_has("make_kwargs")
 
     @cached_property
     def has_after_capture(self) -> bool:
         """Whether the user's factory has `after_capture`."""
-        return self.own_model and getattr(self.factory, "after_capture", None) is not None
+        return self._factory_has("after_capture")
 
     @cached_property
     def has_between_steps(self) -> bool:
         """Whether the user's factory has `between_steps`."""
-        return self.own_model and getattr(self.factory, "between_steps", None) is not None
+        return self._factory_has("between_steps")
 
     @cached_property
     def has_keywords(self) -> bool:

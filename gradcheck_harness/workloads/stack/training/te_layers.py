@@ -52,7 +52,6 @@ def keep_variance(weight: Tensor) -> Tensor:
 
     TE's default of 0.023 shrinks the signal at each small layer, until FP8 rounds it to zero.
     """
-    # TE's default of 0.023 shrinks the signal at each small layer, until FP8 rounds it to zero.
     return torch.nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)
 
 
