@@ -138,6 +138,11 @@ class Remarks:
     untrained: dict[str, SourceLine] = field(default_factory=dict)
     """For each parameter that a graph computes with and that never got a gradient: the capture."""
 
+    def add_gap_once(self, gap: Gap) -> None:
+        """Note a gap, unless the same gap has been noted before."""
+        if gap not in self.gaps:
+            self.gaps.append(gap)
+
     def count_replays(self, part: str, count: int) -> None:
         """Note one call that should have replayed a graph."""
         self.replays[part] += count

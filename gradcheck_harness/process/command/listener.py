@@ -205,7 +205,7 @@ class Listener:
                 hello.rank,
             )
             return
-        if not self._ranks[hello.rank].steps and hello.world_size == 1:
+        if not rank.steps and hello.world_size == 1:
             self._note_resources()
         self._channels[channel] = hello.rank
         self.world_size = max(self.world_size, hello.world_size)

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Literal
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
-_AT_SYMLINK_NOFOLLOW, _STATX_BTIME = 0x100, 0x800
+AT_SYMLINK_NOFOLLOW, _STATX_BTIME = 0x100, 0x800
 _STATX_BYTES, _OFFSET_OF_BIRTH = 256, 80
 
 Method = Literal["overlay", "redirect", "python", "none"]
@@ -46,7 +46,7 @@ def birth_time(path: str) -> int | None:
     """Return when a file was made, in nanoseconds, if its file system knows."""
     about = ctypes.create_string_buffer(_STATX_BYTES)
     try:
-        call("statx", 0, path, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, ctypes.addressof(about))
+        call("statx", 0, path, AT_SYMLINK_NOFOLLOW, _STATX_BTIME, ctypes.addressof(about))
     except (OSError, AttributeError):
         return None
     seconds, nanoseconds = struct.unpack_from("qI", about, _OFFSET_OF_BIRTH)

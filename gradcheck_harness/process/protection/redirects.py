@@ -60,7 +60,7 @@ class Redirects:
         """Return whether a real path is the run's to change."""
         return real in self.ledger.created or self._is_shared(real)
 
-    def for_reading(self, path: str, follow: bool = True) -> str:
+    def for_reading(self, path: str, follow: bool) -> str:
         """Return the real path to read."""
         self.ledger.update()
         return self._real_path(self.locate(path, follow))
@@ -74,11 +74,9 @@ class Redirects:
         return [name for name, target in (found | redirected).items() if target]
 
     def for_opening(self, path: str, flags: int) -> str:
-        """Return the real path to open with these flags, copying the user's file if need be."""
+        """Return the real path to open with flags that write, copying the user's file if needed."""
         is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
         follow = not is_exclusive and not flags & os.O_NOFOLLOW
-        if not flags & WRITING:
-            return self.for_reading(path, follow)
         with self.ledger.locked():
             spot = self.locate(path, follow)
             if not spot.mode and flags & os.O_CREAT:
@@ -105,7 +103,7 @@ class Redirects:
                 return None
             return self._place_for(spot)
 
-    def for_attributes(self, path: str, follow: bool = True) -> str | None:
+    def for_attributes(self, path: str, follow: bool) -> str | None:
         """Return the real path whose times or permissions to set, or None if it is the user's."""
         with self.ledger.locked():
             real = self._real_path(spot := self._existing(self.locate(path, follow)))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from . import SUPERVISED_PATH, is_special
+from . import AT_SYMLINK_NOFOLLOW, SUPERVISED_PATH, is_special
 from .redirects import Redirects
 
 GO_ON = "the kernel makes the call"
@@ -16,7 +16,7 @@ DONE = "the call has succeeded"
 UNSUPPORTED = (425, 437, 463, 466)
 """io_uring_setup, openat2, setxattrat and removexattrat. Their callers fall back on older calls."""
 
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = -100, 0x100, 0x200, 0x400
+_AT_FDCWD, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = -100, 0x200, 0x400
 _RENAME_NOREPLACE = 1
 _LONGEST_PATH = 4096
 
@@ -145,13 +145,13 @@ def _set_attributes(request: StoppedCall, redirects: Redirects) -> Result:
     if not request.text("path"):
         redirects.ledger.update()
         return GO_ON if redirects.is_writable(given) else DONE
-    follow = not request.number("flags") & _AT_SYMLINK_NOFOLLOW
+    follow = not request.number("flags") & AT_SYMLINK_NOFOLLOW
     place = redirects.for_attributes(path, follow)
     return GO_ON if place and _leads_to(given, place, follow) else DONE
 
 
 _CREAT = {"open_flags": os.O_WRONLY | os.O_CREAT | os.O_TRUNC}
-_ON_THE_LINK = {"flags": _AT_SYMLINK_NOFOLLOW}
+_ON_THE_LINK = {"flags": AT_SYMLINK_NOFOLLOW}
 _TWO_PATHS = "folder path new_folder new_path"
 _TABLE: dict[str, tuple[int, int | None, Callable[[StoppedCall, Redirects], Result], str]] = {
     # The numbers on x86-64 and on Arm, which has only the newer calls.

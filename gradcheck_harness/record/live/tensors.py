@@ -69,6 +69,12 @@ def gradient_in(attributes: tuple[str, ...], parameter: Tensor) -> Tensor | None
     return None
 
 
+def autocast_types() -> dict[str, torch.dtype]:
+    """Return the type that autocast casts to, for each device on which it is enabled now."""
+    devices = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
+    return {device: torch.get_autocast_dtype(device) for device in devices}
+
+
 def unwrapped(tensor: Tensor) -> Tensor:
     """Return the script's own tensor behind the wrappers of `torch.func`."""
     while _functorch.is_functorch_wrapped_tensor(tensor):

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -44,7 +44,7 @@ class ProbeLog:
         probing: Probing,
         emulated: bool,
         current_step: Callable[[], int],
-        unseen: Callable[[], AbstractContextManager[object]] = nullcontext,
+        unseen: Callable[[], AbstractContextManager[object]],
     ) -> None:
         """`unseen` marks our own work, so that other watchers of a capture can ignore it."""
         self.emulated, self.current_step, self._unseen = emulated, current_step, unseen

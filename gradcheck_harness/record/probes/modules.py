@@ -23,6 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...core.patches import patch
 from ..exceptions import is_framework
 from ..live.compiler import is_tracing, skipped, uncompiled
+from ..live.tensors import autocast_types
 from .context import Context, next_node_number
 from .events import AUTOCAST, FP8, MODE, Operand, ProbeEvent, Setting
 from .log import ProbeLog
@@ -189,8 +190,7 @@ def random_position(log: ProbeLog) -> int | None:
 
 def _modes(module: Module) -> Iterator[tuple[str, Setting]]:
     yield MODE, "training" if module.training else "evaluation"
-    devices = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
-    types = (str(torch.get_autocast_dtype(device)).removeprefix("torch.") for device in devices)
+    types = (str(dtype).removeprefix("torch.") for dtype in autocast_types().values())
     yield AUTOCAST, next(types, "off")
     graph = sys.modules.get("transformer_engine.pytorch.graph")
     if manager := getattr(graph, "FP8GlobalStateManager", None):

@@ -41,13 +41,15 @@ _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 _LENIENT = "An operation of the script has no deterministic kernel, so torch was told only to warn."
 
 
+def _command_of(case: ScriptCase, launch: Launch) -> ScriptCommand:
+    return ScriptCommand.of(case, launch.environment, len(launch.gpus))
+
+
 def _call(case: ScriptCase, launch: Launch, graphs: bool, folder: Path, caches: Caches) -> NoReturn:
     """Call the user's pickled function as if it were a script, and exit."""
     function = launch.function
     assert function is not None
-    as_new_python(
-        ScriptCommand.of(case, launch.environment, len(launch.gpus)).variables(folder, caches)
-    )
+    as_new_python(_command_of(case, launch).variables(folder, caches))
     sys.argv = ["verify_training"]
     startup.start()
     code = 0
@@ -215,7 +217,7 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
             undone_steps=learned.undone_steps if run.graphs else 0,
             by_hand=learned.by_hand,
         )
-        become: Become = ScriptCommand.of(case, launch.environment, len(launch.gpus))
+        become: Become = _command_of(case, launch)
         if launch.function:
             become = partial(_call, case, launch, run.graphs)
         see, start_next = _Inspector(learned, order).see, partial(self._start_next, run, request)
@@ -224,7 +226,7 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
     def _may_start_early(self, case: ScriptCase) -> bool:
         """Return whether a run may start during another. Only an overlay hides their new files."""
         launch, runs = self.assignment.launch, self.runs
-        command = ScriptCommand.of(case, launch.environment, len(launch.gpus))
+        command = _command_of(case, launch)
         return runs.may_overlap and runs.method == "overlay" and command.is_plain_python
 
     def _start_next(self, current: Run, request: Request) -> None:
@@ -235,7 +237,7 @@ class ScriptTrainer(CommandTrainer[ScriptCase]):
         """
         launch, runs = self.assignment.launch, self.runs
         case = self._case.without_graphs() if current.graphs else self._case
-        command = ScriptCommand.of(case, launch.environment, len(launch.gpus))
+        command = _command_of(case, launch)
         is_worthwhile = not current.graphs or len(os.sched_getaffinity(0)) > _BUSY_CORES
         if request.probing and self.can_overlap_runs():  # Its partner has already started.
             return

@@ -15,6 +15,7 @@ from ....core.patches import patch
 from ....record.live.graphs import Graphs, Samples
 from ....record.live.imports import patch_on_import
 from ....record.live.link import Link
+from ....record.live.tensors import autocast_types
 from .layouts import with_layouts_of_graph
 
 Arguments = dict[str, Any]
@@ -120,8 +121,7 @@ def _autocast_of_capture() -> list[Scope]:
             return None
         return torch.autocast(device, dtype, cache_enabled=False)
 
-    devices = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
-    return [partial(scope, device, torch.get_autocast_dtype(device)) for device in devices]
+    return [partial(scope, device, dtype) for device, dtype in autocast_types().items()]
 
 
 def _fp8_of_capture(given: Arguments, index: int) -> list[Scope]:

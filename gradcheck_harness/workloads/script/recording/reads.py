@@ -122,9 +122,8 @@ class Reads:
         """
         is_output = tensor.is_cuda or (self._link.order.emulated and not tensor.dim())
         text = f"The values read at {line} were not compared, since another thread reads them."
-        gap, gaps = Gap("unpaired values", text), self._link.remarks.gaps
-        if is_output and self._graphs.any_replayed and gap not in gaps:
-            gaps.append(gap)
+        if is_output and self._graphs.any_replayed:
+            self._link.remarks.add_gap_once(Gap("unpaired values", text))
 
 
 def _numbers(tensor: Tensor, as_checksum: bool) -> list[float]:

@@ -117,8 +117,7 @@ class Sampler(Onlooker):
             f"Tensors of the class {type(tensor).__name__} were not compared, since reading one "
             f"raised {type(error).__name__}."
         )
-        if (gap := Gap("unreadable values", text)) not in self._link.remarks.gaps:
-            self._link.remarks.gaps.append(gap)
+        self._link.remarks.add_gap_once(Gap("unreadable values", text))
 
     def _keep_mapped(self, capture: Capture, tensors: Mapping[Key, Tensor]) -> None:
         """Keep alive the memory that our digests read, which the script may free before a replay.

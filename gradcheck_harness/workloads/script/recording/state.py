@@ -18,7 +18,7 @@ from .names import expressions_by_id, prefix_of, trained_models, unique
 
 
 class RegisteredTensors:
-    """Names and reads these tensors.
+    """Names and reads the modules' buffers, and their parameters that no step updates.
 
     Each is identified by its module and its attribute, since the script may replace a buffer.
     """

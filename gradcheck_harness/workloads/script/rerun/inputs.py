@@ -5,7 +5,7 @@ script often reuses a variable for something else once a graph has been captured
 not see that.
 """
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,9 +17,7 @@ from ....record.live.places import Place
 from ..recording.slots import MISSING, PLAIN, Slot, same
 from ..recording.variables import address_of, version_of
 from .survey import Survey
-from .writes import Path, is_tensor, tensors_in
-
-_PLAIN_CONTAINERS = (dict, list, tuple)
+from .writes import is_tensor, tensors_of
 
 
 @dataclass
@@ -72,14 +70,14 @@ class Inputs:
                 or (is_weight and slot not in self.variables)
             ):
                 continue
-            read = [tensor for _, tensor in _tensors_of(value) if address_of(tensor) in self.reads]
+            read = [tensor for _, tensor in tensors_of(value) if address_of(tensor) in self.reads]
             self._known[slot] = _Input(survey.name(slot), value, read, [*map(version_of, read)])
 
     def tensors(self) -> dict[str, Tensor]:
         """Return each tensor that the graph reads, by its expression at the capture."""
         found: dict[int, tuple[str, Tensor]] = {}
         for known in sorted(self._known.values(), key=lambda known: not is_tensor(known.value)):
-            for path, tensor in _tensors_of(known.value) if known.tensors else ():
+            for path, tensor in tensors_of(known.value) if known.tensors else ():
                 if address_of(tensor) in self.reads:
                     name = known.name + "".join(f"[{key!r}]" for key in path)
                     found.setdefault(id(tensor), (name, tensor))
@@ -141,10 +139,6 @@ class Inputs:
                 "later capture on the same line. The reference kept the first value."
             )
         return is_a_rivals and slot in self.variables
-
-
-def _tensors_of(value: Any) -> Iterator[tuple[Path, Tensor]]:
-    return tensors_in(value, lambda v: is_tensor(v) or type(v) in _PLAIN_CONTAINERS)
 
 
 def _could_replace(then: Any, now: Any) -> bool:

@@ -12,7 +12,9 @@ from ..recording.variables import address_of
 from .writes import Replaced
 
 Report = Callable[[str, Place], None]
-"""Takes the end of the sentence "The script keeps an output, which ...", and the line."""
+"""Takes the end of the sentence "The script keeps an output of a graph, which ...",
+and the line.
+"""
 _OF_A_HISTORY = 2  # One earlier output may only be waiting for its variable to be assigned again.
 
 

@@ -261,8 +261,7 @@ class Reruns(Onlooker):
 
     def _doubt(self, place: Place, text: str) -> None:
         gap = Gap("unclear capture", f"For the graph captured at {place}, {text} {_SETTLE}")
-        if gap not in self._link.remarks.gaps:
-            self._link.remarks.gaps.append(gap)
+        self._link.remarks.add_gap_once(gap)
 
     def _refuse(self, place: Place, reason: str) -> NoReturn:
         self._link.refuse(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ....record.live.tensors import autocast_types
 from ..recording.slots import MISSING, Slot
 from .blocks import Block
 
@@ -57,8 +58,7 @@ class Modes:
         self._stream = torch.cuda.current_stream()
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._cache = torch.is_autocast_cache_enabled()
-        devices = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
-        self._autocast = {device: torch.get_autocast_dtype(device) for device in devices}
+        self._autocast = autocast_types()
         self._attention = _attention_kernels()
 
     @contextmanager

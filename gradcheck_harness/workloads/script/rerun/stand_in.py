@@ -21,7 +21,7 @@ from .scope import HostGenerators, Modes, execute
 from .survey import Survey
 from .unfilled import UnfilledInputs
 from .untrained import Computations
-from .writes import BlockOutput, Replaced, Resize, Write, follow, is_tensor, tensors_in
+from .writes import BlockOutput, Replaced, Resize, Write, follow, is_tensor, tensors_of
 
 _ReplayLine = tuple[CodeType, int, bool]
 """A line that replays, and whether the function that captured is still running."""
@@ -83,7 +83,7 @@ class StandIn:
         """Return the tensors that the graph read from a slot which it then assigned to."""
         if isinstance(write, Resize):
             return []
-        found = tensors_in(write.before, lambda v: is_tensor(v) or type(v) in (dict, list, tuple))
+        found = tensors_of(write.before)
         return [tensor for _, tensor in found if address_of(tensor) in self.accesses.read]
 
     def begin(self, survey: Survey, is_output: Callable[[Any], bool]) -> None:

@@ -171,6 +171,11 @@ def tensors_in(value: Any, may_enter: Callable[[Any], bool]) -> Iterator[tuple[P
             waiting += [((*path, key), v) for key, v in inner if key != "__globals__"]  # type: ignore[misc]
 
 
+def tensors_of(value: Any) -> Iterator[tuple[Path, Tensor]]:
+    """Yield the tensors in a value, entering only tensors and plain dicts, lists and tuples."""
+    return tensors_in(value, lambda v: is_tensor(v) or type(v) in (dict, list, tuple))
+
+
 def follow(value: Any, path: Path) -> Any:
     """Return what a path leads to from a value, or `MISSING`."""
     for key in path:
