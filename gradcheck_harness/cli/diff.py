@@ -33,6 +33,9 @@ from .options import (
 )
 from .output import ProgressBar, say
 
+_SIDES = ("base", "head")
+"""The folders for the reports of each side."""
+
 
 @with_axis_flags
 def diff(
@@ -77,6 +80,10 @@ def diff(
     texts = [_with_checkout(name, checkout) for name in (base, head)]
     project = _common_project(texts)
     base, head = map(project.read_name, texts)
+    if clash := {(out / side).resolve() for side in _SIDES} & {
+        Path(n).resolve() for n in (base, head)
+    }:
+        raise UsageError(f"the reports would be written into {clash.pop()}. Choose another --out.")
     with Pool(device, jobs, timeout) as pool, OutputFolder(out, comment.FILES) as folder:
         cases, optional = _cases(pool, project, head, config, axis_values(axes), known_defects)
         both = [Planned(project.on(case, name)) for name in (base, head) for case in cases]
@@ -84,7 +91,7 @@ def diff(
         difference = Difference(pool, project, cases, base, head)
         for name in pool.sources.misfits:
             say(f"Only the graph.py of {name} will run. {pool.sources.how_to_run_all(name)}")
-        with OutputFolder(out / "base") as before, OutputFolder(out / "head") as after:
+        with OutputFolder(out / _SIDES[0]) as before, OutputFolder(out / _SIDES[1]) as after:
             folder.remove_added_files()
             sides = [
                 (side, [project.on(case, name) for case in cases])

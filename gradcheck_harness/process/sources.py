@@ -25,8 +25,7 @@ class Sources:
     def __getitem__(self, name: str) -> GraphSource:
         if name not in self.by_name:
             source = self._lone[name] = resolve(name, self.folder)
-            is_own = source.is_swapped and not source.is_release
-            if is_own and self.has_gpu:
+            if source.is_users and self.has_gpu:
                 source = as_whole_package(source, self.folder)
             self.by_name[name] = source
         return self.by_name[name]

@@ -130,7 +130,9 @@ class Comparison:
     changed_statements: int
     unreached: list[ChangedLine]
     untraced_files: list[str]
-    """The compiled files that differ between the sides as they ran."""
+    """The files other than Python that differ between the sides as they ran."""
+    shared_installation: str
+    """The folder from which both sides import the project, if two environments share one."""
     has_own_references: bool
     """Whether the runs without graphs have different code on the two sides."""
     examples: list[Example]
@@ -176,10 +178,13 @@ class Comparison:
             yield Gap(
                 "changed files", f"These changed files did not run: {_named(files)}. {advice}"
             )
+        if folder := self.shared_installation:
+            text = f"Both sides import the same installation, {folder}, so no change to it ran."
+            yield Gap("changed files", f"{text} Install each version in its own environment.")
         if self.unreached:
             yield Gap("changed lines", f"{counted(len(self.unreached), 'changed line')} never ran.")
         if self.untraced_files:
-            text = "Compiled code differs, and it is not known which of its lines ran"
+            text = "These changed files are not Python, so it is not known which of their lines ran"
             yield Gap("changed lines", f"{text}: {_named(self.untraced_files)}.")
         has_fp8 = any(p.case.quantized and p.head.has_verdict for p in self.pairs)
         if (self.changed_statements or self.untraced_files) and not has_fp8:

@@ -17,7 +17,7 @@ from .files import run_json_text
 from .text import bullets, fenced, markdown, quoted
 
 FILES = "comment.md", "diff.csv", "unreached.txt", "run.json"
-COMMENT, TABLE, UNREACHED, VERDICT = FILES
+COMMENT, TABLE, UNREACHED, _ = FILES
 _TITLES: dict[Change, str] = {
     "new": "Broken by this change",
     "changed": "Failing in another way than before",

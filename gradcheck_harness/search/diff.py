@@ -12,7 +12,6 @@ from ..core.workload import workload_of
 from ..process.confirm import Outcome
 from ..process.pool import Pool
 from ..report.changes import SHOWN_EXAMPLES, Comparison, Example, Pair, Side, classify
-from ..sources.packages import changed_paths
 from .changed_lines import changed_statements
 from .known_defects import known_defects
 from .projects import Project, Version
@@ -33,7 +32,7 @@ class Difference:
             project.version(pool, project.on(cases[0], n)) for n in (base, head)
         )
         self._removed, self._added = changed_statements(self._base, self._head)
-        self._changed_files = changed_paths(self._base.files, self._head.files)
+        self._changed_files = project.changed_paths(self._base.files, self._head.files)
         self._has_own_references = self._base.reference_code != self._head.reference_code
         self.results: dict[Case, CaseResult] = {}
         """The latest result of each case that has finished, on either version."""
@@ -60,7 +59,7 @@ class Difference:
     def comparison(self, info: RunInfo, optional: Collection[Case]) -> Comparison:
         """Return the results so far. An `optional` case counts only if a side has a verdict."""
         pairs = self._pairs()
-        running = changed_paths(self._base.running, self._head.running)
+        running = self._project.changed_paths(self._base.running, self._head.running)
         return Comparison(
             base=self._side(self._base),
             head=self._side(self._head),
@@ -77,6 +76,7 @@ class Difference:
             untraced_files=[
                 path for path in running if path in self._head.running and not path.endswith(".py")
             ],
+            shared_installation=self._shared_installation(),
             has_own_references=self._has_own_references,
             examples=self._examples({key: group[0] for key, group in self._groups().items()}, {}),
         )
@@ -100,12 +100,22 @@ class Difference:
     def _on_both(self, case: Case) -> tuple[Case, Case]:
         return self._project.on(case, self._base.name), self._project.on(case, self._head.name)
 
+    def _shared_installation(self) -> str:
+        base, head = self._base, self._head
+        return (
+            head.installation
+            if base.installation == head.installation and base.name != head.name
+            else ""
+        )
+
     def _side(self, version: Version) -> Side:
         not_running = self._not_running(version)
         return Side(version.name, version.what_runs, not_running, version.advice, version.is_misfit)
 
     def _not_running(self, version: Version) -> list[str]:
         """Return the changed files of which this version's own form does not run."""
+        if not (self._base.files and self._head.files):  # One side is a lone file.
+            return list(version.unused)
         return [
             path
             for path in self._changed_files

@@ -52,7 +52,7 @@ def _on_releases(pool: Pool, case: Case, result: CaseResult, defect: KnownDefect
     wanted: list[tuple[str, CaseResult | None]] = (
         [(defect.fixed_in, None)] if defect.fixed_in else []
     )
-    if source.is_whole or (source.is_swapped and not source.is_release):
+    if source.is_users:
         wanted.append((defect.seen_in or NEWEST_TESTED, result))
     trials = [(case.with_source(name), like) for name, like in wanted]
     return [(trial if pool.can_run(trial) else None, like) for trial, like in trials]

@@ -30,6 +30,10 @@ class Version(NamedTuple):
     """A phrase such as "the whole environment venv"."""
     reference_code: str
     """Identifies the code of the runs without graphs."""
+    unused: Sequence[str] = ()
+    """Its files that do not run, and that differ from the installed ones which run instead."""
+    installation: str = ""
+    """The folder from which it is imported, if it is an installed package and not a copy."""
     advice: str = ""
     """How to run those of its files that do not run."""
     is_release: bool = False
@@ -55,6 +59,10 @@ class Project(ABC):
     @abstractmethod
     def version(self, pool: Pool, case: Case) -> Version:
         """Return the version of a case that the pool has prepared."""
+
+    def changed_paths(self, before: Files, after: Files) -> list[str]:
+        """Return the paths of the files that differ between two versions."""
+        return sorted(path for path in {*before, *after} if before.get(path) != after.get(path))
 
     @abstractmethod
     def fingerprint(self, pool: Pool, case: Case) -> str:

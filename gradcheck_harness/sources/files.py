@@ -50,6 +50,11 @@ class GraphSource:
         return bool(RELEASE.fullmatch(self.name))
 
     @property
+    def is_users(self) -> bool:
+        """Whether the source is the user's own code, and not a release or an installed file."""
+        return self.name not in ("installed", "torch") and not self.is_release
+
+    @property
     def is_whole(self) -> bool:
         """Whether the user's whole package runs, and not only its graph.py."""
         return not self.runtime.is_default

@@ -14,9 +14,19 @@ from ..core.values import RELEASE
 from .files import GRAPH_PY, GraphSource, installed_file
 from .releases import NEWEST_TESTED, fetch_wheel
 from .runtimes import PACKAGE, Runtime, environment_at
-from .trees import COMPILED_SOURCES, Files, commit_named, read_tree, sha256_of, snapshot
+from .trees import Files, commit_named, read_tree, sha256_of, snapshot
 
-_NOT_OF_PYTORCH = (f"{PACKAGE}/jax/*", "*/setup.py", "*/build_tools/*")
+_LEFT_OUT = (
+    f"{PACKAGE}/jax/*",
+    f"{PACKAGE}/*/setup.py",
+    f"{PACKAGE}/*/build_tools/*",
+    "*.so",
+    "*.so.*",
+)
+"""The JAX part, the scripts that only package TE for PyPI, and libraries, which are only hashed."""
+_BUILD_SCRIPTS = ("setup.py", "build_tools")
+_SUBMODULES = "3rdparty"
+"""These are read only from a commit, where each is one hash."""
 _LIBRARIES = tuple(
     f"{place}{library}*.so"
     for place in ("", f"{PACKAGE}/", f"{PACKAGE}/wheel_lib/")
@@ -27,17 +37,16 @@ _UNKNOWN_SOURCES = "possibly its C++ and CUDA sources"
 
 
 def as_whole_package(source: GraphSource, folder: Path) -> GraphSource:
-    """Return the source set up to run whole, or unchanged if it is no tree and no environment.
+    """Return the user's source set up to run whole, or unchanged if it is a lone file or a wheel.
 
     A tree's Python is copied, with links to the compiled code of the installed TE.
     """
     name, path = source.name, folder / source.name
-    if not source.is_swapped or source.is_release:
-        return source
     if runtime := environment_at(path):
         sha256 = sha256_of(source_files(name, folder) | libraries(name, folder))
     else:
-        files = {} if path.is_file() else _files(name, folder)
+        everything = {} if path.is_file() else source_files(name, folder)
+        files = {file: text for file, text in everything.items() if file.startswith(f"{PACKAGE}/")}
         if f"{PACKAGE}/__init__.py" not in files or not (installed := installed_file()):
             return source
         links = _built_files(installed.parents[2])
@@ -53,10 +62,23 @@ def _built_files(root: Path) -> dict[str, Path]:
     return {file.relative_to(root).as_posix(): file.absolute() for file in built}
 
 
+def is_python(path: str) -> bool:
+    """Return whether a path is a module of the package. All other files go into a build."""
+    return path.startswith(f"{PACKAGE}/") and path.endswith(".py")
+
+
 def source_files(name: str, folder: Path) -> Files:
-    """Return the Python, C++ and CUDA files of the package around a graph.py, if it has one."""
-    files = _files(name, folder).items()
-    return {path: content for path, content in files if path.endswith((".py", *COMPILED_SOURCES))}
+    """Return the files of the package around a graph.py and of its build, if there is a package."""
+    parts = [PACKAGE, *_BUILD_SCRIPTS]
+    if root := _root_of(name, folder):
+        tree = str(root)
+    elif name == "installed" or RELEASE.fullmatch(name):
+        tree = str(fetch_wheel(NEWEST_TESTED if name == "installed" else name).absolute())
+    elif name.endswith((".whl", ".zip")) or commit_named(name, folder):
+        tree, parts = name, [*parts, _SUBMODULES]
+    else:
+        return {}
+    return read_tree(tree, folder, parts, _LEFT_OUT)
 
 
 def libraries(name: str, folder: Path) -> Files:
@@ -71,33 +93,38 @@ def libraries(name: str, folder: Path) -> Files:
 
 
 def compiled_sources(files: Files) -> Files:
-    """Return the C++ and CUDA files of a checkout. A built package, with only headers, has none."""
+    """Return all that a checkout's build compiles. A built package, with only headers, has none."""
     if not any(path.endswith((".cpp", ".cu")) for path in files):
         return {}
-    return {path: content for path, content in files.items() if path.endswith(COMPILED_SOURCES)}
+    return {path: text for path, text in files.items() if _kind(path) in ("source", "submodule")}
 
 
 def changed_paths(before: Files, after: Files) -> list[str]:
     """Return the paths that differ between two packages, those nearest to graph.py first.
 
-    A checkout has no libraries, and a built package has no C++ or CUDA sources. So each is compared
-    only if both sides have it, and a single entry stands for the sources that one side lacks.
+    A checkout has no libraries, a built package has no C++ or CUDA sources, and only a commit has
+    submodules. So each kind is compared only if both sides have it, and a single entry stands for
+    the sources that one side lacks.
     """
-    if not (before and after):
-        return []
-    has_sources = [bool(compiled_sources(files)) for files in (before, after)]
-    has_libraries = [any(path.endswith(".so") for path in files) for files in (before, after)]
-    kinds = [".py", *(COMPILED_SOURCES if all(has_sources) else ())]
-    kinds += [".so"] if all(has_libraries) else []
-    paths = (path for path in before.keys() | after.keys() if path.endswith(tuple(kinds)))
+    ours, theirs = (
+        set(map(_kind, files)) - (set() if compiled_sources(files) else {"source"})
+        for files in (before, after)
+    )
+    paths = (path for path in before.keys() | after.keys() if _kind(path) in ours & theirs)
     changed = _nearest_first(path for path in paths if before.get(path) != after.get(path))
-    is_unknown = has_sources[0] != has_sources[1] and not all(has_libraries)
-    return [*changed, _UNKNOWN_SOURCES] if is_unknown else changed
+    is_unknown = "source" in ours ^ theirs and "library" not in ours & theirs
+    return [*changed, _UNKNOWN_SOURCES] if is_unknown and ours and theirs else changed
+
+
+def _kind(path: str) -> str:
+    if path.startswith(f"{_SUBMODULES}/"):
+        return "submodule"
+    return "library" if path.endswith(".so") else "python" if is_python(path) else "source"
 
 
 def unused_changes(source: GraphSource, folder: Path) -> list[str]:
     """Return the files of the user's own TE that do not run, and differ from the installed TE's."""
-    if source.name in ("installed", "torch") or source.is_release or source.runtime.python:
+    if not source.is_users or source.runtime.python:
         return []
     if not (theirs := source_files(source.name, folder)):
         return []
@@ -108,26 +135,13 @@ def unused_changes(source: GraphSource, folder: Path) -> list[str]:
         path
         for path in changed_paths(ours, theirs)
         if (path in theirs or (path == _UNKNOWN_SOURCES and compiled_sources(theirs)))
-        and not (path.endswith(".py") if source.is_whole else path == GRAPH_PY)
+        and not (is_python(path) if source.is_whole else path == GRAPH_PY)
     ]
 
 
 def _nearest_first(paths: Iterable[str]) -> list[str]:
     near = f"{PACKAGE}/pytorch/"
     return sorted(paths, key=lambda path: (not path.startswith(near), path.count("/"), path))
-
-
-def _files(name: str, folder: Path) -> Files:
-    """Return the package's files without its libraries, or none if there is no package."""
-    if root := _root_of(name, folder):
-        tree = str(root)
-    elif name == "installed" or RELEASE.fullmatch(name):
-        tree = str(fetch_wheel(NEWEST_TESTED if name == "installed" else name).absolute())
-    elif name.endswith((".whl", ".zip")) or commit_named(name, folder):
-        tree = name
-    else:
-        return {}
-    return read_tree(tree, folder, [PACKAGE], [*_NOT_OF_PYTORCH, "*.so", "*.so.*"])
 
 
 def _root_of(name: str, folder: Path) -> Path | None:

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from ..core.errors import UsageError
@@ -43,13 +44,16 @@ class Runtime:
 def environment_at(path: Path) -> Runtime | None:
     """Return the environment that a folder or an interpreter stands for, or None for other paths.
 
-    Raise `UsageError` if the environment has no TE of its own. PYTHONPATH does not count, because
-    it would give the same TE to every environment.
+    Raise `UsageError` if the environment has no TE. PYTHONPATH does not count, because it would
+    give the same TE to every environment.
     """
     is_python = re.fullmatch(r"python[\d.]*t?", path.name) and path.is_file()
     python = (path if is_python else path / "bin/python").absolute()
-    if not os.path.lexists(python):
-        return None
+    return _environment_of(python) if os.path.lexists(python) else None
+
+
+@cache
+def _environment_of(python: Path) -> Runtime:
     try:
         command = [str(python), "-E", "-c", _FIND_PACKAGE]
         done = subprocess.run(command, cwd="/", capture_output=True, text=True, check=False)
@@ -58,7 +62,7 @@ def environment_at(path: Path) -> Runtime | None:
     if done.returncode:
         why = done.stderr.strip().rpartition("\n")[2]
         raise UsageError(
-            f"cannot use the environment {path}: {why}. Give an environment in which "
+            f"cannot use the environment of {python}: {why}. Give an environment in which "
             f"`import {PACKAGE}.pytorch` works without PYTHONPATH."
         )
     return Runtime(str(Path(done.stdout.splitlines()[-1]).parents[1]), str(python))

@@ -41,11 +41,14 @@ def changed(
 ) -> tuple[list[Statement], list[Statement]]:
     """Return the statements that were deleted from `base`, and those that are new in `head`.
 
-    An edited statement counts only as new.
+    An edited statement counts only as new, unless fewer statements have taken the place of more.
     """
     before, after = ([statement.code for statement in side] for side in (base, head))
     edits = SequenceMatcher(None, before, after, autojunk=False).get_opcodes()
-    removed = [s for edit, start, end, _, _ in edits if edit == "delete" for s in base[start:end]]
+    shortened = (
+        base[start:end] for _, start, end, first, last in edits if end - start > last - first
+    )
+    removed = [statement for run in shortened for statement in run]
     return removed, [
         s for edit, _, _, start, end in edits if edit != "equal" for s in head[start:end]
     ]
@@ -63,13 +66,21 @@ def _within(parent: ast.AST, place: str, at_import: bool) -> Iterator[Statement]
                 first = min(getattr(n, "lineno", 1 << 30) for n in (node, *spans))
                 last = max([first, *(getattr(n, "end_lineno", 0) for n in spans)])
                 name = f"{type(node).__name__} {getattr(node, 'name', '')}"
-                code = f"{place}/{block} {name} {' '.join(map(ast.dump, parts))}"
+                code = (
+                    f"{place}/{block} {name} {' '.join(map(ast.dump, [*parts, *_declared(node)]))}"
+                )
                 lines = range(first, last + 1)
                 witnesses = range(LOADED, LOADED + 1) if at_import else lines
                 if isinstance(node, _FUNCTIONS) and inner:
                     witnesses = range(inner[0].lines.start, inner[-1].lines.stop)
                 yield Statement(lines, witnesses, code, isinstance(node, ast.Raise))
             yield from inner
+
+
+def _declared(node: ast.AST) -> list[ast.AST]:
+    """Return a block's bare annotations, `global` and `nonlocal`, which count with its header."""
+    children = (child for block in _BLOCKS for child in getattr(node, block, ()))
+    return [c for c in children if not _is_executed(c) and not isinstance(c, ast.Expr | ast.Try)]
 
 
 def _is_executed(node: ast.AST) -> bool:

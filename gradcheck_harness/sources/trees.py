@@ -6,10 +6,12 @@ A tree is named by its path, or as `CHECKOUT@REVISION`. No function here changes
 import atexit
 import hashlib
 import io
+import os
+import posixpath
 import subprocess
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -19,8 +21,8 @@ from ..core.errors import UsageError
 
 Files = dict[str, bytes]
 """The contents of files, by their paths from the root of a tree."""
-COMPILED_SOURCES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".cmake", "CMakeLists.txt")
-_GIT_FILE_MODES = (b"100644", b"100755")
+_DOCUMENTS = (".md", ".rst", ".png", ".svg")
+_GIT_SYMLINK, _GIT_SUBMODULE = b"120000", b"160000"
 
 
 def git(checkout: Path, *arguments: str, given: bytes = b"") -> bytes:
@@ -51,13 +53,13 @@ def commit_named(name: str, folder: Path) -> tuple[Path, str] | None:
 def holds(name: str, folder: Path, file: str) -> bool:
     """Return whether `name` is a folder or a commit that has this file."""
     if commit := commit_named(name, folder):
-        return any(_listing(*commit, file))
+        return bool(_listing(*commit, file))
     return (folder / name / file).is_file()
 
 
 def committed_file(checkout: Path, revision: str, path: str) -> bytes | None:
     """Return the content of one file of a commit, or None if the commit lacks it."""
-    blobs = [blob for _, blob in _listing(checkout, revision, path)]
+    blobs = [blob for _, blob in _listing(checkout, revision, path).values()]
     return next(_contents(checkout, blobs), None)
 
 
@@ -65,7 +67,7 @@ def read_tree(name: str, folder: Path, parts: Sequence[str], left_out: Sequence[
     """Return some of the files of a folder, a wheel or a commit.
 
     `parts` are patterns for the files and folders at the top of the tree, such as `*.py`.
-    `left_out` are patterns for whole paths.
+    `left_out` are patterns for whole paths. Documents and pictures are always left out.
     """
 
     def is_wanted(path: str) -> bool:
@@ -73,14 +75,14 @@ def read_tree(name: str, folder: Path, parts: Sequence[str], left_out: Sequence[
         return (
             any(fnmatchcase(steps[0], part) for part in parts)
             and not any(fnmatchcase(path, pattern) for pattern in left_out)
+            and not path.endswith(_DOCUMENTS)
             and not {"__pycache__", ".."} & {*steps}
         )
 
     root = folder / name
     try:
         if commit := commit_named(name, folder):
-            blobs = {path: blob for path, blob in _listing(*commit) if is_wanted(path)}
-            return dict(zip(blobs, _contents(commit[0], list(blobs.values())), strict=True))
+            return _read_commit(*commit, is_wanted)
         if root.is_file():
             with zipfile.ZipFile(root) as wheel:
                 members = (member for member in wheel.namelist() if not member.endswith("/"))
@@ -93,14 +95,27 @@ def read_tree(name: str, folder: Path, parts: Sequence[str], left_out: Sequence[
         raise UsageError(f"cannot read {name}: {error}") from None
 
 
-def _listing(checkout: Path, revision: str, *paths: str) -> Iterator[tuple[str, bytes]]:
-    """Yield the path and the object name of each regular file of a commit, or of these paths."""
-    entries = git(checkout, "ls-tree", "-rz", "--end-of-options", revision, *paths)
-    for entry in entries.split(b"\0")[:-1]:
-        about, _, path = entry.partition(b"\t")
-        mode, _, blob = about.split()
-        if mode in _GIT_FILE_MODES:
-            yield path.decode(errors="surrogateescape"), blob
+def _read_commit(checkout: Path, revision: str, is_wanted: Callable[[str], bool]) -> Files:
+    """Read a link as the file that it leads to, as in a folder, and a submodule as its commit."""
+    listing = _listing(checkout, revision)
+    wanted = {path: entry for path, entry in listing.items() if is_wanted(path)}
+    blobs = {path: blob for path, (mode, blob) in wanted.items() if mode != _GIT_SUBMODULE}
+    files = dict(zip(blobs, _contents(checkout, list(blobs.values())), strict=True))
+    for path, (mode, name) in wanted.items():
+        if mode == _GIT_SUBMODULE:
+            files[path] = name
+        elif mode == _GIT_SYMLINK:
+            target = posixpath.join(posixpath.dirname(path), os.fsdecode(files.pop(path)))
+            if entry := listing.get(posixpath.normpath(target)):
+                [files[path]] = _contents(checkout, [entry[1]])
+    return files
+
+
+def _listing(checkout: Path, revision: str, *paths: str) -> dict[str, tuple[bytes, bytes]]:
+    """Return the mode and the object name of each file of a commit, or of these paths."""
+    text = git(checkout, "ls-tree", "-rz", "--end-of-options", revision, *paths)
+    entries = (entry.partition(b"\t") for entry in text.split(b"\0")[:-1])
+    return {os.fsdecode(path): (about[:6], about.split()[2]) for about, _, path in entries}
 
 
 def _contents(checkout: Path, blobs: Sequence[bytes]) -> Iterator[bytes]:

@@ -215,6 +215,8 @@ BEFORE = "def f(a):\n    if a:\n        g(a, 1)\n    h()\n"
         ("def f(a):\n    if a:\n        g(a, 1)\n    else:\n        h()\n", [], [[5]]),
         ("def f(a):\n    if not a:\n        g(a, 1)\n    h()\n", [], [[2]]),
         ("def f(a):\n    h()\n", [[2], [3]], []),
+        ("def f(a):\n    h(2)\n", [[2], [3], [4]], [[2]]),
+        (f"{BEFORE}    global b\n", [], [[1]]),
     ],
 )
 def test_a_statement_has_changed_if_its_code_or_its_block_has(after, removed, added):

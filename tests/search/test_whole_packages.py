@@ -5,11 +5,15 @@ import sysconfig
 import venv
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from gradcheck_harness.core.workload import make_case
 from gradcheck_harness.process.sources import Sources
 from gradcheck_harness.sources.files import GRAPH_PY, resolve
+from gradcheck_harness.sources.packages import changed_paths, source_files
+from gradcheck_harness.workloads.stack.project import TransformerEngine
 
 from .. import helpers
 from .test_diff import OUT, changes, comment
@@ -88,7 +92,8 @@ def test_an_environment_runs_its_own_te_and_not_that_on_pythonpath(cli, tmp_path
 
 def test_python_that_does_not_fit_the_extension_is_never_a_pass(cli):
     write_te("head", FAULT, first_pass="from . import tex; tex.new_kernel()")
-    finished = cli("diff", "installed", "head", *CASE)
+    Path("lone.py").write_bytes(resolve("2.21.0").content)
+    finished = cli("diff", "lone.py", "head", *CASE)
     assert (finished.code, changes()) == (3, [("pass", "pass", "same")]), finished
     assert "needs a build of its own" in comment().partition("\n")[0]
     assert "did not run: pytorch/__init__.py, pytorch/linear.py." in finished.out
@@ -106,6 +111,38 @@ def test_a_tree_with_the_compiled_sources_of_one_that_fits_is_not_rejected(tmp_p
     assert [sources[name].is_whole for name in sources.by_name] == [True, True, False]
     assert sources.unused_changes("working") == []
     assert sources.unused_changes("other") == [LINEAR, "transformer_engine/common/gemm.cu"]
+
+
+def test_what_runs_is_the_copy_and_two_names_for_one_installation_are_told(tmp_path):
+    venv.create("env", symlinks=True)
+    site = Path(sysconfig.get_path("purelib", vars={"base": str(tmp_path / "env")}))
+    (site / "shared.pth").write_text(str(tmp_path / "site"))
+    pool, project = SimpleNamespace(sources=Sources(tmp_path, "cuda")), TransformerEngine()
+    assert pool.sources[str(write_te("head"))].is_whole
+    write_te("head", FAULT)
+    head, env, installed = (
+        project.version(pool, make_case({"graph_source": name}))
+        for name in ("head", "env", "installed")
+    )
+    assert (b"+= 1" in head.files[LINEAR], b"+= 1" in head.running[LINEAR]) == (True, False)
+    assert env.installation == installed.installation != head.installation
+
+
+def test_every_input_of_the_build_counts_and_a_link_is_read_as_its_target(tmp_path):
+    git = partial(helpers.git, write_te("te"))
+    git("init", "--quiet")
+    inputs = ["setup.py", "build_tools/cuda.py", "transformer_engine/common/gemm.inl"]
+    Path("te/build_tools").mkdir()
+    Path("te/transformer_engine/link.py").symlink_to("pytorch/tex.py")
+    for digit in "12":
+        for path in (*inputs, "transformer_engine/README.md"):
+            Path("te", path).write_text(digit)
+        git("add", ".")
+        git("update-index", "--add", "--cacheinfo", f"160000,{digit * 40},3rdparty/cutlass")
+        git("commit", "--quiet", "-m", "Edit")
+    before, after, folder = (source_files(n, tmp_path) for n in ("te@HEAD~1", "te@HEAD", "te"))
+    assert set(changed_paths(before, after)) == {*inputs, "3rdparty/cutlass"}
+    assert changed_paths(after, folder) == []
 
 
 def test_a_changed_file_that_is_not_valid_python_is_named(cli):

@@ -8,8 +8,8 @@ from ...core.config import load_plan, shipped_config
 from ...core.errors import UsageError
 from ...process.pool import Pool
 from ...search.projects import Project, Version
-from ...sources.trees import COMPILED_SOURCES, holds, sha256_of
-from .trees import MARKER, PARTS
+from ...sources.trees import holds, sha256_of
+from .trees import MARKER, PARTS, SCRIPT
 
 
 class MegatronLM(Project):
@@ -28,11 +28,8 @@ class MegatronLM(Project):
         return super().read_name(text)
 
     def version(self, pool: Pool, case: Case) -> Version:
-        root, everything = pool.snapshot_of(case)
-        files = {
-            p: text for p, text in everything.items() if p.endswith((".py", *COMPILED_SOURCES))
-        }
-        script = "its own" if "pretrain_gpt.py" in files else "the built-in"
+        root, files = pool.snapshot_of(case)
+        script = "its own" if SCRIPT in files else "the built-in"
         return Version(
             case.tree,
             files,

@@ -15,6 +15,8 @@ MARKER = "megatron/core/__init__.py"
 """A file that every tree of Megatron-LM has."""
 PARTS = ("megatron", "*.py")
 """What a job needs of a tree: the package, and the training scripts beside it."""
+SCRIPT = "pretrain_gpt.py"
+"""A tree without this script, such as an unpacked wheel, runs under the built-in one."""
 HELPER_FOLDER = "megatron/core/datasets"
 """Where a checkout compiles its dataset helper."""
 
@@ -22,6 +24,11 @@ HELPER_FOLDER = "megatron/core/datasets"
 def is_script(entry: str) -> bool:
     """Return whether a value of the axis `entry` is a training script, and not a tree."""
     return entry.endswith(".py")
+
+
+def is_checkout(folder: Path) -> bool:
+    """Return whether a folder is a tree of Megatron-LM, and not a place of installed packages."""
+    return (folder / MARKER).exists() and not any(folder.glob("*.dist-info"))
 
 
 def read_entry(text: str, folder: Path) -> str:
@@ -47,7 +54,8 @@ def snapshot_of(name: str, folder: Path) -> Snapshot:
         files = {
             p: text for p, text in files.items() if not fnmatchcase(p, f"{HELPER_FOLDER}/*.so")
         }
-    root = snapshot(files, {})
+    # As a namespace package, the copy would be filled up from any other Megatron on the path.
+    root = snapshot({"megatron/__init__.py": b""} | files, {})
     command = sys.executable, "-m", "compileall", "-j0", str(root)
     subprocess.run(command, cwd=root.parent, capture_output=True, check=False)
     return Snapshot(root, files)

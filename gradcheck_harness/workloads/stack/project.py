@@ -7,7 +7,7 @@ from ...core.case import Case
 from ...process.pool import Pool
 from ...search.projects import Project, Version
 from ...sources.files import GRAPH_PY, GraphSource, installed_file
-from ...sources.packages import libraries, source_files
+from ...sources.packages import changed_paths, is_python, libraries, source_files
 from ...sources.runtimes import PACKAGE
 from ...sources.trees import Files
 
@@ -21,24 +21,29 @@ class TransformerEngine(Project):
     def version(self, pool: Pool, case: Case) -> Version:
         name, sources = case.value(self.axis), pool.sources
         source, files = sources[name], _files_of(name, sources.folder)
-        root, running = source.runtime.root, Files()
+        root, running = source.runtime.root, {GRAPH_PY: source.content}
         if source.runtime.python:
             running = files
         elif sources.has_gpu and (installed := installed_file()):
             root = root or str(installed.parents[2])
-            running = _on_installed(source, files, _files_of("installed", sources.folder))
-        locations = {path: str(Path(root, path)) for path in running}
+            running = _on_installed(source, sources.folder)
+        is_installed = name == "installed" or source.runtime.python
         return Version(
             name,
             files,
-            running | {GRAPH_PY: source.content},
-            locations | {GRAPH_PY: source.origin},
+            running,
+            {path: str(Path(root, path)) for path in running} | {GRAPH_PY: source.origin},
             sources.what_runs(name),
             reference_code=source.package_hash,
+            unused=sources.unused_changes(name),
+            installation=str(Path(source.origin).resolve().parents[1]) if is_installed else "",
             advice=sources.how_to_run_all(name),
-            is_release=source.is_release or name == "installed",
+            is_release=not source.is_users,
             is_misfit=name in sources.misfits,
         )
+
+    def changed_paths(self, before: Files, after: Files) -> list[str]:
+        return changed_paths(before, after)
 
     def fingerprint(self, pool: Pool, case: Case) -> str:
         return pool.source(case.value(self.axis)).sha256
@@ -55,9 +60,11 @@ def _files_of(name: str, folder: Path) -> Files:
     return source_files(name, folder) | libraries(name, folder)
 
 
-def _on_installed(source: GraphSource, own: Files, installed: Files) -> Files:
-    """Return the installed files, with the source's Python in place of theirs if it runs whole."""
+def _on_installed(source: GraphSource, folder: Path) -> Files:
+    """Return the installed files, with the source's graph.py or all its Python in their place."""
+    installed = _files_of("installed", folder)
     if not source.is_whole:
-        return installed
-    compiled = {path: content for path, content in installed.items() if not path.endswith(".py")}
-    return compiled | {path: content for path, content in own.items() if path.endswith(".py")}
+        return installed | {GRAPH_PY: source.content}
+    copied = source_files(source.runtime.root, folder)  # The user may have edited the tree since.
+    built = {path: content for path, content in installed.items() if not is_python(path)}
+    return built | {path: content for path, content in copied.items() if is_python(path)}

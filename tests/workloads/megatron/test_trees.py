@@ -2,13 +2,20 @@
 
 import shlex
 import shutil
+import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
 
+from gradcheck_harness.core.launch import Launch
+from gradcheck_harness.core.workload import make_case
+from gradcheck_harness.workloads.megatron.jobs.fit import fit
+from gradcheck_harness.workloads.megatron.jobs.job import Job
 from gradcheck_harness.workloads.megatron.known_defects import KNOWN_DEFECTS
 from gradcheck_harness.workloads.megatron.project import MegatronLM
+from gradcheck_harness.workloads.megatron.running.entry import Entry
+from gradcheck_harness.workloads.megatron.trees import snapshot_of
 
 from ... import helpers
 from ...search.test_diff import changes, comment
@@ -63,6 +70,23 @@ def test_a_defect_of_both_sides_is_checked_briefly_and_is_in_both_reports(cli):
     assert comment().startswith("### VERIFIED")
     [row] = helpers.read_csv("reports/diff/head/gradients.csv")
     assert (row["step"], row["status"]) == ("3", "mismatch")
+
+
+@pytest.mark.parametrize("module", ["builders", "megatron.extra"])
+def test_a_commit_cannot_import_a_file_that_only_the_working_directory_has(module, monkeypatch):
+    Path("lm/megatron/__init__.py").unlink()
+    monkeypatch.syspath_prepend("lm")
+    root = snapshot_of("lm", Path()).root
+    Path("lm", f"{module.replace('.', '/')}.py").touch()
+    entry = Entry.of(make_case({"entry": "lm"}), Launch({}, (), 0, tree=str(root)))
+    code = f"import sys; sys.path[:] = {entry.import_path}; import {module}"
+    assert "ModuleNotFoundError" in helpers.run(sys.executable, "-c", code).err
+
+
+def test_a_tree_does_not_stand_in_for_a_script_of_the_jobs_own():
+    job = Job.from_text("--num-layers 4")
+    job.script = "pretrain_vlm.py"
+    assert "pretrain_vlm.py" in fit(job, entry="lm").job.unchecked
 
 
 def test_bisect_finds_the_commit_of_the_fix(cli, checkout):

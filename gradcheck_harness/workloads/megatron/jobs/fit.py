@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ....core.errors import UsageError, suggest
+from ..trees import is_script
 from . import dropped, graphs, hybrid, names
 from .depth import fit_depth, fit_patterns, keep_last_layer, wants_middle_stage
 from .job import Flags, Job
@@ -198,7 +199,7 @@ def _complete(job: Job, entry: str) -> None:
     flags = job.flags
     pattern = hybrid.pattern_of(flags)
     usual = ("pretrain_hybrid.py", "pretrain_mamba.py") if pattern else ("pretrain_gpt.py",)
-    if job.script.endswith(".py") and job.script not in usual and not entry:
+    if job.script.endswith(".py") and job.script not in usual and not is_script(entry):
         job.unchecked[job.script] = (
             "the job runs this script, but the check runs Megatron's own model; pass --entry"
         )

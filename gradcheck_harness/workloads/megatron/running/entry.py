@@ -23,7 +23,7 @@ from ..jobs.hybrid import pattern_of, usual_script
 from ..jobs.names import LAYERS
 from ..jobs.options import Table, groups_of
 from ..releases import why_too_old
-from ..trees import is_script
+from ..trees import SCRIPT, is_checkout, is_script
 from .adaptations import adapt_builds
 
 _OWN_ENTRY = str(Path(__file__).with_name("pretrain.py"))
@@ -44,13 +44,14 @@ class Entry(NamedTuple):
     def of(cls, case: MegatronCase, launch: Launch) -> "Entry":
         """Return the case's own script, its tree's, or else the built-in one."""
         home, flags = home_of(case, launch), case.job.flags
-        first = [str(home)] if home else []
-        import_path = [*first, *(str(Path(place).absolute()) for place in sys.path)]
+        places = [Path(place).absolute() for place in sys.path]
+        if case.tree:  # The working directory must not supply a file that the tree lacks.
+            places = [place for place in places if not is_checkout(place)]
+        import_path = list(map(str, [home, *places] if home else places))
         if is_script(case.entry):
             return cls(str(Path(case.entry).absolute()), import_path)
-        script = home / usual_script(flags) if home else None
-        chosen = str(script) if script and script.exists() else _OWN_ENTRY
-        return cls(chosen, import_path, hides_transformers=not pattern_of(flags))
+        script = home / usual_script(flags) if home and (home / SCRIPT).exists() else _OWN_ENTRY
+        return cls(str(script), import_path, hides_transformers=not pattern_of(flags))
 
     def enter(self, folder: Path, words: Sequence[str]) -> None:
         """Set up this process to run the script with these arguments."""
