@@ -17,7 +17,6 @@ from ...core.gaps import Gap
 from ...core.redaction import remember
 from ...core.wording import some_of
 from ...record.live.channel import NoProgram, Secrets, TorchLoaded, receive, send
-from ...record.live.hangs import culprit
 from ...record.live.messages import (
     Failed,
     Finished,
@@ -32,6 +31,7 @@ from ...record.recorder import Step
 from ...record.recording import Recording
 from ...record.remarks import Remarks
 from .guardian import Guardian
+from .hangs import culprit
 from .started import StartedRun
 from .wording import NO_PROGRAM
 

@@ -23,7 +23,7 @@ from ..exceptions import as_data
 from ..recorder import Key, Recorder, Step
 from ..recording import Packed
 from ..remarks import Remarks
-from . import channel, hangs
+from . import channel, stacks
 from .messages import Failed, Finished, FirstInventory, Hello, Inventory, Lacks, Order, Welcome
 from .ranks import launched_rank, number_in
 
@@ -55,7 +55,7 @@ class Link:
         """Whether the eager run has begun a capture that has not succeeded yet."""
         self.reset()
         refuse_with(self.refuse)
-        hangs.answer_when_asked(folder)
+        stacks.answer_when_asked(folder)
         if order.emulated:
             from ...devices.emulation.everywhere import emulate_graphs
 

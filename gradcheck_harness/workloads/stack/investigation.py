@@ -52,7 +52,10 @@ def bug_report(
     control = [s for s in workarounds if s[0] != "graph_source"][-1:] if script else []
     if control and (passing := case.changed(dict(control))):
         texts["control.py"] = pool.reproducer(passing, failure)
-    flags = [f"`{as_flag(s)}`" + (" (control.py)" if s in control else "") for s in workarounds]
+    flags = [
+        f"`{as_flag(s)}`" + (" (control.py)" if s in control and "control.py" in texts else "")
+        for s in workarounds
+    ]
     texts["issue.md"] = _issue(info, source, failure, flags, texts["repro.py"], trial)
     return BugReport(as_files(texts, source if texts["repro.py"] else None), trial)
 

@@ -15,6 +15,10 @@ MISTAKES = {
         (
             "inputs.copy_(torch.randn_like(inputs))",
             "inputs = inputs.normal_() if step < 6 else torch.randn_like(inputs)",
+            # A constant from inference mode has no version counter, which must not hide the cause.
+            "graph = torch",
+            "offset = torch.inference_mode()(torch.zeros)(8, device=device)\ngraph = torch",
+            *("model(inputs)", "model(inputs) + offset"),
         ),
         *("rebound input", 6, "if step < 6"),
     ),

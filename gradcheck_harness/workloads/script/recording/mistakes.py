@@ -24,7 +24,7 @@ from ....record.live.tensors import has_values, local
 from ....record.remarks import Suspicion
 from .boundaries import StepBoundaries
 from .tracing import LineTracer
-from .variables import Accesses, Held, Label, address_of, tensors_in_scope
+from .variables import Accesses, Held, Label, address_of, tensors_in_scope, version_of
 
 _TRACED_STEPS = 3
 
@@ -145,7 +145,7 @@ class Mistakes(Onlooker):
     def _check_binding(self, label: Label, then: Held, now: Held) -> None:
         old = then.tensor() if then.tensor else None
         # Rebinding a name is harmless if the script still fills the old tensor under another name.
-        version = -1 if old is None else old._version
+        version = -1 if old is None else version_of(old)
         idle, self._versions[label] = version in (-1, self._versions[label]), version
         if now.address != then.address and now.shape == then.shape:
             if then.role == "weight":
@@ -183,7 +183,8 @@ class Mistakes(Onlooker):
         for label, held in now.items():
             if held.address in read and label not in self._used and held.tensor:
                 self._used[label] = held
-                self._versions[label] = getattr(held.tensor(), "_version", -1)
+                tensor = held.tensor()
+                self._versions[label] = -1 if tensor is None else version_of(tensor)
         return now
 
     def _without_loop_variables(self, found: dict[Label, Held]) -> dict[Label, Held]:

@@ -1,9 +1,6 @@
 """Finding the process that a hung run is waiting for, and the line at which it is stuck."""
 
-import faulthandler
-import os
 import re
-import signal
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,10 +9,10 @@ from typing import NamedTuple
 
 import psutil
 
-from ..exceptions import is_framework
-from .places import Place, is_users
+from ...record.exceptions import is_framework
+from ...record.live.places import Place, is_users
+from ...record.live.stacks import STACK_SIGNAL, stack_file
 
-_STACK_SIGNAL = signal.SIGRTMIN + 7  # Scripts may use SIGUSR1 and SIGUSR2 themselves.
 _SECONDS_TO_ANSWER = 0.2
 # NCCL's calls return at once, so a rank waits for another wherever it next waits for its GPU.
 _WAITS = re.compile(r"/torch/(distributed|cuda|autograd)/|\.(item|cpu|tolist|wait|synchronize)\(")
@@ -32,23 +29,15 @@ class Suspect(NamedTuple):
     place: Place
 
 
-def answer_when_asked(folder: Path) -> None:
-    """Make this process write its stack to a file in the folder when `culprit` signals it."""
-    stacks = os.open(_stack_file(folder, os.getpid()), os.O_WRONLY | os.O_CREAT)
-    faulthandler.register(_STACK_SIGNAL, stacks, all_threads=False)
-    if not faulthandler.is_enabled():
-        faulthandler.enable(2, all_threads=False)
-
-
 def culprit(folder: Path, processes: Sequence[psutil.Process], ranks: Mapping[int, int]) -> Suspect:
     """Return the process that most likely caused a hang. `ranks` maps process ids to ranks."""
-    files = {p: file for p in processes if (file := _stack_file(folder, p.pid)).exists()}
+    files = {p: file for p in processes if (file := stack_file(folder, p.pid)).exists()}
     stopped = set()
     for process in files:
         with suppress(psutil.Error):
             if process.status() == psutil.STATUS_STOPPED:
                 stopped.add(process)
-            process.send_signal(_STACK_SIGNAL)
+            process.send_signal(STACK_SIGNAL)
     time.sleep(_SECONDS_TO_ANSWER)
     suspects = [Suspect(False, False, 0, ranks[p.pid], Place()) for p in stopped if p.pid in ranks]
     for process, file in files.items():
@@ -63,7 +52,3 @@ def culprit(folder: Path, processes: Sequence[psutil.Process], ranks: Mapping[in
                 Suspect(True, waits, stack.index(own[0]), ranks.get(process.pid, 0), own[0])
             )
     return min(suspects, default=Suspect(True, True, 0, 0, Place()))
-
-
-def _stack_file(folder: Path, pid: int) -> Path:
-    return folder / f"{pid}.stack"
