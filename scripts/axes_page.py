@@ -24,7 +24,8 @@ _NOTES: dict[Role, str] = {
 In an order, `k` (`Fk`) is chunk k's next forward, `-k` (`Bk`) its oldest pending backward, and
 `-k.5` (`Wk`) the delayed weight gradient of its latest backward. Counts that Megatron would refuse,
 such as fewer microbatches than ranks, are allowed, because TE takes any consistent order.""",
-    "graphing": "Only the graphed run sees these axes. Stacks that differ only in them share one "
+    "graphing": "Only the graphed run sees these axes, except that both runs use the layers of a "
+    "`graph_source` that runs whole. Stacks that differ only in them share one "
     "eager run.",
 }
 

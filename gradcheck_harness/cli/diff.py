@@ -21,7 +21,7 @@ from ..report.folder import OutputFolder
 from ..run import describe_run, uninterrupted
 from ..search.diff import Difference
 from ..search.projects import Project, all_projects, project_of
-from ..sources.trees import commit_named
+from ..sources.trees import commit_hash, commit_named
 from .options import (
     Device,
     Jobs,
@@ -77,7 +77,7 @@ def diff(
 
     Example: gradcheck diff --checkout TransformerEngine main my-branch
     """
-    texts = [_with_checkout(name, checkout) for name in (base, head)]
+    texts = [_pinned(name, checkout) for name in (base, head)]
     project = _common_project(texts)
     base, head = map(project.read_name, texts)
     if clash := {(out / side).resolve() for side in _SIDES} & {
@@ -118,15 +118,36 @@ def diff(
     raise typer.Exit(found.exit_code)
 
 
-def _with_checkout(name: str, checkout: Path | None) -> str:
-    """Return BASE or HEAD, as `CHECKOUT@REVISION` if it is a revision.
+def _pinned(name: str, checkout: Path | None) -> str:
+    """Return BASE or HEAD, with a revision as `CHECKOUT@HASH`, which cannot move during the run.
 
-    In the root of a checkout, any name that is neither a path nor a release is a revision.
+    In the root of a checkout, a name that is no path is tried as a revision before it is tried as
+    a release, since a tag such as v2.14 is both.
     """
-    is_source = Path(name).exists() or named_source(name) or commit_named(name, Path())
     if checkout and not checkout.is_dir():
         raise UsageError(f"--checkout {checkout} is not a folder. Give the root of a git checkout.")
-    return f"{checkout or '.'}@{name}" if checkout or (project_of(".") and not is_source) else name
+    commit = (checkout, name) if checkout else commit_named(name, Path())
+    if not commit and not Path(name).exists() and Path(".git").exists():
+        is_revision = commit_hash(Path(), name) if named_source(name) else True
+        commit = (Path(), name) if is_revision and _is_root_of_a_project() else None
+    if not commit:
+        if Path(name).expanduser().exists() or named_source(name) or "," in name:
+            return name
+        raise UsageError(
+            f"there is no file or folder {name}, and that is no release of TE either. For a "
+            "revision, pass --checkout, or run the command in the root of the checkout."
+        )
+    folder, revision = commit
+    if not (found := commit_hash(folder, revision)):
+        raise UsageError(
+            f"the checkout {folder.resolve()} has no revision {revision}. Fetch it, and give a "
+            "branch that is only on the remote with its prefix, as in origin/main."
+        )
+    return f"{folder}@{found}"
+
+
+def _is_root_of_a_project() -> bool:
+    return any(Path(project.marker.partition("/")[0]).is_dir() for project in all_projects())
 
 
 def _common_project(names: list[str]) -> Project:

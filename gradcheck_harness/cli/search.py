@@ -120,12 +120,15 @@ def bisect(
     subject = _one_case(case, given).case
     if project.axis not in subject.axes():
         raise UsageError(f"a {subject.workload} runs no {project.title} that could be swapped.")
-    if not checkout and len(names := chosen or [subject.value(project.axis)]) == 1:
-        checkout = Path(names[0]) if Path(names[0], ".git").exists() else None
+    [only, *more] = chosen or [subject.value(project.axis)]
+    if is_source_itself := not (checkout or more) and Path(only, ".git").exists():
+        checkout = Path(only)
     first, last = ("", "") if between is None else search.ends(between)
     with Pool(device, jobs, timeout) as pool:
         if checkout:
             versions = search.commits(checkout, first, last, project.history_paths(pool))
+            if is_source_itself and not last:
+                versions["the working files"] = str(checkout)
         else:
             versions = {
                 v: v for v in search.releases_between(chosen or all_releases(), first, last)

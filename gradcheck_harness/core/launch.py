@@ -34,6 +34,8 @@ class Launch:
     """The variables that the fork server set before its imports, and that are not the caller's."""
     has_room_for_both: bool = False
     """Whether enough cores and memory are idle to run the reference and the graphs at once."""
+    lacks_gpu: bool = False
+    """Whether graphs are emulated for want of a GPU, and not because the user has chosen that."""
     tree: str = ""
     """The folder with the snapshot of the case's `tree`, if it has one."""
     watched_lines: Mapping[str, frozenset[int]] = field(default_factory=dict)

@@ -162,13 +162,11 @@ class CaseResult:
         counts = tuple(self.settings.get(name) for name in COUNTS)
         return None if None in counts else counts
 
-    def spoils_like(self, other: "CaseResult") -> bool:
-        """Return whether both results have the same wrong tensors in their first wrong step."""
-
-        def first(wrong: list[TensorRow]) -> set[tuple[int, str, str, int]]:
-            return {(*row[:3], row.rank) for row in wrong if row.step == wrong[0].step}
-
-        return first(self.wrong) == first(other.wrong)
+    @property
+    def first_wrong(self) -> set[tuple[int, str, str, int]]:
+        """The step, name, kind and rank of each tensor that is wrong in the first wrong step."""
+        wrong = self.wrong
+        return {(*row[:3], row.rank) for row in wrong if row.step == wrong[0].step}
 
     @property
     def steps(self) -> Sequence[int]:

@@ -65,8 +65,10 @@ class Kind:
         text = str(raw).strip()
         if self.separator is None:
             return [text]
-        if os.path.exists(folder / text.rsplit(":", 1)[0]) and text:  # noqa: PTH110 - never raises
-            return [text]  # a file name may hold a comma
+        # A path may hold a comma, and be followed by `:FUNCTION` or `@REVISION`.
+        paths = text.rsplit(":", 1)[0], re.sub(r"@[^@,;]*$", "", text)
+        if any(path and os.path.exists(folder / path) for path in paths):  # noqa: PTH110 - never raises
+            return [text]
         parts = re.split(self.separator, text)
         return [bare for part in parts if (bare := part.strip().strip("[]").strip(" '\""))]
 

@@ -106,7 +106,7 @@ class Workload:
 
     def shows_same_defect(self, one: CaseResult, other: CaseResult) -> bool:
         """Return whether a case's failures on two versions of graph.py show the same defect."""
-        return self.fails_alike(one, other) and one.spoils_like(other)
+        return self.fails_alike(one, other) and one.first_wrong == other.first_wrong
 
 
 def workload_named(name: object) -> Workload:

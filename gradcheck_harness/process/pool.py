@@ -289,6 +289,7 @@ class Pool(AbstractContextManager["Pool"]):
             brief=self._brief,
             imported_with=tuple(self._variables),
             has_room_for_both=2 * self._processes <= self.jobs,
+            lacks_gpu=not gpus and self._device != "cpu",
             tree=str(self.snapshot_of(case).root) if case.tree else "",
             watched_lines=self.watched_lines(case),
         )

@@ -64,13 +64,14 @@ class Sources:
 
     def what_runs(self, name: str) -> str:
         """Return a phrase for the code that runs under this name."""
+        shown = "the working directory" if name == "." else name
         if self[name].runtime.python:
-            return f"the whole environment {name}"
+            return f"the whole environment {shown}"
         if self[name].is_whole:
-            return f"the whole Python package of {name}, on the installed compiled extension"
+            return f"the whole Python package of {shown}, on the installed compiled extension"
         if name == "installed" and self.has_gpu:
             return "the installed Transformer Engine"
-        return f"only the graph.py of {name}"
+        return f"only the graph.py of {shown}"
 
     def unused_changes(self, name: str) -> list[str]:
         """Return a source's files that do not run, although they differ from the installed TE's."""

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from ..core.case import flag_name
 from ..core.ids import case_id
 from ..core.results import CaseResult, ExitCode
-from ..core.wording import counted
-from .changes import CHANGES, SHOWN_EXAMPLES, Change, ChangedLine, Comparison, Example
+from ..core.wording import counted, rerun_flags, some_of
+from .changes import CHANGES, SHOWN_EXAMPLES, Change, ChangedLine, Comparison, Example, Pair
 from .files import run_json_text
-from .text import bullets, fenced, markdown, quoted
+from .text import fenced, markdown, printable, quoted
 
 FILES = "comment.md", "diff.csv", "unreached.txt", "run.json"
 COMMENT, TABLE, UNREACHED, _ = FILES
@@ -99,9 +99,21 @@ def comment(found: Comparison) -> str:
 def _as_markdown(block: Paragraph) -> str:
     if block.kind not in ("title", "text", "list"):
         return fenced("\n".join(block.lines), block.kind)
-    text = bullets(block.lines) if block.kind == "list" else markdown(block.lines[0])
-    # GitHub treats an @ at the start of a word as a mention, and would notify that user.
-    return ("#### " if block.kind == "title" else "") + re.sub(r"(?<!\w)@", "@<!-- -->", text)
+    prefix = {"title": "#### ", "list": "- "}.get(block.kind, "")
+    return "\n".join(prefix + _inline(line) for line in block.lines)
+
+
+def _inline(text: str) -> str:
+    """Return a line as Markdown that shows it literally, but keeps code in backticks as code."""
+    words = []
+    for word in re.findall(r"`[^`\n]+`|[^`\s]+|`|\s+", printable(text)):
+        if word.isspace():
+            words.append(" ")
+        elif word.startswith("`") and len(word) > 1 and not "".join(words[-1:]).endswith("`"):
+            words.append(word)
+        else:  # GitHub treats an @ at the start of a word as a mention, and would notify that user.
+            words.append(re.sub(r"(?<!\w)@", "@<!-- -->", markdown(word)))
+    return "".join(words)
 
 
 def table(found: Comparison) -> str:
@@ -140,13 +152,13 @@ def _example(found: Comparison, example: Example) -> list[Paragraph]:
     before = _failure("On BASE:", pair.base) if pair.change in ("changed", "fixed") else []
     after = _failure("On HEAD:", pair.head) if pair.change != "fixed" else []
     side = found.base if pair.change == "fixed" else found.head
-    words = "--device", found.info.engine, flag_name(found.axis), side.name
+    words = shlex.join([flag_name(found.axis), side.name, "--case", case_id(pair.case)])
     return [
         *_text(f"{count}, such as this one." if example.cases > 1 else f"{count}."),
-        Paragraph("sh", [f"gradcheck verify {shlex.join([*words, '--case', case_id(pair.case)])}"]),
+        Paragraph("sh", [f"gradcheck verify {rerun_flags(found.info)} {words}"]),
         *before,
         *after,
-        *_text(_relation_to_change(example), example.known),
+        *_text(_what_changed(pair), _relation_to_change(example), example.known),
     ]
 
 
@@ -157,6 +169,15 @@ def _failure(label: str, result: CaseResult) -> list[Paragraph]:
         *([Paragraph("console", quoted(explanation.lines))] if explanation.lines else []),
         *_text(*explanation.why, notes),
     ]
+
+
+def _what_changed(pair: Pair) -> str:
+    if pair.change != "changed":
+        return ""
+    if pair.base.failure != pair.head.failure:
+        return f"The cause was `{pair.base.cause}`, and is now `{pair.head.cause}`."
+    names = [name for _, name, *_ in sorted(pair.head.first_wrong - pair.base.first_wrong)]
+    return f"Only on HEAD, these are among the first wrong tensors: {some_of(names)}."
 
 
 def _relation_to_change(example: Example) -> str:
@@ -184,14 +205,14 @@ def _unreached(all_lines: Sequence[ChangedLine]) -> list[Paragraph]:
     No case passes invalid arguments, so `raise` statements are expected among these lines, and are
     only counted.
     """
-    others = [line for line in all_lines if line.is_removed or not line.raises]
+    others = list(dict.fromkeys(s for s in all_lines if s.is_removed or not s.raises))
     listing = []
     for path, lines in groupby(others[:_SHOWN_LINES], key=lambda line: line.path):
         listing += [f"@@ {path}"]
         listing += [f"{'+-'[s.is_removed]}{s.number:5} {s.text.strip()}" for s in lines]
     if others[_SHOWN_LINES:]:
         listing.append(f" and {len(others) - _SHOWN_LINES} more in {UNREACHED}")
-    raising = len(all_lines) - len(others)
+    raising = sum(line.raises and not line.is_removed for line in all_lines)
     text = (
         f"{UNREACHED} also lists {counted(raising, 'raise statement')}, as expected when no case "
         "passes invalid arguments."
@@ -209,7 +230,9 @@ def _what_ran(found: Comparison) -> list[Paragraph]:
     return [
         Paragraph("list", [f"{label} ran {side.what_runs}." for label, side in sides.items()]),
         *_text(
-            statements if found.changed_statements else "No statement that ran differs.",
+            statements
+            if found.changed_statements
+            else "The Python that ran is the same on both sides.",
             f"The eager numbers are unchanged, in {counted(compared, 'case')}." if compared else "",
             f"{counted(old, 'case')} failed in the same way on both sides." if old else "",
             f"{counted(gained, 'case')} passed on HEAD, with no verdict on BASE." if gained else "",

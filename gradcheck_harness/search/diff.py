@@ -125,7 +125,11 @@ class Difference:
 
     def _pairs(self) -> list[Pair]:
         head = self._head
-        is_partial = not head.is_release and any(p in head.files for p in self._not_running(head))
+        # Emulated graphs never call compiled code, so they can miss only Python.
+        missing = (
+            p for p in self._not_running(head) if p.endswith(".py") or self._pool.sources.has_gpu
+        )
+        is_partial = not head.is_release and any(path in head.files for path in missing)
         pairs = []
         for case in self._cases:
             before, after = map(self.results.get, self._on_both(case))

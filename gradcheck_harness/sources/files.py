@@ -4,9 +4,11 @@ import ast
 import hashlib
 import importlib.util
 import linecache
+import symtable
 import zipfile
 from dataclasses import dataclass, field
 from functools import lru_cache
+from importlib.util import decode_source
 from pathlib import Path
 from types import CodeType
 
@@ -124,7 +126,7 @@ def _from_path(name: str, folder: Path) -> GraphSource:
     path = folder / name
     if commit := commit_named(name, folder):
         if (content := committed_file(*commit, GRAPH_PY)) is None:
-            raise UsageError(f"{name} has no {GRAPH_PY}. {_WHAT_TO_GIVE}")
+            raise UsageError(f"{name} has no {GRAPH_PY}, or is not the root of TE. {_WHAT_TO_GIVE}")
         return GraphSource(name, f"{name}/{GRAPH_PY}", content)
     if environment := environment_at(path):
         path = Path(environment.root)
@@ -156,10 +158,11 @@ def _from_wheel(wheel: Path) -> bytes:
 
 def _check_defines_function(source: GraphSource) -> None:
     try:
-        names = source.names()
+        table = symtable.symtable(decode_source(source.content), source.origin, "exec")
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"{source.origin} is not valid Python: {error}. Fix the file.") from None
-    if "make_graphed_callables" not in names:
+    defined = (s.get_name() for s in table.get_symbols() if s.is_assigned() or s.is_imported())
+    if "make_graphed_callables" not in defined:
         raise UsageError(
             f"{source.origin} has no make_graphed_callables. Give Transformer Engine's graph.py."
         )

@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -48,6 +49,15 @@ def commit_named(name: str, folder: Path) -> tuple[Path, str] | None:
     splits = (index for index in reversed(range(1, len(name))) if name[index] == "@")
     index = next((index for index in splits if (folder / name[:index]).is_dir()), None)
     return None if index is None else (folder / name[:index], name[index + 1 :])
+
+
+def commit_hash(checkout: Path, revision: str) -> str | None:
+    """Return the short hash of a revision, or None if the checkout has no such commit."""
+    git(checkout, "rev-parse", "--git-dir")  # Raises if the folder is not a checkout at all.
+    with suppress(UsageError):
+        options = "--verify", "--short=10", "--end-of-options"
+        return git(checkout, "rev-parse", *options, f"{revision}^{{commit}}").decode().strip()
+    return None
 
 
 def holds(name: str, folder: Path, file: str) -> bool:

@@ -153,7 +153,7 @@ def test_a_bad_config_exits_2_with_its_cause(cli, tmp_path, config, message):
         (["verify", "--graph-source", "1.7.0"], "none exists before 1.9.0.post1. Use a checkout"),
         (["verify", "--graph-source", "."], "there is no file"),
         (["verify", "--graph-source", LAYERS], "has no make_graphed_callables"),
-        (["verify", "--graph-source", sys.executable], "not valid Python"),
+        (["verify", "--graph-source", "/bin/sh"], "not valid Python"),
         (["verify", "--model", "transfomer"], "Did you mean 'transformer'"),
         (["verify", *SMALL_FLAGS[:2], "--model", "absent.py:f"], "absent.py does not exist"),
         (["verify", *SMALL_FLAGS[:2], "--model", "absent:f"], "No module named 'absent'"),

@@ -9,6 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from gradcheck_harness.cli.diff import _cases
+from gradcheck_harness.core.failure import WrongNumbers
+from gradcheck_harness.core.results import CaseResult, TensorRow
+from gradcheck_harness.report.changes import classify
+from gradcheck_harness.report.comment import _inline
 from gradcheck_harness.sources.files import GRAPH_PY, resolve
 from gradcheck_harness.sources.statements import changed, statements
 from gradcheck_harness.workloads.stack.project import TransformerEngine
@@ -147,7 +151,12 @@ def test_two_commits_of_a_checkout_with_the_other_files_that_changed(cli, tmp_pa
     assert (finished.code, changes()) == (0, [("fail", "pass", "fixed")])
     assert "These changed files did not run: pytorch/utils.py." in finished.out
     monkeypatch.chdir("te")
-    assert cli("diff", "HEAD", "HEAD", *ONE_CASE, *SMALL_FLAGS).code == 0
+    git("tag", "v2.19", "HEAD~1")
+    git("branch", "a,b")
+    assert cli("diff", "v2.19", "a,b", *ONE_CASE, *SMALL_FLAGS).code == 0
+    assert changes() == [("fail", "pass", "fixed")]
+    assert f"graph.py of .@<!-- -->{git('rev-parse', '--short=10', 'HEAD')}." in comment()
+    assert "has no revision nope" in cli("diff", "HEAD", "nope").err
     assert file.read_text() == "unsaved work"
 
 
@@ -189,6 +198,7 @@ def test_a_missing_name_is_no_break_while_a_changed_file_does_not_run(
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
+        (["2.21.0", "renamed.py"], "has no make_graphed_callables"),
         (["2.21.0", "gone.py"], "there is no file"),
         (["2.21.0", "2.19.0,2.18.0"], "names several sources"),
         (["2.21.0", "2.19.0", "--graph-source", "2.18.0"], "Remove --graph-source"),
@@ -198,9 +208,34 @@ def test_a_missing_name_is_no_break_while_a_changed_file_does_not_run(
 )
 def test_bad_input(cli, arguments, words):
     Path("comment.md").write_text("mine")
+    Path("renamed.py").write_text("__all__ = ['make_graphed_callables']")
     finished = cli("diff", *arguments, *ONE_CASE, *SMALL_FLAGS)
     assert (finished.code, words in finished.err) == (2, True), finished
     assert Path("comment.md").read_text() == "mine"
+
+
+def test_the_same_failure_in_fewer_tensors_is_the_same_and_in_more_is_changed():
+    def failing(*tensors):
+        rows = [TensorRow(1, name, "param_grad", "mismatch") for name in tensors]
+        return CaseResult("", "fail", failure=WrongNumbers(), differences=rows)
+
+    few, many = failing("a"), failing("a", "b")
+    assert [classify(*pair, True, False) for pair in ((many, few), (few, many))] == [
+        "same",
+        "changed",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("`x[0]` of <b> @all", "`x[0]` of &lt;b&gt; @<!-- -->all"),
+        ("`a``<b>` \\`<i>`", "`a`\\`&lt;b&gt;\\` \\\\`<i>`"),
+        ("one ` <b>\n# two", "one \\` &lt;b&gt; \\# two"),
+    ],
+)
+def test_only_code_in_backticks_is_markup_in_the_comment(text, shown):
+    assert _inline(text) == shown
 
 
 BEFORE = "def f(a):\n    if a:\n        g(a, 1)\n    h()\n"

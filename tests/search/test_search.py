@@ -107,6 +107,10 @@ def test_bisect_over_commits_leaves_the_checkout_alone(cli, tmp_path):
         "unsaved work",
         commits[3],
     )
+    file.write_bytes(resolve("1.13.0").content)
+    only_last = "--graph-source", "te", "--range", "HEAD~1.."
+    out = cli("bisect", "--case", "c1-m2-l2", *SMALL_FLAGS, *only_last).out
+    assert "and fails from the working files." in out
 
 
 def test_bisect_does_not_pass_when_the_newest_version_raises(cli, tmp_path):

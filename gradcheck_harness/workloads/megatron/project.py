@@ -30,12 +30,13 @@ class MegatronLM(Project):
     def version(self, pool: Pool, case: Case) -> Version:
         root, files = pool.snapshot_of(case)
         script = "its own" if SCRIPT in files else "the built-in"
+        shown = "the working directory" if case.tree == "." else case.tree
         return Version(
             case.tree,
             files,
             files,
             {path: str(root / path) for path in files},
-            f"the Megatron of {case.tree}, with {script} training script",
+            f"the Megatron of {shown}, with {script} training script",
             reference_code=self.fingerprint(pool, case),
         )
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ...core.errors import UsageError
+from ...core.errors import Unsupported, UsageError
 from ...core.failure import Failure, WrongNumbers
 from ...core.launch import Launch
 from ...core.limits import DEFAULT_TIMEOUT
@@ -45,6 +45,8 @@ class MegatronTrainer(CommandTrainer[MegatronCase]):
         return self.assignment.launch.has_room_for_both and self.runs.method in (None, "overlay")
 
     def running(self, planned: PlannedRun, assignment: Assignment) -> Running:
+        if assignment.launch.lacks_gpu:  # With `--device cpu`, an entry may run without one.
+            raise Unsupported("Megatron needs a GPU")
         case, run, request = planned
         order = Order(run, request, emulated=not assignment.launch.gpus, two_commands=True)
         become = partial(become_launcher, case, assignment.source, order, assignment.launch)

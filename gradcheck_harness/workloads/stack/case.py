@@ -19,7 +19,6 @@ _SCOPE = choice("none", "shared", "per_chunk")
 _MODELS_SIMPLEST_FIRST = ("linear", "mlp", "grouped", "ops", "transformer")
 # A random order changes completely when a count shrinks, so shrinking first makes it literal.
 _PLAINER_SCHEDULES = {"random": ("literal",), "shared_order": ("shared",)}
-_BUILT_IN_ONLY = "only the built-in layers have a tracked dropout"
 _TRANSFORMER_ONLY = "mask and rotary are arguments of the transformer model"
 _COST_OF_A_LAYER = {"linear": 1, "grouped": 2, "mlp": 2, "ops": 2}
 
@@ -390,7 +389,11 @@ class StackCase(ModelCase):
         FLAG,
         "feature",
         "Whether each layer is followed by a dropout that draws from TE's RNG tracker",
-        refuses={_BUILT_IN_ONLY: lambda c: c.own_model and c.rng_tracker},
+        refuses={
+            "only the built-in layers have a tracked dropout": lambda c: (
+                c.own_model and c.rng_tracker
+            )
+        },
     )
     capture_hooks: str = axis(
         "none",
@@ -400,7 +403,11 @@ class StackCase(ModelCase):
         details="`warmup` passes `pre_warmup_hook` and `post_warmup_hook`, and `layers` passes "
         "`capture_time_hooks`. Each hook changes a scale factor in the layer, which ends "
         "at 1 only if all hooks ran in the right order",
-        refuses={f"{_BUILT_IN_ONLY} or hooks": lambda c: c.own_model and c.capture_hooks != "none"},
+        refuses={
+            "only the built-in layers have capture hooks": lambda c: (
+                c.own_model and c.capture_hooks != "none"
+            )
+        },
     )
     replay_on: str = axis(
         "current",

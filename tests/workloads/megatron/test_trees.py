@@ -10,6 +10,7 @@ import pytest
 
 from gradcheck_harness.core.launch import Launch
 from gradcheck_harness.core.workload import make_case
+from gradcheck_harness.devices.machine import visible_gpus
 from gradcheck_harness.workloads.megatron.jobs.fit import fit
 from gradcheck_harness.workloads.megatron.jobs.job import Job
 from gradcheck_harness.workloads.megatron.known_defects import KNOWN_DEFECTS
@@ -87,6 +88,12 @@ def test_a_tree_does_not_stand_in_for_a_script_of_the_jobs_own():
     job = Job.from_text("--num-layers 4")
     job.script = "pretrain_vlm.py"
     assert "pretrain_vlm.py" in fit(job, entry="lm").job.unchecked
+
+
+@pytest.mark.skipif(bool(visible_gpus()), reason="needs a machine without a GPU")
+def test_a_tree_is_skipped_without_a_gpu_unless_the_cpu_was_chosen(cli):
+    finished = cli("verify", "--entry", "lm", *JOB[2:])
+    assert (finished.code, "Megatron needs a GPU" in finished.out) == (3, True), finished
 
 
 def test_bisect_finds_the_commit_of_the_fix(cli, checkout):
