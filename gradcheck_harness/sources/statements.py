@@ -1,6 +1,7 @@
 """Lists the statements of a Python file, and finds those that differ between two versions."""
 
 import ast
+import warnings
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
@@ -33,7 +34,9 @@ class Statement(NamedTuple):
 
 def statements(content: bytes) -> list[Statement]:
     """Return the executable statements of a Python file, in source order."""
-    return list(_within(ast.parse(content), "", True))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # An invalid escape in a docstring is not our concern.
+        return list(_within(ast.parse(content), "", True))
 
 
 def changed(
