@@ -16,6 +16,7 @@ from typing import Any
 
 from .core.case import Case, Planned
 from .core.errors import UsageError
+from .core.gaps import Gap
 from .core.grid import ignored_values
 from .core.ids import case_id
 from .core.redaction import redacted, remember_command
@@ -61,7 +62,8 @@ def describe_run(pool: Pool, planned: Sequence[Planned], strict: bool, **setting
             f"Transformer Engine is not installed, so `installed` is the graph.py of "
             f"{NEWEST_TESTED}, the newest tested release."
         )
-    whole = (name for name in info.graph_sources if pool.source(name).is_whole)
+    whole = [name for name in info.graph_sources if pool.source(name).is_whole]
+    unused = {name: text for name in info.graph_sources if (text := _unused(pool, name))}
     remarks += [f"The cases run {pool.sources.what_runs(name)}." for name in whole]
     remember_command(_command())
     described = replace(
@@ -70,7 +72,8 @@ def describe_run(pool: Pool, planned: Sequence[Planned], strict: bool, **setting
         started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         command=_command(),
         folder=str(Path.cwd()),
-        unchecked=[line for name in info.graph_sources if (line := _unused(pool, name))],
+        unchecked=[text for name, text in unused.items() if name not in whole],
+        not_checked=[Gap("changed files", unused[name]) for name in whole if name in unused],
         remarks=remarks,
         strict=strict,
     )

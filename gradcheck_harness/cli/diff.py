@@ -19,7 +19,7 @@ from ..report import comment
 from ..report.changes import Comparison
 from ..report.folder import OutputFolder
 from ..run import describe_run, uninterrupted
-from ..search.diff import Difference
+from ..search.diff import DiffRun
 from ..search.projects import Project, all_projects, project_of
 from ..sources.trees import commit_hash, commit_named
 from .options import (
@@ -80,15 +80,14 @@ def diff(
     texts = [_pinned(name, checkout) for name in (base, head)]
     project = _common_project(texts)
     base, head = map(project.read_name, texts)
-    if clash := {(out / side).resolve() for side in _SIDES} & {
-        Path(n).resolve() for n in (base, head)
-    }:
-        raise UsageError(f"the reports would be written into {clash.pop()}. Choose another --out.")
+    _require_apart(out, base, head)
     with Pool(device, jobs, timeout) as pool, OutputFolder(out, comment.FILES) as folder:
         cases, optional = _cases(pool, project, head, config, axis_values(axes), known_defects)
         both = [Planned(project.on(case, name)) for name in (base, head) for case in cases]
-        run = replace(describe_run(pool, both, strict, timeout=timeout), unchecked=[], remarks=[])
-        difference = Difference(pool, project, cases, base, head)
+        # The comparison has gaps of its own, which concern only what differs between the sides.
+        run = describe_run(pool, both, strict, timeout=timeout)
+        run = replace(run, unchecked=[], not_checked=[], remarks=[])
+        diff_run = DiffRun(pool, project, cases, base, head)
         for name in pool.sources.misfits:
             say(f"Only the graph.py of {name} will run. {pool.sources.how_to_run_all(name)}")
         with OutputFolder(out / _SIDES[0]) as before, OutputFolder(out / _SIDES[1]) as after:
@@ -101,16 +100,16 @@ def diff(
                 side.start(_of_side(run, pool, own))
             with ProgressBar() as progress:
                 progress.started(run, 0)
-                difference.run(progress.finished)
+                diff_run.run(progress.finished)
             info = run.planning(map(case_id, cases))
-            found = difference.comparison(info, optional)
+            found = diff_run.comparison(info, optional)
             if found.examples and not found.not_run:
                 say("Looking into the cases whose results differ...", "dim")
                 with suppress(KeyboardInterrupt):  # Ctrl-C here leaves the examples as they are.
-                    found = difference.explain(info, optional)
+                    found = diff_run.explain(info, optional)
             with uninterrupted(discard=True):
                 for side, own in sides:
-                    results = filter(None, map(difference.results.get, own))
+                    results = filter(None, map(diff_run.results.get, own))
                     placed = (replace(result, position=n) for n, result in enumerate(results))
                     side.record(side.journal.info(), placed)
                 folder.add_files(comment.files(found))
@@ -148,6 +147,14 @@ def _pinned(name: str, checkout: Path | None) -> str:
 
 def _is_root_of_a_project() -> bool:
     return any(Path(project.marker.partition("/")[0]).is_dir() for project in all_projects())
+
+
+def _require_apart(out: Path, *names: str) -> None:
+    """Refuse an output folder in which a side's reports would land in BASE or HEAD itself."""
+    folders = {(out / side).resolve() for side in _SIDES}
+    for name in names:
+        if Path(name).resolve() in folders:
+            raise UsageError(f"the reports would be written into {name}. Choose another --out.")
 
 
 def _common_project(names: list[str]) -> Project:

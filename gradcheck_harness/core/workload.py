@@ -45,7 +45,7 @@ class KnownDefect(NamedTuple):
         return f"{what} Workaround: {self.workaround}. {fix}."
 
 
-class Snapshot(NamedTuple):
+class TreeCopy(NamedTuple):
     """A temporary copy of the code in a folder or a commit, from which that code runs."""
 
     root: Path
@@ -88,7 +88,7 @@ class Workload:
         """Return the variables that the fork server sets before its imports, for these cases."""
         return {}
 
-    def snapshot(self, tree: str, folder: Path) -> Snapshot:
+    def snapshot(self, tree: str, folder: Path) -> TreeCopy:
         """Copy the code of a case's `tree`, whose path is relative to `folder`."""
         raise NotImplementedError
 

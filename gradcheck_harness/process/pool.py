@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from ..core.case import Case
-from ..core.errors import UnfitPackage, UnloadablePackage, UsageError, suggest
+from ..core.errors import UnfitPackage, UsageError, suggest
 from ..core.ids import case_id
 from ..core.launch import Function, Launch
 from ..core.limits import DEFAULT_TIMEOUT, MAX_JOBS
 from ..core.results import CaseResult, RunInfo
-from ..core.workload import Snapshot, failed, workload_of
+from ..core.workload import TreeCopy, failed, workload_of
 from ..devices import machine
 from ..sources.files import GraphSource
 from ..sources.runtimes import Runtime
@@ -26,7 +26,8 @@ from .balance import batches, place_workers
 from .confirm import Confirmer, Outcome
 from .interpreters import worker_environment
 from .messages import BeforeImports, Reply, Stepped, WorkerTask
-from .processes import ForkServer, Ready, ServerDied, Spares, Worker, fork_server
+from .processes import Ready, ServerDied, Spares, Worker
+from .servers import Servers
 from .sources import Sources
 
 DEVICES = ("auto", "cuda", "cpu")
@@ -81,8 +82,6 @@ class Pool(AbstractContextManager["Pool"]):
         """Returns the folder for the output of a case's program."""
         self.before_imports: BeforeImports | None = None
         self._in_place = in_place
-        self._preload: tuple[str, ...] = ()
-        self._variables: dict[str, str] = {}
         self._models: dict[str, str] = {}
         self._unconfirmed: dict[Case, CaseResult] = {}
         self._orphaned: set[Case] = set()
@@ -90,8 +89,8 @@ class Pool(AbstractContextManager["Pool"]):
         self._processes = 0  # summed over the current cases
         self._slots: list[_Slot] = []
         self._stopped: list[Worker] = []
-        self._servers: dict[Runtime, ForkServer] = {}
-        self._snapshots: dict[str, Snapshot] = {}
+        self._servers = Servers(self._device, (), {})
+        self._snapshots: dict[str, TreeCopy] = {}
         self._ready: Ready  # from the first `prepare`
         self._spares: Spares
 
@@ -100,7 +99,7 @@ class Pool(AbstractContextManager["Pool"]):
         self._close_servers_except(())
 
     def close(self) -> None:
-        """Stop all workers. The default fork server stays, so that another pool can use it."""
+        """Stop all workers."""
         for slot in self._slots:
             self._retire(slot)
         for spare in self._spares.drain() if self._slots else ():
@@ -121,13 +120,14 @@ class Pool(AbstractContextManager["Pool"]):
             self._models[case.tree] = sha256_of(self.snapshot_of(case).files)
         workloads = list(dict.fromkeys(map(workload_of, cases)))
         wanted = (w.preloaded_modules(self._function is not None) for w in workloads)
-        preload = tuple(dict.fromkeys(chain(self._preload, *wanted)))
+        preload = tuple(dict.fromkeys(chain(self._servers.preload, *wanted)))
         variables = workloads[0].import_variables(cases) if len(workloads) == 1 else {}
-        is_new = not self._slots or (preload, variables) != (self._preload, self._variables)
+        imports = self._servers.preload, self._servers.variables
+        is_new = not self._slots or (preload, variables) != imports
         if is_new:
             self.close()
             self._close_servers_except(())
-            self._preload, self._variables, self._servers = preload, variables, {}
+            self._servers = Servers(self._device, preload, variables)
         self._start_servers(list(by_source.values()))
         if is_new:
             jobs = self._jobs or min(
@@ -159,13 +159,13 @@ class Pool(AbstractContextManager["Pool"]):
         runtimes = dict.fromkeys(map(self._runtime_of, cases))
         self._close_servers_except(runtimes)
         for runtime in runtimes:
-            self._server(runtime, self.before_imports)
+            self._servers.start(runtime, self.before_imports)
         for case in cases:
             try:
-                self._ready_server(self._runtime_of(case))
+                self._servers[self._runtime_of(case)]
             except UnfitPackage as misfit:
                 self.sources.reject(str(case.source), str(misfit))
-        self._ready = self._ready_server(self._runtime_of(cases[0]) if cases else Runtime()).ready
+        self._ready = self._servers[self._runtime_of(cases[0]) if cases else Runtime()].ready
 
     def _fingerprint(self, cases: Sequence[Case]) -> None:
         by_file: dict[str, dict[str, Case]] = {}
@@ -191,7 +191,7 @@ class Pool(AbstractContextManager["Pool"]):
         """Return the graph source that a case calls, if any."""
         return self.source(case.source) if case.source else None
 
-    def snapshot_of(self, case: Case) -> Snapshot:
+    def snapshot_of(self, case: Case) -> TreeCopy:
         """Return the copy of a case's `tree`, which is made on first use."""
         if case.tree not in self._snapshots:
             self._snapshots[case.tree] = workload_of(case).snapshot(case.tree, self._folder)
@@ -199,12 +199,12 @@ class Pool(AbstractContextManager["Pool"]):
 
     def versions_of(self, case: Case) -> dict[str, str]:
         """Return the versions of Python and of the libraries in the runtime of a case."""
-        return self._ready_server(self._runtime_of(case)).ready.versions
+        return self._servers[self._runtime_of(case)].ready.versions
 
     def can_run(self, case: Case) -> bool:
         """Return whether the source of a case that was not prepared can be fetched and imported."""
         try:
-            self._ready_server(self._runtime_of(case))
+            self._servers[self._runtime_of(case)]
         except UsageError:
             return False
         return True
@@ -287,7 +287,7 @@ class Pool(AbstractContextManager["Pool"]):
             function=self._function,
             in_place=self._in_place,
             brief=self._brief,
-            imported_with=tuple(self._variables),
+            imported_with=tuple(self._servers.variables),
             has_room_for_both=2 * self._processes <= self.jobs,
             lacks_gpu=not gpus and self._device != "cpu",
             tree=str(self.snapshot_of(case).root) if case.tree else "",
@@ -298,37 +298,16 @@ class Pool(AbstractContextManager["Pool"]):
     def _runtime_of(self, case: Case) -> Runtime:
         return source.runtime if (source := self.source_of(case)) else Runtime()
 
-    def _server(self, runtime: Runtime, before_imports: BeforeImports | None = None) -> ForkServer:
-        """Return the runtime's fork server, which is started anew if it has died."""
-        if runtime not in self._servers or not self._servers[runtime].alive:
-            settings = self._device, self._preload, self._variables
-            self._servers[runtime] = fork_server(*settings, runtime, before_imports)
-        return self._servers[runtime]
-
-    def _ready_server(self, runtime: Runtime) -> ForkServer:
-        """Wait for the runtime's imports. Raise `UnfitPackage` if a tree needs its own build."""
-        server = self._servers.get(runtime) or self._server(runtime)
-        try:
-            server.ready  # noqa: B018 - waits
-        except UsageError as error:
-            del self._servers[runtime]
-            if runtime.is_default or (isinstance(error, UnfitPackage) and not runtime.python):
-                raise
-            kind = UnloadablePackage if isinstance(error, UnloadablePackage) else UsageError
-            raise kind(f"cannot load the Transformer Engine of {runtime.name}: {error}") from None
-        return server
-
     def _close_servers_except(self, needed: Collection[Runtime]) -> None:
-        """Close the servers of other trees and environments, each of which holds a gigabyte."""
-        for runtime in [r for r in self._servers if not r.is_default and r not in needed]:
+        for runtime in self._servers.unneeded(needed):
             self.close()
-            self._servers.pop(runtime).close()
+            self._servers.close(runtime)
 
     def _fork(self, gpu: machine.Gpu | None, runtime: Runtime) -> Worker:
         with suppress(ServerDied):
-            return Worker(self._ready_server(runtime), gpu, self._folder)
-        self._server(runtime)
-        return Worker(self._ready_server(runtime), gpu, self._folder)
+            return Worker(self._servers[runtime], gpu, self._folder)
+        self._servers.start(runtime)
+        return Worker(self._servers[runtime], gpu, self._folder)
 
     def _ask(self, task: WorkerTask, purpose: str) -> Any:
         """Run a task in a new worker and return its answer. `purpose` is for the error message."""

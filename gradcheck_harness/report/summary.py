@@ -172,7 +172,7 @@ class Summary:
         if self.counts.total() == self.counts["skipped"]:
             tally += "; nothing was compared" if tally else "nothing was compared"
         if self.info.unchecked:
-            tally += "; some changed files were not checked"
+            tally += "; changes outside graph.py were not checked"
         if flags := list(self.info.unchecked_flags):
             tally += f"; not checked: {some_of(flags, _NAMED_FLAGS)}"
         if code != self.exit_code:

@@ -20,7 +20,7 @@ from .shrink import shrink
 _SHRUNK = 3
 
 
-class Difference:
+class DiffRun:
     """Compares two versions. Each side is judged against its own reference."""
 
     def __init__(

@@ -15,7 +15,7 @@ from gradcheck_harness.core.failure import Crash
 from gradcheck_harness.core.results import CaseResult
 from gradcheck_harness.core.workload import make_case
 from gradcheck_harness.devices import machine
-from gradcheck_harness.process import pool
+from gradcheck_harness.process import pool, servers
 from gradcheck_harness.process.confirm import SAMPLE, Confirmer
 from gradcheck_harness.process.processes import Ready
 from gradcheck_harness.report.folder import OutputFolder
@@ -112,7 +112,7 @@ def test_a_large_group_of_like_failures_is_sampled():
 
 def test_workers_spread_over_gpus_as_memory_allows(monkeypatch):
     gpus = [machine.Gpu("0", "small", 7 << 30), machine.Gpu("1", "large", 80 << 30)]
-    monkeypatch.setattr(pool, "fork_server", lambda *_: SimpleNamespace(ready=Ready(gpus, {})))
+    monkeypatch.setattr(servers, "fork_server", lambda *_: SimpleNamespace(ready=Ready(gpus, {})))
     monkeypatch.setattr(machine, "usable_cores", lambda: 8)
 
     def places(jobs):

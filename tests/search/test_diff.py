@@ -199,6 +199,7 @@ def test_a_missing_name_is_no_break_while_a_changed_file_does_not_run(
     ("arguments", "words"),
     [
         (["2.21.0", "renamed.py"], "has no make_graphed_callables"),
+        (["2.21.0", "head", "--out", "."], "would be written into head"),
         (["2.21.0", "gone.py"], "there is no file"),
         (["2.21.0", "2.19.0,2.18.0"], "names several sources"),
         (["2.21.0", "2.19.0", "--graph-source", "2.18.0"], "Remove --graph-source"),
@@ -208,6 +209,7 @@ def test_a_missing_name_is_no_break_while_a_changed_file_does_not_run(
 )
 def test_bad_input(cli, arguments, words):
     Path("comment.md").write_text("mine")
+    Path("head").mkdir()
     Path("renamed.py").write_text("__all__ = ['make_graphed_callables']")
     finished = cli("diff", *arguments, *ONE_CASE, *SMALL_FLAGS)
     assert (finished.code, words in finished.err) == (2, True), finished

@@ -145,6 +145,14 @@ def test_every_input_of_the_build_counts_and_a_link_is_read_as_its_target(tmp_pa
     assert changed_paths(after, folder) == []
 
 
+def test_verify_runs_a_trees_python_and_lists_its_compiled_sources(cli):
+    (write_te("head") / "transformer_engine/common/gemm.cu").write_text("// new")
+    finished = cli("verify", "--graph-source", "head", *CASE, "--strict")
+    assert (finished.code, "outside graph.py" in finished.out) == (3, False)
+    assert "Only the Python of head ran" in finished.out
+    assert "were not used: common/gemm.cu. To run its C++ and CUDA, build head" in finished.out
+
+
 def test_a_changed_file_that_is_not_valid_python_is_named(cli):
     write_te("head")
     Path("head/transformer_engine/pytorch/unused.py").write_text("def")

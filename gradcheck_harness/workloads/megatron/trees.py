@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...core.errors import UsageError
 from ...core.values import read_path
-from ...core.workload import Snapshot
+from ...core.workload import TreeCopy
 from ...sources.trees import holds, read_tree, snapshot
 
 MARKER = "megatron/core/__init__.py"
@@ -47,7 +47,7 @@ def _is_tree(name: str, folder: Path) -> bool:
     return holds(name, folder, MARKER)
 
 
-def snapshot_of(name: str, folder: Path) -> Snapshot:
+def snapshot_of(name: str, folder: Path) -> TreeCopy:
     """Copy a tree, and compile its Python once. Otherwise every protected rank would do that."""
     files = read_tree(name, folder, PARTS, ["setup.py"])
     if f"{HELPER_FOLDER}/Makefile" in files:  # The folder's own build may be out of date.
@@ -58,4 +58,4 @@ def snapshot_of(name: str, folder: Path) -> Snapshot:
     root = snapshot({"megatron/__init__.py": b""} | files, {})
     command = sys.executable, "-m", "compileall", "-j0", str(root)
     subprocess.run(command, cwd=root.parent, capture_output=True, check=False)
-    return Snapshot(root, files)
+    return TreeCopy(root, files)

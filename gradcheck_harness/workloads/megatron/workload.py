@@ -10,7 +10,7 @@ from ...core.failure import WrongNumbers
 from ...core.reference import Reference
 from ...core.results import CaseResult, RunInfo
 from ...core.wording import rerun_flags
-from ...core.workload import Snapshot, Workload
+from ...core.workload import TreeCopy, Workload
 from ...devices.machine import TE
 from .case import MegatronCase
 from .jobs.dropped import may_be_read_at_import
@@ -52,7 +52,7 @@ class MegatronWorkload(Workload):
             if may_be_read_at_import(name) and name != _SET_FOR_EVERY_WORKER
         }
 
-    def snapshot(self, tree: str, folder: Path) -> Snapshot:
+    def snapshot(self, tree: str, folder: Path) -> TreeCopy:
         return snapshot_of(tree, folder)
 
     def title(self, case_id: str, settings: Mapping[str, object]) -> str:
