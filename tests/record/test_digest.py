@@ -156,7 +156,7 @@ tensors = [torch.randn(n).to({dtype}) for n in (1 << 20, 3_000_001, 1 << 21, 1 <
 tensors[1][-1], tensors[1][5], tensors[2][77] = 1e-40, -0.0, float("-inf")
 tensors[3] = tensors[3].view(1024, -1).t()
 on_gpu = [tensor.cuda() for tensor in tensors]
-assert all(map(digest._can_fuse, on_gpu))
+assert all(map(digest._is_for_fused_kernel, on_gpu))
 assert digest.PendingDigests(on_gpu).fetch() == digest.PendingDigests(tensors).fetch()
 on_gpu[0][9] = float("nan")
 print(digest.PendingDigests(on_gpu).fetch()[0].peak)

@@ -55,6 +55,12 @@ def test_a_harmless_edit_of_a_module_is_verified_and_its_lines_have_run(cli, tmp
     assert "Of 2 changed statements, 2 ran. The eager numbers are unchanged" in comment
 
 
+def test_the_default_cases_raise_no_false_alarm_although_known_defects_fail(cli, tmp_path):
+    code, changes, comment = compare(cli, *trees(tmp_path, HARMLESS), "--strict")
+    assert (code, set(changes)) == (0, {"same"})
+    assert "cases failed in the same way on both sides" in comment
+
+
 def test_an_edit_that_both_runs_feel_moves_the_eager_numbers(cli, tmp_path):
     edit = FAULT_IN_LINEAR._replace(new=FAULT_IN_LINEAR.new.replace("is_graph_capturing()", "True"))
     _, _, comment = compare(cli, *trees(tmp_path, edit), *FEW)
