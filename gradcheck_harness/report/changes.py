@@ -144,6 +144,11 @@ class Comparison:
         return Counter(pair.change for pair in self.pairs)
 
     @property
+    def old_failures(self) -> int:
+        """The number of cases that fail in the same way on both sides."""
+        return sum(pair.change == "same" and pair.head.status != "pass" for pair in self.pairs)
+
+    @property
     def doubtful(self) -> list[Pair]:
         """The unchecked cases that may have got worse, which are those that do not pass on HEAD."""
         return [p for p in self.pairs if p.change == "unchecked" and p.head.status != "pass"]

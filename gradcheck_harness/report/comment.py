@@ -61,7 +61,7 @@ def blocks(found: Comparison) -> list[Paragraph]:
         **{_TITLES[change]: _examples(found, change) for change in _TITLES if change != "fixed"},
         "Moved eager numbers": _moved(found),
         "Not checked": [Paragraph("list", gaps)] if gaps else [],
-        "Changed lines that no case ran": _unreached(found.unreached),
+        "Changed lines that no case ran": _unreached(found.unreached, found.old_failures),
         _TITLES["fixed"]: _examples(found, "fixed"),
         "What ran": _what_ran(found),
     }
@@ -199,7 +199,7 @@ def _moved(found: Comparison) -> list[Paragraph]:
     )
 
 
-def _unreached(all_lines: Sequence[ChangedLine]) -> list[Paragraph]:
+def _unreached(all_lines: Sequence[ChangedLine], old_failures: int) -> list[Paragraph]:
     """List the changed lines that never ran, file by file.
 
     No case passes invalid arguments, so `raise` statements are expected among these lines, and are
@@ -217,13 +217,15 @@ def _unreached(all_lines: Sequence[ChangedLine]) -> list[Paragraph]:
         f"{UNREACHED} also lists {counted(raising, 'raise statement')}, as expected when no case "
         "passes invalid arguments."
     )
-    return [*([Paragraph("diff", listing)] if listing else []), *_text(text if raising else "")]
+    caveat = "A case that fails in the same way on both sides does not count as running a line."
+    notes = _text(text if raising else "", caveat if all_lines and old_failures else "")
+    return [*([Paragraph("diff", listing)] if listing else []), *notes]
 
 
 def _what_ran(found: Comparison) -> list[Paragraph]:
     ran = found.changed_statements - len(found.unreached)
     statements = f"Of {counted(found.changed_statements, 'changed statement')}, {ran} ran."
-    old = sum(pair.change == "same" and pair.head.status != "pass" for pair in found.pairs)
+    old = found.old_failures
     gained = found.counts["unchecked"] - len(found.doubtful)
     compared = 0 if found.moved else len(found.with_references)
     sides = {"BASE": found.base, "HEAD": found.head}

@@ -12,7 +12,7 @@ from ..core.workload import workload_of
 from ..process.confirm import Outcome
 from ..process.pool import Pool
 from ..report.changes import SHOWN_EXAMPLES, Comparison, Example, Pair, Side, classify
-from .changed_lines import changed_statements
+from .changed_lines import WatchedStatements, changed_statements
 from .known_defects import known_defects
 from .projects import Project, Version
 from .shrink import shrink
@@ -42,10 +42,9 @@ class DiffRun:
 
         A case whose runs are programs is checked only briefly, until `explain` picks it.
         """
-        pool, axis = self._pool, self._project.axis
-        watched = {self._base.name: self._removed, self._head.name: self._added}
-        pool.watched_lines = lambda case: watched[case.value(axis)].wanted()
-        pool.on_lines = lambda case, lines: watched[case.value(axis)].note(lines)
+        pool, lines_run = self._pool, dict[Case, frozenset[tuple[str, int]]]()
+        pool.watched_lines = lambda case: self._watched(case).wanted()
+        pool.on_lines = lines_run.__setitem__
         both = dict.fromkeys(own for case in self._cases for own in self._on_both(case))
         with suppress(KeyboardInterrupt):
             for is_quick in True, False:
@@ -53,8 +52,17 @@ class DiffRun:
                 with closing(pool.run(chosen, confirm=is_quick)) as outcomes:
                     for case, result in outcomes:
                         self.results[case] = result
+                        if result.status == "pass":
+                            self._watched(case).note(lines_run.pop(case, frozenset()))
                         on_result(result)
         pool.watched_lines = lambda _: {}
+        # A case that fails alike on both sides would hide a new fault, so its lines do not count.
+        for pair in (pair for pair in self._pairs() if pair.change != "same"):
+            for case in self._on_both(pair.case):
+                self._watched(case).note(lines_run.get(case, frozenset()))
+
+    def _watched(self, case: Case) -> WatchedStatements:
+        return self._added if case.value(self._project.axis) == self._head.name else self._removed
 
     def comparison(self, info: RunInfo, optional: Collection[Case]) -> Comparison:
         """Return the results so far. An `optional` case counts only if a side has a verdict."""

@@ -61,14 +61,15 @@ def test_its_reverse_is_new_with_its_origin_in_the_changed_line(cli):
     assert f"origin in a changed line: {TRAINING}:" in comment()
 
 
-def test_a_defect_of_both_sides_is_checked_briefly_and_is_in_both_reports(cli):
+def test_a_defect_of_both_sides_is_in_the_reports_and_vouches_for_no_line(cli):
     flags = "--megatron-flags=--fp32-residual-connection --fp8-format hybrid"
     helpers.git("lm", "checkout", "--quiet", "HEAD~1", "--", TRAINING)
     with Path("lm", TRAINING).open("a") as file:
         file.write("UNUSED = 1\n")
     finished = cli("diff", "lm@HEAD~1", "lm", *JOB, flags)
     assert (finished.code, changes()) == (0, [("fail", "fail", "same")]), finished
-    assert comment().startswith("### VERIFIED")
+    assert comment().startswith("### PARTLY VERIFIED: 1 same; 1 changed line never ran")
+    assert "FP8" not in comment()
     [row] = helpers.read_csv("reports/diff/head/gradients.csv")
     assert (row["step"], row["status"]) == ("3", "mismatch")
 
