@@ -26,7 +26,7 @@ def main() -> None:
         counted = [s for s in statements(version.running[GRAPH_PY]) if not s.raises]
         watched = WatchedStatements(version, {GRAPH_PY: counted})
         pool.watched_lines = lambda case: watched.wanted() if case.source == version.name else {}
-        pool.on_lines = lambda _, lines: watched.note(lines)
+        pool.scheduler.on_lines = lambda _, lines: watched.note(lines)
         results = pool.results(cases).values()
     statuses = Counter(result.status for result in results)
     left = list(watched.unreached(is_removed=False))

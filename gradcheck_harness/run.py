@@ -117,7 +117,7 @@ def run_plan(
     Naming known defects takes further runs. A caller that shows the verdict first does that itself.
     """
     progress = progress or Progress()
-    pool.on_step, pool.on_load = progress.stepped, progress.loading
+    pool.scheduler.on_step, pool.on_load = progress.stepped, progress.loading
     digest = hashlib.sha256("".join(f"{case_id(item.case)}\n" for item in planned).encode())
     planned = balance.shard(planned, *shard) if shard else planned
     with OutputFolder(out) as folder:
@@ -145,7 +145,7 @@ def run_plan(
                         failures.append((case, result))
                     if fail_fast and result.status in TROUBLE:
                         break
-            pool.logs, pool.on_step = lambda _: None, lambda *_: None
+            pool.logs, pool.scheduler.on_step = lambda _: None, lambda *_: None
             _name_known_defects(pool, folder, failures if name_defects else [])
         except KeyboardInterrupt:
             pass

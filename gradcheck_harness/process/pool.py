@@ -1,48 +1,31 @@
 """A pool of worker processes that checks cases and survives whatever they do."""
 
-import math
-import time
-from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field, replace
 from itertools import chain
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 from ..core.case import Case
 from ..core.errors import UnfitPackage, UsageError, suggest
-from ..core.ids import case_id
 from ..core.launch import Function, Launch
 from ..core.limits import DEFAULT_TIMEOUT, MAX_JOBS
 from ..core.results import CaseResult, RunInfo
-from ..core.workload import TreeCopy, failed, workload_of
+from ..core.workload import TreeCopy, workload_of
 from ..devices import machine
 from ..sources.files import GraphSource
 from ..sources.runtimes import Runtime
 from ..sources.trees import sha256_of
 from .balance import batches, place_workers
-from .confirm import Confirmer, Outcome
+from .confirm import Outcome
 from .interpreters import worker_environment
-from .messages import BeforeImports, Reply, Stepped, WorkerTask
-from .processes import Ready, ServerDied, Spares, Worker
+from .messages import BeforeImports, WorkerTask
+from .processes import Ready, ServerDied, Worker
+from .scheduler import Scheduler
 from .servers import Servers
 from .sources import Sources
 
 DEVICES = ("auto", "cuda", "cpu")
-_CUDA_START_SECONDS = 30  # on top of the time-out, for a worker's first case
-_ROLL_CALL_SECONDS = 1.0
-_CASES_PER_WORKER = 500  # then it is replaced, so that no leak in the code under test adds up
-
-
-@dataclass
-class _Slot:
-    gpu: machine.Gpu | None
-    worker: Worker | None = None
-    queue: deque[Case] = field(default_factory=deque)
-    running: Case | None = None
-    deadline: float = 0.0
 
 
 class Pool(AbstractContextManager["Pool"]):
@@ -71,12 +54,10 @@ class Pool(AbstractContextManager["Pool"]):
             raise UsageError(f"timeout is {timeout}. Give the seconds that one case may take.")
         self._folder, self._function = folder or Path.cwd(), function
         self.sources = Sources(self._folder, self._device)
+        self.scheduler = Scheduler(timeout, self._fork, self._check_task)
         self.watched_lines: Callable[[Case], Mapping[str, frozenset[int]]] = lambda case: {}
         """Returns, by file, the lines whose execution by a case is to be reported."""
-        self.on_lines: Callable[[Case, frozenset[tuple[str, int]]], None] = lambda case, lines: None
-        """Called with the watched lines that a case has run, if the case has a verdict."""
         self.first_gpu = 0
-        self.on_step: Callable[[Case, Stepped], None] = lambda case, stepped: None
         self.on_load: Callable[[str], None] = lambda file: None
         self.logs: Callable[[Case], Path | None] = lambda case: None
         """Returns the folder for the output of a case's program."""
@@ -84,15 +65,11 @@ class Pool(AbstractContextManager["Pool"]):
         self._in_place = in_place
         self._models: dict[str, str] = {}
         self._unconfirmed: dict[Case, CaseResult] = {}
-        self._orphaned: set[Case] = set()
-        self._next_roll_call, self._brief = 0.0, False
+        self._brief = False
         self._processes = 0  # summed over the current cases
-        self._slots: list[_Slot] = []
-        self._stopped: list[Worker] = []
         self._servers = Servers(self._device, (), {})
         self._snapshots: dict[str, TreeCopy] = {}
         self._ready: Ready  # from the first `prepare`
-        self._spares: Spares
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -100,16 +77,12 @@ class Pool(AbstractContextManager["Pool"]):
 
     def close(self) -> None:
         """Stop all workers."""
-        for slot in self._slots:
-            self._retire(slot)
-        for spare in self._spares.drain() if self._slots else ():
-            self._stop(spare)
-        self._reap()
+        self.scheduler.close()
 
     @property
     def jobs(self) -> int:
         """The number of workers."""
-        return len(self._slots)
+        return self.scheduler.jobs
 
     def prepare(self, cases: Sequence[Case]) -> RunInfo:
         """Fetch and load all that the cases name, so that bad input stops a run at its start."""
@@ -123,7 +96,7 @@ class Pool(AbstractContextManager["Pool"]):
         preload = tuple(dict.fromkeys(chain(self._servers.preload, *wanted)))
         variables = workloads[0].import_variables(cases) if len(workloads) == 1 else {}
         imports = self._servers.preload, self._servers.variables
-        is_new = not self._slots or (preload, variables) != imports
+        is_new = not self.jobs or (preload, variables) != imports
         if is_new:
             self.close()
             self._close_servers_except(())
@@ -134,8 +107,7 @@ class Pool(AbstractContextManager["Pool"]):
                 filter(None, (w.default_jobs for w in workloads)), default=None
             )
             places, room = place_workers(self._ready.gpus, cases, jobs, self.first_gpu)
-            self._slots = [_Slot(gpu) for gpu in places]
-            self._spares = Spares(room, self._fork, self._stop)
+            self.scheduler.place(places, room)
         self.sources.try_on_extension(
             filter(None, by_source), lambda name: self._why_unfit(by_source[name])
         )
@@ -174,11 +146,15 @@ class Pool(AbstractContextManager["Pool"]):
         for file, models in by_file.items():
             self.on_load(file)
             task = self._task("fingerprint", next(iter(models.values())), list(models.values()))
-            self._models |= zip(models, self._ask(task, f"load the model {file}"), strict=True)
+            self._models |= zip(
+                models, self.scheduler.ask(task, f"load the model {file}"), strict=True
+            )
 
     def _why_unfit(self, case: Case) -> str | None:
         try:
-            error: str | None = self._ask(self._task("try extension", case), "train one layer")
+            error: str | None = self.scheduler.ask(
+                self._task("try extension", case), "train one layer"
+            )
         except UsageError as crash:
             return str(crash).rstrip(".")
         return error
@@ -237,42 +213,26 @@ class Pool(AbstractContextManager["Pool"]):
         self, work: Iterable[Sequence[Case]], confirm: bool = True
     ) -> Generator[Outcome, None, None]:
         """Yield each case's result as it becomes final. A batch stays with one worker."""
-        pending, confirmer, self._brief = iter(work), Confirmer(), not confirm
-        need_fresh: deque[Case] = deque()
-        final: list[Outcome] = []
-        try:
-            while True:
-                for slot in self._slots:
-                    if slot.running is None:
-                        self._feed(slot, pending, need_fresh)
-                yield from final  # after feeding, so that no worker waits for the consumer
-                if all(slot.running is None for slot in self._slots):
-                    return
-                final = []
-                for case, result, fresh in self._collect():
-                    trusted = fresh or not confirm or not workload_of(case).trains_in_worker
-                    done, again = confirmer.review(case, result, trusted)
-                    final += done
-                    need_fresh += again
-        finally:
-            for slot in self._slots:
-                slot.queue.clear()
-                if slot.running is not None:
-                    self._retire(slot)
+        self._brief = not confirm
+        yield from self.scheduler.run(work, confirm)
 
     def reproducer(self, case: Case, result: CaseResult) -> str | None:
         """Return a script that shows the result without the harness, if the workload has one."""
-        script: str | None = self._ask(self._task("reproducer", case, result), "write a script")
+        script: str | None = self.scheduler.ask(
+            self._task("reproducer", case, result), "write a script"
+        )
         return script
 
     def inspect(self, case: Case) -> Any:
         """Return what the case's trainer finds out about the code that the case loads."""
-        return self._ask(self._check_task(case)._replace(action="inspect"), "load that code")
+        return self.scheduler.ask(
+            self._check_task(case)._replace(action="inspect"), "load that code"
+        )
 
     def run_script(self, case: Case, path: Path) -> tuple[int, str]:
         """Run a reproducer in a fresh worker. Return its exit code and its last line."""
         try:
-            code, line = self._ask(self._task("run script", case, str(path)), "finish")
+            code, line = self.scheduler.ask(self._task("run script", case, str(path)), "finish")
         except UsageError as crash:
             return 1, str(crash)
         return code, line
@@ -308,135 +268,3 @@ class Pool(AbstractContextManager["Pool"]):
             return Worker(self._servers[runtime], gpu, self._folder)
         self._servers.start(runtime)
         return Worker(self._servers[runtime], gpu, self._folder)
-
-    def _ask(self, task: WorkerTask, purpose: str) -> Any:
-        """Run a task in a new worker and return its answer. `purpose` is for the error message."""
-        worker = self._fork(self._slots[0].gpu, task.runtime)
-        worker.send(task)
-        deadline = time.monotonic() + max(self._timeout, DEFAULT_TIMEOUT)
-        while not worker.channel.poll(_ROLL_CALL_SECONDS) and not worker.server.ended(worker.pid):
-            if time.monotonic() > deadline:
-                break
-        reply = self._receive(worker, timed_out=time.monotonic() > deadline)
-        if isinstance(reply, CaseResult):
-            raise UsageError(f"cannot {purpose}. {reply.reason}")
-        self._stop(worker)
-        assert isinstance(reply, Reply)
-        if isinstance(reply.value, UsageError):
-            raise reply.value
-        return reply.value
-
-    def _feed(
-        self, slot: _Slot, pending: Iterator[Sequence[Case]], need_fresh: deque[Case]
-    ) -> None:
-        """Start the next case on an idle slot, if there is a case and room for it."""
-        if need_fresh:
-            self._retire(slot)
-            slot.queue.appendleft(need_fresh.popleft())
-        if not slot.queue:
-            slot.queue.extend(next(pending, ()))
-        if not slot.queue:
-            # Take work from the longest queue: an idle core costs more than a shared reference run
-            # saves.
-            donor = max((other.queue for other in self._slots), key=len)
-            slot.queue.extend(donor.pop() for _ in range((len(donor) + 1) // 2))
-        if not slot.queue or not self._has_room_for(slot.queue[0]):
-            return
-        case = slot.queue.popleft()
-        warm_up = self._task("warm up", case)
-        if slot.worker and slot.worker.server.runtime != warm_up.runtime:
-            self._retire(slot)
-        worker = slot.worker or self._spares.take(slot.gpu, warm_up)
-        self._start(slot, worker, case)
-        # Start no spare while a worker is starting, since the driver creates contexts one at a
-        # time.
-        if not any(s.running and s.worker and s.worker.tasks_sent == 1 for s in self._slots):
-            self._spares.refill(slot.gpu, warm_up)
-
-    def _has_room_for(self, case: Case) -> bool:
-        """Return whether the case fits now.
-
-        Each of its ranks needs one worker's core and memory.
-        """
-        busy = sum(slot.running.processes for slot in self._slots if slot.running)
-        return not busy or busy + case.processes <= self.jobs
-
-    def _start(self, slot: _Slot, worker: Worker | None, case: Case) -> None:
-        slot.worker = worker or self._fork(slot.gpu, self._runtime_of(case))
-        start = _CUDA_START_SECONDS if slot.gpu and not slot.worker.tasks_sent else 0
-        seconds = self._timeout + start if workload_of(case).trains_in_worker else math.inf
-        slot.running, slot.deadline = case, time.monotonic() + seconds
-        slot.worker.send(self._check_task(case))
-
-    def _collect(self) -> Iterator[tuple[Case, CaseResult, bool]]:
-        """Wait for answers or time-outs.
-
-        Yield each case, its result and whether its worker was new.
-        """
-        busy = [(s, s.worker, s.running) for s in self._slots if s.worker and s.running]
-        wake_up = min(self._next_roll_call, *(slot.deadline for slot, _, _ in busy))
-        ready = wait([worker.channel for _, worker, _ in busy], max(wake_up - time.monotonic(), 0))
-        now, ended = time.monotonic(), set()
-        if now >= self._next_roll_call:  # a dead worker's channel stays open while its child lives
-            self._next_roll_call = now + _ROLL_CALL_SECONDS
-            ended = {worker for _, worker, _ in busy if worker.server.ended(worker.pid)}
-        for slot, worker, case in busy:
-            silent = worker.channel not in ready and worker not in ended
-            if silent and now < slot.deadline:
-                continue
-            reply = self._receive(worker, timed_out=silent)
-            if isinstance(reply, Stepped):
-                worker.run = reply.run
-                if reply.step:
-                    slot.deadline = max(slot.deadline, now + self._timeout)
-                    self.on_step(case, reply)
-            elif isinstance(reply, CaseResult):
-                slot.worker = slot.running = None
-                # Retry once if the fork server died. If it dies again, the case is taken to be the
-                # cause.
-                if not worker.server.alive and case not in self._orphaned:
-                    self._orphaned.add(case)
-                    self._start(slot, None, case)
-                    continue
-                settings = machine.settings_as_run(case, "cuda" if self._ready.gpus else "cpu")
-                yield (
-                    case,
-                    replace(reply, case=case_id(case), settings=settings),
-                    worker.tasks_sent == 1,
-                )
-            elif reply.value is None:
-                self._retire(slot)
-                self._start(slot, None, case)
-            else:
-                slot.running = None
-                if reply.lines and reply.value.has_verdict:
-                    self.on_lines(case, reply.lines)
-                if reply.poisoned or worker.tasks_sent >= _CASES_PER_WORKER:
-                    self._retire(slot)
-                yield case, reply.value, worker.tasks_sent == 1
-
-    def _receive(self, worker: Worker, timed_out: bool) -> Reply | Stepped | CaseResult:
-        """Return the worker's message, or an error result if the worker crashed or timed out."""
-        with suppress(EOFError, OSError):
-            if not timed_out and worker.channel.poll():
-                message: Reply | Stepped = worker.channel.recv()
-                return message
-        failure, output = worker.autopsy(self._timeout if timed_out else None)
-        return failed(CaseResult("", "error", traceback=output), failure)
-
-    def _retire(self, slot: _Slot) -> None:
-        worker, slot.worker, slot.running = slot.worker, None, None
-        if worker:
-            self._stop(worker)
-
-    def _stop(self, worker: Worker) -> None:
-        worker.stop()
-        self._stopped.append(worker)
-        if len(self._stopped) > 4 * self.jobs:
-            self._reap(keep=2 * self.jobs)  # the older ones have ended, so this does not wait
-
-    def _reap(self, keep: int = 0) -> None:
-        count = len(self._stopped) - keep
-        ended, self._stopped = self._stopped[:count], self._stopped[count:]
-        for server in {worker.server for worker in ended}:
-            server.kill(*(worker.pid for worker in ended if worker.server is server), wait=True)

@@ -44,7 +44,7 @@ class DiffRun:
         """
         pool, lines_run = self._pool, dict[Case, frozenset[tuple[str, int]]]()
         pool.watched_lines = lambda case: self._watched(case).wanted()
-        pool.on_lines = lines_run.__setitem__
+        pool.scheduler.on_lines = lines_run.__setitem__
         both = dict.fromkeys(own for case in self._cases for own in self._on_both(case))
         with suppress(KeyboardInterrupt):
             for is_quick in True, False:

@@ -118,7 +118,7 @@ def test_workers_spread_over_gpus_as_memory_allows(monkeypatch):
     def places(jobs):
         workers = pool.Pool(jobs=jobs)
         workers.prepare([make_case({})])
-        return "".join(slot.gpu.id for slot in workers._slots)
+        return "".join(slot.gpu.id for slot in workers.scheduler._slots)
 
     assert (places(None), places(3)) == ("01011111", "010")
 

@@ -71,7 +71,7 @@ def hunt(
         count, interrupted = 0, True
         with ProgressBar() as progress, suppress(KeyboardInterrupt):
             progress.started(info.planning([]), 0)
-            pool.on_step = progress.stepped
+            pool.scheduler.on_step = progress.stepped
             for count, result in enumerate(search.run(seconds), 1):
                 folder.journal.append(replace(result, position=count))
                 progress.finished(result)
