@@ -21,7 +21,7 @@ from .core.grid import ignored_values
 from .core.ids import case_id
 from .core.redaction import redacted, remember_command
 from .core.results import TROUBLE, CaseResult, RunInfo
-from .core.wording import some_of
+from .core.wording import some_files
 from .process import balance
 from .process.confirm import Outcome
 from .process.messages import Stepped
@@ -32,7 +32,6 @@ from .search.known_defects import known_defects
 from .sources.files import installed_file
 from .sources.releases import NEWEST_TESTED
 
-_NAMED_FILES = 12
 COMMAND = ContextVar("command", default="")
 """The command that the user typed, for callers whose `sys.argv` does not hold it."""
 
@@ -90,11 +89,10 @@ def _unused(pool: Pool, source: str) -> str | None:
     """Return the gap for a source's files that differ from the installed TE's, and do not run."""
     if not (files := pool.sources.unused_changes(source)):
         return None
-    names = some_of([file.removeprefix("transformer_engine/") for file in files], _NAMED_FILES)
     ran = "Python" if pool.source(source).is_whole else "graph.py"
     return (
         f"Only the {ran} of {source} ran. These files there differ from the installed TE's, and "
-        f"were not used: {names}. {pool.sources.how_to_run_all(source)}"
+        f"were not used: {some_files(files)}. {pool.sources.how_to_run_all(source)}"
     )
 
 

@@ -71,7 +71,7 @@ def shrink_case(
         folder.remove_added_files()
         summary = folder.record(info.planning([result.case]), [result])
         folder.add_files(report.files)
-    say("\n".join([*info.remarks, *(gap.text for gap in info.gaps), info.engine_note]))
+    say("\n".join(info.notes))
     say(f"Written to {out}: {', '.join([*report.files, 'the reports'])}")
     raise typer.Exit(summary.exit_code)
 

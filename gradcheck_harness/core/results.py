@@ -409,3 +409,8 @@ class RunInfo:
         return (
             "CPU engine: real graph.py on emulated graphs. It checks that file, not TE's kernels."
         )
+
+    @property
+    def notes(self) -> list[str]:
+        """The remarks, the gaps and the engine's note, as lines to print after a result."""
+        return [*self.remarks, *(gap.text for gap in self.gaps), self.engine_note]

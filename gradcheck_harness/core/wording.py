@@ -266,6 +266,16 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def some_files(paths: Sequence[str]) -> str:
+    """Return the first dozen paths of a tree, without the folder that all of TE's begin with."""
+    return some_of([path.removeprefix("transformer_engine/") for path in paths], 12)
+
+
+def tree_name(name: str) -> str:
+    """Return the name of a folder or a commit as a sentence shows it."""
+    return "the working directory" if name == "." else name
+
+
 def rerun_flags(info: RunInfo) -> str:
     """Return the flags for rerunning a case without overwriting the current reports."""
     run = zlib.crc32(info.provenance.encode(errors="replace"))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 
+from ..core.wording import tree_name
 from ..devices import machine
 from ..sources.files import GraphSource, resolve
 from ..sources.packages import as_whole_package, compiled_sources, source_files, unused_changes
@@ -64,7 +65,7 @@ class Sources:
 
     def what_runs(self, name: str) -> str:
         """Return a phrase for the code that runs under this name."""
-        shown = "the working directory" if name == "." else name
+        shown = tree_name(name)
         if self[name].runtime.python:
             return f"the whole environment {shown}"
         if self[name].is_whole:

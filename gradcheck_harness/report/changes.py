@@ -9,13 +9,13 @@ from ..core.case import Case
 from ..core.failure import Crash, Exceptional, NoReference, TimeOut
 from ..core.gaps import Gap, distinct
 from ..core.results import CaseResult, ExitCode, RunInfo
-from ..core.wording import counted, some_of
+from ..core.wording import counted, some_files
 
 Change = Literal["new", "changed", "fixed", "same", "unchecked"]
 CHANGES: tuple[Change, ...] = ("new", "changed", "fixed", "same", "unchecked")
 SHOWN_EXAMPLES = 4
 """How many examples the comment shows for each kind of change."""
-_NAMED_FILES, _NAMED_REASONS = 12, 4
+_NAMED_REASONS = 4
 _OF_A_MISSING_NAME = ("AttributeError", "ImportError", "ModuleNotFoundError", "TypeError")
 
 
@@ -182,7 +182,7 @@ class Comparison:
         if files := list(dict.fromkeys(file for side in partial for file in side.not_running)):
             advice = max(partial, key=lambda side: side.is_misfit).advice
             yield Gap(
-                "changed files", f"These changed files did not run: {_named(files)}. {advice}"
+                "changed files", f"These changed files did not run: {some_files(files)}. {advice}"
             )
         if folder := self.shared_installation:
             text = f"Both sides import the same installation, {folder}, so no change to it ran."
@@ -191,7 +191,7 @@ class Comparison:
             yield Gap("changed lines", f"{counted(len(self.unreached), 'changed line')} never ran.")
         if self.untraced_files:
             text = "These changed files are not Python, so it is not known which of their lines ran"
-            yield Gap("changed lines", f"{text}: {_named(self.untraced_files)}.")
+            yield Gap("changed lines", f"{text}: {some_files(self.untraced_files)}.")
         has_fp8 = any(p.case.quantized and p.head.has_verdict for p in self.pairs)
         if (self.changed_statements or self.untraced_files) and not has_fp8:
             remedy = " That needs a GPU." if self.info.engine == "cpu" else ""
@@ -233,7 +233,3 @@ class Comparison:
             or self.lacks_build
             or not any(pair.head.has_verdict for pair in self.pairs)
         )
-
-
-def _named(files: list[str]) -> str:
-    return some_of([file.removeprefix("transformer_engine/") for file in files], _NAMED_FILES)

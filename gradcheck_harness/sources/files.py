@@ -21,6 +21,7 @@ from .trees import commit_named, committed_file
 GRAPH_PY = "transformer_engine/pytorch/graph.py"
 SWAPPED_FILE = "graph_under_test.py"
 """The file name of the copy of graph.py beside a reproducer, if it is not the installed one."""
+WHEEL_SUFFIXES = (".whl", ".zip")
 _WHAT_TO_GIVE = (
     "Give a release such as 1.13.0, or the path of a graph.py, a wheel, a TE checkout or an "
     "environment. A checkout of Megatron-LM is given as --entry."
@@ -136,7 +137,7 @@ def _from_path(name: str, folder: Path) -> GraphSource:
     if not path.is_file():
         hint = suggest(name, ["installed", "torch"])
         raise UsageError(f"graph_source: there is no file {path}. {hint} {_WHAT_TO_GIVE}")
-    if path.suffix in (".whl", ".zip"):
+    if path.suffix in WHEEL_SUFFIXES:
         return GraphSource(name, f"{path}/{GRAPH_PY}", _from_wheel(path))
     return GraphSource(name, str(path.absolute()), path.read_bytes())
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..core.values import RELEASE
-from .files import GRAPH_PY, GraphSource, installed_file
+from .files import GRAPH_PY, WHEEL_SUFFIXES, GraphSource, installed_file
 from .releases import NEWEST_TESTED, fetch_wheel
 from .runtimes import PACKAGE, Runtime, environment_at
 from .trees import Files, commit_named, read_tree, sha256_of, snapshot
@@ -74,7 +74,7 @@ def source_files(name: str, folder: Path) -> Files:
         tree = str(root)
     elif name == "installed" or RELEASE.fullmatch(name):
         tree = str(fetch_wheel(NEWEST_TESTED if name == "installed" else name).absolute())
-    elif name.endswith((".whl", ".zip")) or commit_named(name, folder):
+    elif name.endswith(WHEEL_SUFFIXES) or commit_named(name, folder):
         tree, parts = name, [*parts, _SUBMODULES]
     else:
         return {}

@@ -8,6 +8,7 @@ from ...core.axis import axis, never, refined
 from ...core.errors import UsageError
 from ...core.limits import MAX_RANKS
 from ...core.values import Kind, choice, named_source, whole
+from ...sources.files import WHEEL_SUFFIXES
 from ..model_case import ModelCase
 from .jobs import dropped, graphs, names
 from .jobs.depth import fit_patterns
@@ -209,7 +210,7 @@ class MegatronCase(ModelCase):
 
 def _may_run_whole(source: str) -> bool:
     """Return whether a graph source may replace TE's layers too, which every job uses."""
-    return not named_source(source) and not source.endswith((".py", ".whl", ".zip"))
+    return not named_source(source) and not source.endswith((".py", *WHEEL_SUFFIXES))
 
 
 @lru_cache(maxsize=256)

@@ -6,6 +6,7 @@ from pathlib import Path
 from ...core.case import Case
 from ...core.config import load_plan, shipped_config
 from ...core.errors import UsageError
+from ...core.wording import tree_name
 from ...process.pool import Pool
 from ...search.projects import Project, Version
 from ...sources.trees import holds, sha256_of
@@ -30,13 +31,12 @@ class MegatronLM(Project):
     def version(self, pool: Pool, case: Case) -> Version:
         root, files = pool.snapshot_of(case)
         script = "its own" if SCRIPT in files else "the built-in"
-        shown = "the working directory" if case.tree == "." else case.tree
         return Version(
             case.tree,
             files,
             files,
             {path: str(root / path) for path in files},
-            f"the Megatron of {shown}, with {script} training script",
+            f"the Megatron of {tree_name(case.tree)}, with {script} training script",
             reference_code=self.fingerprint(pool, case),
         )
 

@@ -91,17 +91,7 @@ def hunt(
             folder.add_files(
                 {"hunt.md": f"# Hunt\n\n{info.engine_note}\n\n{fenced(text)}\n".encode()}
             )
-        say(
-            "\n".join(
-                [
-                    text,
-                    *info.remarks,
-                    *(gap.text for gap in info.gaps),
-                    info.engine_note,
-                    f"Reports: {out}",
-                ]
-            )
-        )
+        say("\n".join([text, *info.notes, f"Reports: {out}"]))
         for number, group in enumerate(groups, 1):
             if group.shrunk and not group.known and not interrupted:
                 files = bug_report(pool, info, group.case, group.result, group.escapes).files
