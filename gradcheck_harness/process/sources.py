@@ -20,6 +20,7 @@ class Sources:
         self.misfits: dict[str, str] = {}
         """The trees whose Python fails on the installed extension, each with the error."""
         self._lone: dict[str, GraphSource] = {}
+        self._unused: dict[GraphSource, list[str]] = {}
         self._tried: set[str] = set()
         self._fitting_builds: set[str] = set()
 
@@ -76,7 +77,9 @@ class Sources:
 
     def unused_changes(self, name: str) -> list[str]:
         """Return a source's files that do not run, although they differ from the installed TE's."""
-        return unused_changes(self[name], self.folder)
+        if (source := self[name]) not in self._unused:
+            self._unused[source] = unused_changes(source, self.folder)
+        return self._unused[source]
 
     def how_to_run_all(self, name: str) -> str:
         """Return the advice for a source of which some files do not run."""
