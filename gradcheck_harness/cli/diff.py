@@ -184,7 +184,7 @@ def _cases(
         raise UsageError(f"no case here runs {project.title} in a way that can be swapped.")
     configs = map(shipped_config, project.further_configs if is_default else ())
     further = [case for own in configs for case in project.plan(own, {}, head)]
-    if is_default if known_defects is None else known_defects:
+    if known_defects or (known_defects is None and is_default):
         further += project.known_defect_cases(head)
     required = dict.fromkeys(project.on(case, None) for case in chosen)
     runnable = (case for case in further if has_gpu or not case.why_gpu())

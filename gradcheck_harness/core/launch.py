@@ -24,7 +24,8 @@ class Launch:
     timeout: float
     """How many seconds a run may go without an optimizer step."""
     logs: str = ""
-    """The folder for each run's output. It is text, since Python versions pickle paths unalike."""
+    """The folder for each run's output. It is text, because a `Path` that one version of Python
+    has pickled may not load in another."""
     function: Function | None = None
     in_place: bool = False
     """Whether the runs may change the user's real files."""

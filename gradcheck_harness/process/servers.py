@@ -35,7 +35,7 @@ class Servers:
             raise kind(f"cannot load the Transformer Engine of {runtime.name}: {error}") from None
         return server
 
-    def unneeded(self, needed: Collection[Runtime] = ()) -> list[Runtime]:
+    def unneeded(self, needed: Collection[Runtime]) -> list[Runtime]:
         """Return the runtimes whose servers should be closed, since each holds a gigabyte.
 
         The default server always stays, so that another pool can use it.

@@ -111,7 +111,7 @@ class Side(NamedTuple):
     name: str
     what_runs: str
     not_running: list[str]
-    """The changed files of which this side's own form did not run."""
+    """The changed files that did not run as this side has them."""
     advice: str
     is_misfit: bool
 
@@ -155,7 +155,10 @@ class Comparison:
 
     @property
     def with_references(self) -> list[Pair]:
-        """The cases with a verdict whose runs without graphs ended on both sides, with own code."""
+        """The cases whose numbers without graphs can be compared between the sides.
+
+        There are none if both sides use the same code for their runs without graphs.
+        """
         return [
             pair
             for pair in (self.pairs if self.has_own_references else ())

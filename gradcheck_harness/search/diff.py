@@ -121,7 +121,7 @@ class DiffRun:
         return Side(version.name, version.what_runs, not_running, version.advice, version.is_misfit)
 
     def _not_running(self, version: Version) -> list[str]:
-        """Return the changed files of which this version's own form does not run."""
+        """Return the changed files that do not run as this version has them."""
         if not (self._base.files and self._head.files):  # One side is a lone file.
             return list(version.unused)
         return [
@@ -137,7 +137,7 @@ class DiffRun:
         missing = (
             p for p in self._not_running(head) if p.endswith(".py") or self._pool.sources.has_gpu
         )
-        is_partial = not head.is_release and any(path in head.files for path in missing)
+        is_partial = head.is_users and any(path in head.files for path in missing)
         pairs = []
         for case in self._cases:
             before, after = map(self.results.get, self._on_both(case))

@@ -36,7 +36,8 @@ class Version(NamedTuple):
     """The folder from which it is imported, if it is an installed package and not a copy."""
     advice: str = ""
     """How to run those of its files that do not run."""
-    is_release: bool = False
+    is_users: bool = True
+    """Whether it is the user's own code, and not a release or the installed package."""
     is_misfit: bool = False
     """Whether its Python was meant to run, and does not fit the installed compiled extension."""
 

@@ -26,7 +26,7 @@ _LEFT_OUT = (
 """The JAX part, the scripts that only package TE for PyPI, and libraries, which are only hashed."""
 _BUILD_SCRIPTS = ("setup.py", "build_tools")
 _SUBMODULES = "3rdparty"
-"""These are read only from a commit, where each is one hash."""
+"""The folder of TE's submodules. Only a commit's are read, each as the hash that it pins."""
 _LIBRARIES = tuple(
     f"{place}{library}*.so"
     for place in ("", f"{PACKAGE}/", f"{PACKAGE}/wheel_lib/")

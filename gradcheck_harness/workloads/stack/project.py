@@ -38,7 +38,7 @@ class TransformerEngine(Project):
             unused=sources.unused_changes(name),
             installation=str(Path(source.origin).resolve().parents[1]) if is_installed else "",
             advice=sources.how_to_run_all(name),
-            is_release=not source.is_users,
+            is_users=source.is_users,
             is_misfit=name in sources.misfits,
         )
 

@@ -37,7 +37,9 @@ class Entry(NamedTuple):
     script: str
     import_path: list[str]
     hides_transformers: bool = False
-    """Megatron's own scripts want that package only for tokenizers that no checked job uses, and
+    """Whether the script finds no `transformers` package.
+
+    Megatron's own scripts want that package only for tokenizers that no checked job uses, and
     importing it takes half of a run's time. Mamba's package cannot do without it."""
 
     @classmethod
