@@ -28,6 +28,9 @@ class Reference:
     of_settings: "Reference | None" = None
     """If the reference also lacks settings that promise equal numbers: the comparison that tests
     those settings alone, without graphs."""
+    of_kept_settings: "Reference | None" = None
+    """If the reference has to keep such settings: the comparison that tests them, without graphs.
+    A case passes only if that comparison holds too."""
 
     @property
     def run(self) -> Run:

@@ -1,7 +1,8 @@
 """Telling the graphs' fault from that of a setting, when the reference has neither.
 
 Settings such as recomputation promise not to change the numbers. A reference without them also
-catches what the case gets wrong without graphs. It takes further runs only if the case fails.
+catches what the case gets wrong without graphs. It takes further runs only if the case fails. If
+the reference has to keep the settings, they get a comparison of their own once the graphs pass.
 """
 
 import re
@@ -35,6 +36,10 @@ def judge_with_settings(
     trial: Trial, trainer: Trainer[Any], case: Case, passed: CaseResult, reference: Reference
 ) -> CaseResult:
     """Return the trial's result, or that of the settings alone if the failure needs no graph."""
+    if kept := reference.of_kept_settings:
+        if (of_graphs := trial.judge()).failure:
+            return of_graphs
+        return _of_settings(trainer, case, passed, kept) or of_graphs
     if (alone := reference.of_settings) is None:
         return trial.judge()
     if isinstance(result := _outcome(trial), Raised):

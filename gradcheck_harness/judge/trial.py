@@ -43,7 +43,7 @@ class Trial:
     ) -> None:
         """`passed` is a bare passing result for the case, which the trial fills in."""
         self._trainer, self._case, self._passed, self._method = trainer, case, passed, method
-        self._request = trainer.first_request(case)
+        self._request = replace(trainer.first_request(case), compares_graphs=method.subject.graphs)
         self._repeated_draw = ""
         """The site of a graph whose replays repeat their random numbers."""
         self._unrepeatable: set[str] = set()

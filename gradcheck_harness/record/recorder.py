@@ -84,6 +84,8 @@ class Request:
     """For a program: the step after which it is ended, if any."""
     reseed: bool = False
     """For a program: reseed torch at each step, and undo the random draws of a capture."""
+    compares_graphs: bool = True
+    """False if neither this run nor the one that it is compared with has graphs."""
     has_tolerance: bool = False
     """For a program: whether error sizes matter, so that a checksum cannot replace the values."""
     skipped_graphs: str = ""

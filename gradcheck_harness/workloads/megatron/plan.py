@@ -12,7 +12,7 @@ from .jobs.graphs import impl_of
 from .jobs.hybrid import usual_script
 from .jobs.job import Job
 from .jobs.names import GLOBAL_BATCH, LAYERS, MICRO_BATCH
-from .jobs.plain import neutral_flags, plain_flags
+from .jobs.plain import describe_reference, plain_flags
 from .jobs.sizes import DATA
 from .trees import is_script
 
@@ -66,10 +66,10 @@ def plan_text(plan: Plan, entry: str) -> str:
         for line in (f"{title}:", *(f"  {item}" for item in items))
     ]
     unchecked = [f"  {name}: {why}" for name, why in plan.job.unchecked.items()]
-    neutral = ", ".join(neutral_flags(plan.job.flags))
+    reference = describe_reference(plan.job.flags)
     blocks = [
         ["The graphed run:", *_command_lines(plan.job, plan.ranks, entry)],
-        [f"The reference runs without graphs, and without {neutral}."] if neutral else [],
+        [reference] if reference else [],
         listed,
         ["Not checked:", *unchecked] if unchecked else [],
         [*plan.job.remarks, headline(plan)],

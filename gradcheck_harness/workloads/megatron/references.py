@@ -7,7 +7,7 @@ from ...core.reference import Reference, Run
 from .case import MegatronCase
 from .jobs.graphs import without_graphs
 from .jobs.job import Flags
-from .jobs.plain import neutral_flags, plain_flags, without_neutral
+from .jobs.plain import is_compared_in_two_stages, neutral_flags, plain_flags, without_neutral
 
 
 class _WithoutNeutralFlags(Reference):
@@ -37,6 +37,15 @@ class PlainJob(_WithoutNeutralFlags):
     def repeat(self) -> Run:
         """The job without graphs. If it repeats the plain job, its neutral flags are cleared."""
         return Reference().repeat
+
+
+class EagerThenPlain(Reference):
+    """Compares the graphed job with the job without graphs, and then that with the plain job."""
+
+    of_kept_settings = NeutralFlags()
+
+    def applies_to(self, case: Any) -> bool:
+        return is_compared_in_two_stages(case.job.flags)
 
 
 _PLAIN_RUNS = (NeutralFlags().run, NeutralFlags().repeat)

@@ -21,7 +21,7 @@ from ...record.live.messages import Order
 from ...record.recording import Recording
 from .case import MegatronCase
 from .jobs.options import Table
-from .jobs.plain import neutral_flags
+from .jobs.plain import describe_reference
 from .releases import is_installed
 from .running.entry import home_of, load_table
 from .running.launcher import become_launcher
@@ -38,7 +38,7 @@ class MegatronTrainer(CommandTrainer[MegatronCase]):
     def begin(self, case: MegatronCase, assignment: Assignment) -> None:
         super().begin(case, assignment)
         self.runs, self._pace = _runs_of(case, assignment.launch), 0.0
-        self._neutral = neutral_flags(case.job.flags)
+        self._reference_sentence = describe_reference(case.job.flags)
 
     def can_overlap_runs(self) -> bool:
         """Neither run may see the other's new files, which takes an overlay."""
@@ -64,8 +64,7 @@ class MegatronTrainer(CommandTrainer[MegatronCase]):
         self, result: CaseResult, reference: Recording, graphed: Recording, reseeded: bool
     ) -> CaseResult:
         result = super().describe_pass(result, reference, graphed, reseeded)
-        plain = f" The reference ran without graphs, and without {', '.join(self._neutral)}."
-        return replace(result, reason=result.reason + plain) if self._neutral else result
+        return replace(result, reason=f"{result.reason} {self._reference_sentence}".strip())
 
     def inspect(self, case: MegatronCase, launch: Launch) -> Table:
         """Return the flags that the case's Megatron offers."""

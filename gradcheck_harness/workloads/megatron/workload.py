@@ -15,7 +15,7 @@ from ...devices.machine import TE
 from .case import MegatronCase
 from .jobs.dropped import may_be_read_at_import
 from .known_defects import KNOWN_DEFECTS
-from .references import NeutralFlags, PlainJob
+from .references import EagerThenPlain, NeutralFlags, PlainJob
 from .trees import snapshot_of
 from .wording import MegatronWording
 
@@ -31,7 +31,7 @@ class MegatronWorkload(Workload):
     investigation = f"{__package__}.investigation:MegatronInvestigation"
     project = f"{__package__}.project:MegatronLM"
     wording = MegatronWording()
-    references = (PlainJob(), Reference())
+    references = (EagerThenPlain(), PlainJob(), Reference())
     other_runs = (NeutralFlags().subject, NeutralFlags().repeat)
     known_defects = KNOWN_DEFECTS
     trains_in_worker = False

@@ -1,6 +1,7 @@
 """A pipeline on the CPU that has Megatron's hooks and flags, for the recorder's tests.
 
 MEGATRON_TOY_FAULT=WHAT:RANK:RUN plants a fault at step 4. RUN is `eager` or `graphed`.
+MEGATRON_TOY_WRONG_RECOMPUTATION makes recomputation spoil the gradients, with or without graphs.
 MEGATRON_TOY_RELEASE gives the parser the flags of an older release, or of a fork.
 """
 

@@ -6,7 +6,7 @@ import pytest
 
 from gradcheck_harness.workloads.megatron.jobs.graphs import shifts_within_steps
 from gradcheck_harness.workloads.megatron.jobs.job import Job
-from gradcheck_harness.workloads.megatron.jobs.plain import neutral_flags
+from gradcheck_harness.workloads.megatron.jobs.plain import is_compared_in_two_stages, neutral_flags
 from gradcheck_harness.workloads.megatron.trainer import patience
 
 from ...helpers import ROOT
@@ -29,21 +29,34 @@ def test_a_healthy_job_takes_two_runs_and_names_what_its_reference_lacks(cli):
 
 @pytest.mark.parametrize("granularity", ["selective", "full"])
 @pytest.mark.parametrize(
-    ("impl", "dropout", "is_reseeded", "is_neutral"),
+    ("impl", "dropout", "is_reseeded", "has_two_stages"),
     [
-        ("local", 0.1, True, True),
-        ("full_iteration", 0.1, False, False),
-        ("full_iteration", 0, False, True),
+        ("local", 0.1, True, False),
+        ("full_iteration", 0.1, False, True),
+        ("full_iteration", 0, False, False),
     ],
 )
 def test_a_shift_by_recomputation_is_reseeded_only_outside_a_capture(
-    granularity, impl, dropout, is_reseeded, is_neutral
+    granularity, impl, dropout, is_reseeded, has_two_stages
 ):
     flags = Job.from_text(
         f"--cuda-graph-impl {impl} --recompute-granularity {granularity} "
         f"--attention-dropout 0 --hidden-dropout {dropout}"
     ).flags
-    assert (shifts_within_steps(flags), bool(neutral_flags(flags))) == (is_reseeded, is_neutral)
+    assert shifts_within_steps(flags, compares_graphs=True) == is_reseeded
+    assert shifts_within_steps(flags, compares_graphs=False)
+    assert is_compared_in_two_stages(flags) == has_two_stages
+    assert neutral_flags(flags) == ["--recompute-granularity"]
+
+
+def test_recomputation_with_dropout_in_one_graph_is_compared_with_the_plain_job(cli):
+    flags = *RECOMPUTATION, "--hidden-dropout", "0.5", "--cuda-graph-impl", "full_iteration"
+    finished, row = check(cli, *flags, options=ONE_RANK)
+    assert (finished.code, runs()[:3]) == (0, ["eager", "graphed", "plain"]), finished
+    assert "itself compared with a run without --recompute-granularity." in row["reason"]
+    finished, row = check(cli, *flags, "MEGATRON_TOY_WRONG_RECOMPUTATION=1", options=ONE_RANK)
+    assert (finished.code, row["status"]) == (1, "fail"), finished
+    assert "Cause: --recompute-granularity, which should make no difference" in row["reason"]
 
 
 def test_a_fault_that_needs_no_graph_fails_and_its_flag_is_named(cli):

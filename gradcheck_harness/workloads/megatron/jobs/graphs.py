@@ -136,12 +136,13 @@ def _recomputes_a_draw(flags: Flags) -> bool:
     return any({"core_attn": attention, "moe": jitter}.get(part) for part in recomputed(flags))
 
 
-def shifts_within_steps(flags: Flags) -> bool:
+def shifts_within_steps(flags: Flags, compares_graphs: bool) -> bool:
     """Return whether a job's runs must be reseeded at each microbatch to draw the same numbers.
 
     A `full_iteration` graph holds all microbatches, and a capture forbids reseeding.
     """
-    return _recomputes_attention(flags) and impl_of(flags) != "full_iteration"
+    is_one_graph = compares_graphs and impl_of(flags) == "full_iteration"
+    return _recomputes_attention(flags) and not is_one_graph
 
 
 def shifts_within_a_graph(flags: Flags) -> bool:

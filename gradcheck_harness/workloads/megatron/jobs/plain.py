@@ -49,9 +49,26 @@ def neutral_flags(flags: Flags) -> list[str]:
     staying: set[str] = set()
     if flags.keys() & _CHANGE_THE_SHARDS or flags.text("--optimizer") not in ("adam", "sgd", ""):
         staying |= {GRAD_OVERLAP, PARAM_OVERLAP}
-    if not recomputed(flags) <= _EXACT_MODULES or shifts_within_a_graph(flags):
+    if not recomputed(flags) <= _EXACT_MODULES:
         staying |= {*RECOMPUTATION}
     return [flag for flag in _NEUTRAL if flag in flags and flag not in staying]
+
+
+def is_compared_in_two_stages(flags: Flags) -> bool:
+    """Return whether the graphed job cannot draw the same random numbers as the plain job.
+
+    Only reseeding at each microbatch makes up for the shift by recomputation, and a capture forbids
+    that. So the job without graphs is compared with each of the two.
+    """
+    return shifts_within_a_graph(flags) and not set(RECOMPUTATION).isdisjoint(neutral_flags(flags))
+
+
+def describe_reference(flags: Flags) -> str:
+    """Return a sentence that names the job's neutral flags, or nothing if it has none."""
+    neutral = ", ".join(neutral_flags(flags))
+    if is_compared_in_two_stages(flags):
+        return f"The reference has no graphs, and is itself compared with a run without {neutral}."
+    return f"The reference runs without graphs, and without {neutral}." if neutral else ""
 
 
 def without_neutral(flags: Flags, *neutral: str) -> Flags:

@@ -41,8 +41,9 @@ def become_launcher(
     job, ranks = case.job, case.processes
     flags = flags_of(order.run, job.flags)
     left_out = [flag for flag in neutral_flags(job.flags) if flag not in flags]
+    shifts = shifts_within_steps(job.flags, order.request.compares_graphs)
     task = rank.RankTask(
-        *(order, flags, Entry.of(case, launch), source, shifts_within_steps(job.flags), caches),
+        *(order, flags, Entry.of(case, launch), source, shifts, caches),
         left_out=left_out,
         watched_lines=launch.watched_lines,
     )

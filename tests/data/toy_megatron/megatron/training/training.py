@@ -142,7 +142,8 @@ def train_step(forward_step_func, args, model, optimizer, iteration):
         if not last:
             distributed.send(hidden.detach().clone(), args.rank + 1)
         passes.append((given, hidden))
-        if args.recompute_granularity == "selective" and not layers[0].graphs:
+        recomputes = args.cuda_graph_impl == "full_iteration" or not layers[0].graphs
+        if args.recompute_granularity == "selective" and recomputes:
             random.draw()  # as a recomputed attention does, dropout or not
     loss = sum(hidden.detach().square().sum() for _, hidden in passes)
     for given, hidden in passes:
@@ -151,6 +152,8 @@ def train_step(forward_step_func, args, model, optimizer, iteration):
             distributed.recv(gradient, args.rank + 1)
         if args.recompute_granularity == "full" and args.hidden_dropout and random.GRAPH_SAFE:
             gradient *= 1 + random.draw()  # whose recomputation draws anew
+        if args.recompute_granularity and "MEGATRON_TOY_WRONG_RECOMPUTATION" in os.environ:
+            gradient *= 2
         hidden.backward(gradient)
         if not first:
             distributed.send(given.grad.clone(), args.rank - 1)
