@@ -6,7 +6,7 @@ name: CUDA graph diff
 
 on:
   pull_request:
-    paths: ["transformer_engine/**", "!transformer_engine/jax/**"]
+    paths: ["transformer_engine/**", "!transformer_engine/jax/**", "3rdparty/**"]
 
 permissions:
   contents: read
