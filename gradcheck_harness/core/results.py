@@ -168,6 +168,16 @@ class CaseResult:
         wrong = self.wrong
         return {(*row[:3], row.rank) for row in wrong if row.step == wrong[0].step}
 
+    def wrong_beyond(self, other: "CaseResult") -> set[tuple[int, str, str, int]]:
+        """Return those of `first_wrong` that show this failure to go beyond the other one.
+
+        None do if both failures strike their tensors by chance.
+        """
+        failures = self.failure, other.failure
+        if all(isinstance(one, WrongNumbers) and one.strikes_by_chance for one in failures):
+            return set()
+        return self.first_wrong - other.first_wrong
+
     @property
     def steps(self) -> Sequence[int]:
         """The steps that have rows."""

@@ -106,7 +106,8 @@ class Workload:
 
     def shows_same_defect(self, one: CaseResult, other: CaseResult) -> bool:
         """Return whether a case's failures on two versions of graph.py show the same defect."""
-        return self.fails_alike(one, other) and one.first_wrong == other.first_wrong
+        has_other_tensors = one.wrong_beyond(other) or other.wrong_beyond(one)
+        return self.fails_alike(one, other) and not has_other_tensors
 
 
 def workload_named(name: object) -> Workload:

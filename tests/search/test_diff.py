@@ -11,6 +11,7 @@ import pytest
 from gradcheck_harness.cli.diff import _cases
 from gradcheck_harness.core.failure import WrongNumbers
 from gradcheck_harness.core.results import CaseResult, TensorRow
+from gradcheck_harness.core.workload import workload_named
 from gradcheck_harness.report.changes import classify
 from gradcheck_harness.report.comment import _inline
 from gradcheck_harness.sources.files import GRAPH_PY, resolve
@@ -216,16 +217,35 @@ def test_bad_input(cli, arguments, words):
     assert Path("comment.md").read_text() == "mine"
 
 
-def test_the_same_failure_in_fewer_tensors_is_the_same_and_in_more_is_changed():
-    def failing(*tensors):
-        rows = [TensorRow(1, name, "param_grad", "mismatch") for name in tensors]
-        return CaseResult("", "fail", failure=WrongNumbers(), differences=rows)
+def failing(tensors, **failure):
+    rows = [TensorRow(1, name, "param_grad", "mismatch") for name in tensors]
+    return CaseResult("", "fail", failure=WrongNumbers(**failure), differences=rows)
 
-    few, many = failing("a"), failing("a", "b")
+
+def test_the_same_failure_in_fewer_tensors_is_the_same_and_in_more_is_changed():
+    few, many = failing("a"), failing("ab")
     assert [classify(*pair, True, False) for pair in ((many, few), (few, many))] == [
         "same",
         "changed",
     ]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "change"),
+    [
+        ({"symptom": "overwritten"}, {"symptom": "overwritten"}, "same"),
+        ({"symptom": "erratic"}, {"symptom": "erratic"}, "same"),
+        ({"no_origin": "changed"}, {"no_origin": "vanished"}, "same"),
+        ({"no_origin": "changed"}, {}, "changed"),
+        ({}, {"no_origin": "changed"}, "changed"),
+        ({"no_origin": "unprobed"}, {"no_origin": "unprobed"}, "changed"),
+        ({"symptom": "overwritten"}, {"symptom": "erratic"}, "changed"),
+    ],
+)
+def test_other_tensors_are_no_change_if_both_sides_strike_them_by_chance(before, after, change):
+    base, head = failing("ab", **before), failing("bc", **after)
+    assert classify(base, head, True, False) == change
+    assert workload_named("stack").shows_same_defect(base, head) == (change == "same")
 
 
 @pytest.mark.parametrize(
