@@ -137,8 +137,8 @@ class WrongNumbers(Failure):
         return self.mistake or f"{self.tensor_kind} {self.symptom}"
 
     @property
-    def strikes_by_chance(self) -> bool:
-        """Whether timing or the layout of memory decides which tensors are wrong.
+    def depends_on_layout_or_timing(self) -> bool:
+        """Whether the layout of memory, or timing, decides which tensors are wrong.
 
         One more allocation can move a graph's buffers, so that it overwrites other gradients.
         """

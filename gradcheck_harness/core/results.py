@@ -169,14 +169,23 @@ class CaseResult:
         return {(*row[:3], row.rank) for row in wrong if row.step == wrong[0].step}
 
     def wrong_beyond(self, other: "CaseResult") -> set[tuple[int, str, str, int]]:
-        """Return those of `first_wrong` that show this failure to go beyond the other one.
+        """Return the tensors of `first_wrong` that the other result's failure does not explain.
 
-        None do if both failures strike their tensors by chance.
+        If both failures depend on memory layout or timing, a wrong tensor explains every tensor of
+        its kind, step and rank. So a wrong gradient explains other gradients, but no output.
         """
-        failures = self.failure, other.failure
-        if all(isinstance(one, WrongNumbers) and one.strikes_by_chance for one in failures):
-            return set()
-        return self.first_wrong - other.first_wrong
+        surplus = self.first_wrong - other.first_wrong
+        if all(
+            isinstance(failure, WrongNumbers) and failure.depends_on_layout_or_timing
+            for failure in (self.failure, other.failure)
+        ):
+            explained = {(step, kind, rank) for step, _, kind, rank in other.first_wrong}
+            return {
+                (step, name, kind, rank)
+                for step, name, kind, rank in surplus
+                if (step, kind, rank) not in explained
+            }
+        return surplus
 
     @property
     def steps(self) -> Sequence[int]:

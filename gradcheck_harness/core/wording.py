@@ -123,9 +123,14 @@ class Wording:
 
     def other_steps(self, failure: kinds.OtherSteps, result: CaseResult) -> str:
         """Say how many steps each run took."""
-        return (
+        took = (
             f"{on_rank('The training', failure.rank, result.ranks)} took "
-            f"{counted(failure.reference_steps, 'optimizer step')} eagerly and "
+            f"{counted(failure.reference_steps, 'optimizer step')}"
+        )
+        if failure.setting:
+            return f"{took} in the plain job, and {failure.graphed_steps} in this job."
+        return (
+            f"{took} eagerly and "
             f"{failure.graphed_steps} with graphs, and the steps that both runs took are equal. "
             "Give both runs the same length, as with --steps. A capture does not execute its "
             "step, so the batch that was captured must also be replayed."

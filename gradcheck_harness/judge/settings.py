@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.case import Case
-from ..core.failure import OtherTraining, Unstable, WrongNumbers
+from ..core.failure import OtherSteps, OtherTraining, Unstable, WrongNumbers
 from ..core.reference import Reference
 from ..core.results import CaseResult
 from ..core.workload import failed
@@ -36,19 +36,17 @@ def judge_with_settings(
     trial: Trial, trainer: Trainer[Any], case: Case, passed: CaseResult, reference: Reference
 ) -> CaseResult:
     """Return the trial's result, or that of the settings alone if the failure needs no graph."""
-    if kept := reference.of_kept_settings:
-        if (of_graphs := trial.judge()).failure:
-            return of_graphs
-        return _of_settings(trainer, case, passed, kept) or of_graphs
-    if (alone := reference.of_settings) is None:
+    if (alone := reference.of_settings or reference.of_kept_settings) is None:
         return trial.judge()
     if isinstance(result := _outcome(trial), Raised):
-        has_settings = result.failure.run not in (None, reference.name)
+        has_settings = result.failure.run not in (None, alone.name)
         is_due = has_settings and not trainer.is_brief()
         if is_due and (found := _of_settings(trainer, case, passed, alone)):
             return found
         raise result
     failure = result.failure
+    if reference.of_kept_settings:
+        return result if failure else _of_settings(trainer, case, passed, alone) or result
     if trainer.is_brief() and isinstance(failure, OtherTraining):
         # The runs differ before any capture. A search need not know which setting does that.
         kind, rank, tensor = failure.tensor_kind, failure.rank, failure.tensor
@@ -82,7 +80,10 @@ def _of_settings(
         if result.failure.run == method.subject.name:
             result.failure = replace(result.failure, setting=_guilty(trainer, case, passed, method))
         raise result
-    if not isinstance(failure := result.failure, WrongNumbers):
+    if isinstance(failure := result.failure, OtherSteps):
+        settings = " or ".join(method.without_each_setting(case))
+        return failed(result, replace(failure, setting=settings))
+    if not isinstance(failure, WrongNumbers):
         return result if failure else None
     if failure.origin:
         evidence = tuple(map(_reworded, failure.origin.evidence))

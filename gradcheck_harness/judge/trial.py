@@ -64,7 +64,10 @@ class Trial:
                 self._reseed()
             elif result := self._verdict_on_difference(first):
                 return result
-        return self._verdict_on_equal_runs() if self._method.subject.graphs else self._passed
+        if self._method.subject.graphs:
+            return self._verdict_on_equal_runs()
+        other_steps = alignment.other_steps(self._reference, self._graphed)
+        return failed(self._passed, other_steps) if other_steps else self._passed
 
     def agrees(self) -> bool:
         """Return only whether the runs are equal, without looking into a difference."""

@@ -242,10 +242,21 @@ def test_the_same_failure_in_fewer_tensors_is_the_same_and_in_more_is_changed():
         ({"symptom": "overwritten"}, {"symptom": "erratic"}, "changed"),
     ],
 )
-def test_other_tensors_are_no_change_if_both_sides_strike_them_by_chance(before, after, change):
+def test_other_gradients_are_no_change_if_layout_or_timing_picks_them(before, after, change):
     base, head = failing("ab", **before), failing("bc", **after)
     assert classify(base, head, True, False) == change
     assert workload_named("stack").shows_same_defect(base, head) == (change == "same")
+
+
+@pytest.mark.parametrize(("step", "kind"), [(2, "output"), (2, "input_grad"), (1, "param_grad")])
+def test_overwritten_gradients_excuse_no_other_kind_of_tensor_and_no_earlier_step(step, kind):
+    old, new = TensorRow(2, "a", "param_grad", "mismatch"), TensorRow(step, "b", kind, "mismatch")
+    base, head = (
+        CaseResult("", "fail", failure=WrongNumbers(symptom="overwritten"), differences=rows)
+        for rows in ([old], [new, old])
+    )
+    assert classify(base, head, True, False) == "changed"
+    assert not workload_named("stack").shows_same_defect(base, head)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from .jobs.graphs import impl_of
 from .jobs.hybrid import usual_script
 from .jobs.job import Job
 from .jobs.names import GLOBAL_BATCH, LAYERS, MICRO_BATCH
-from .jobs.plain import describe_reference, plain_flags
+from .jobs.plain import describe_reference, is_compared_in_two_stages, plain_flags
 from .jobs.sizes import DATA
 from .trees import is_script
 
@@ -92,10 +92,13 @@ def launch_script(case: MegatronCase) -> str:
     job = case.job
     eager = plain_flags(job.flags)
     graphing = " ".join(flag for flag in job.flags if flag not in eager)
+    comparison = f"It is compared with the same job without {graphing}."
+    if is_compared_in_two_stages(job.flags):
+        comparison = describe_reference(job.flags)
     lines = [
         "#!/bin/bash",
         "# The graphed run, for a checkout of Megatron-LM and a GPU per rank.",
-        f"# It is compared with the same job without {graphing}.",
+        f"# {comparison}",
         "# To compare the two on one GPU, give this file to `gradcheck megatron`.",
         *([_NEEDS_OTHER_TE] if case.graph_source != "installed" else []),
         *([f"# Run it in {case.tree!r} (--entry)."] if case.tree else []),

@@ -2,6 +2,7 @@
 
 MEGATRON_TOY_FAULT=WHAT:RANK:RUN plants a fault at step 4. RUN is `eager` or `graphed`.
 MEGATRON_TOY_WRONG_RECOMPUTATION makes recomputation spoil the gradients, with or without graphs.
+MEGATRON_TOY_SHORT_PLAIN_JOB ends a run without recomputation after three steps.
 MEGATRON_TOY_RELEASE gives the parser the flags of an older release, or of a fork.
 """
 

@@ -14,6 +14,7 @@ from .test_runs import OUT, TOY, check
 
 EXPERT_OVERLAP = "--overlap-moe-expert-parallel-comm"
 RECOMPUTATION = "--recompute-granularity", "selective", "--attention-dropout", "0"
+TWO_STAGES = *RECOMPUTATION, "--hidden-dropout", "0.5", "--cuda-graph-impl", "full_iteration"
 ONE_RANK = "--no-search", "--ranks", "1"
 
 
@@ -50,13 +51,22 @@ def test_a_shift_by_recomputation_is_reseeded_only_outside_a_capture(
 
 
 def test_recomputation_with_dropout_in_one_graph_is_compared_with_the_plain_job(cli):
-    flags = *RECOMPUTATION, "--hidden-dropout", "0.5", "--cuda-graph-impl", "full_iteration"
-    finished, row = check(cli, *flags, options=ONE_RANK)
+    finished, row = check(cli, *TWO_STAGES, options=ONE_RANK)
     assert (finished.code, runs()[:3]) == (0, ["eager", "graphed", "plain"]), finished
-    assert "itself compared with a run without --recompute-granularity." in row["reason"]
-    finished, row = check(cli, *flags, "MEGATRON_TOY_WRONG_RECOMPUTATION=1", options=ONE_RANK)
-    assert (finished.code, row["status"]) == (1, "fail"), finished
-    assert "Cause: --recompute-granularity, which should make no difference" in row["reason"]
+    assert "the plain job, which also lacks --recompute-granularity," in row["reason"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "words"),
+    [
+        ("MEGATRON_TOY_WRONG_RECOMPUTATION=1", 1, "Cause: --recompute-granularity, which"),
+        ("MEGATRON_TOY_SHORT_PLAIN_JOB=1", 3, "3 optimizer steps in the plain job, and 5 in"),
+        (f"{EXPERT_OVERLAP} --overlap-grad-reduce", 3, f"Cause: {EXPERT_OVERLAP}, which"),
+    ],
+)
+def test_the_second_stage_finds_what_goes_wrong_without_graphs(cli, flags, code, words):
+    finished, row = check(cli, *TWO_STAGES, *flags.split(), options=ONE_RANK)
+    assert (finished.code, words in row["reason"]) == (code, True), finished
 
 
 def test_a_fault_that_needs_no_graph_fails_and_its_flag_is_named(cli):

@@ -64,10 +64,14 @@ def is_compared_in_two_stages(flags: Flags) -> bool:
 
 
 def describe_reference(flags: Flags) -> str:
-    """Return a sentence that names the job's neutral flags, or nothing if it has none."""
+    """Return a text that names the neutral flags which are tested, or nothing if none are."""
     neutral = ", ".join(neutral_flags(flags))
     if is_compared_in_two_stages(flags):
-        return f"The reference has no graphs, and is itself compared with a run without {neutral}."
+        return (
+            "The check has two comparisons. The graphed run must equal the job without graphs. "
+            f"That job must equal the plain job, which also lacks {neutral}, if necessary after "
+            "both are reseeded at each microbatch."
+        )
     return f"The reference runs without graphs, and without {neutral}." if neutral else ""
 
 

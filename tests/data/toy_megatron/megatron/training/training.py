@@ -120,7 +120,10 @@ def train_step(forward_step_func, args, model, optimizer, iteration):
     first, last = stage == 0, stage == args.pipeline_model_parallel_size - 1
     for parameter in optimizer.parameters:
         parameter.main_grad.zero_()
-    if iteration == 3:
+    if iteration == 3 and "MEGATRON_TOY_SHORT_PLAIN_JOB" in os.environ:
+        if not args.recompute_granularity:
+            raise SystemExit(0)
+    elif iteration == 3:
         plant(args, layers)
     passes = []
     for microbatch in range(args.microbatches):
