@@ -136,15 +136,6 @@ class WrongNumbers(Failure):
     def cause(self) -> str:
         return self.mistake or f"{self.tensor_kind} {self.symptom}"
 
-    @property
-    def depends_on_layout_or_timing(self) -> bool:
-        """Whether the layout of memory, or timing, decides which tensors are wrong.
-
-        One more allocation can move a graph's buffers, so that it overwrites other gradients.
-        """
-        is_moved_by_probes = self.no_origin in ("changed", "vanished")
-        return self.symptom in ("overwritten", "erratic") or is_moved_by_probes
-
     def has_cause(self, cause: str) -> bool:
         """Also accept the label that this failure has when its mistake is not known."""
         return super().has_cause(cause) or plain(cause) == plain(

@@ -15,6 +15,8 @@ from .gaps import Gap, distinct, gaps_from_json
 from .origin import Origin
 
 FORMAT_VERSION = 3
+OVERWRITTEN = "overwritten after it was returned"
+"""How the diagnosis of a tensor begins if a later replay was seen to change that tensor."""
 AT_END = "@end"
 """The suffix of a tensor's name for its value when a program ends."""
 LOGGED = "logged at "
@@ -64,6 +66,11 @@ class TensorRow(NamedTuple):
     graphed_nan: int = 0
     graphed_inf: int = 0
     rank: int = 0
+
+    @property
+    def is_overwritten(self) -> bool:
+        """Whether a later replay was seen to change the tensor."""
+        return self.diagnosis.startswith(OVERWRITTEN)
 
 
 class Compared(NamedTuple):
@@ -171,21 +178,17 @@ class CaseResult:
     def wrong_beyond(self, other: "CaseResult") -> set[tuple[int, str, str, int]]:
         """Return the tensors of `first_wrong` that the other result's failure does not explain.
 
-        If both failures depend on memory layout or timing, a wrong tensor explains every tensor of
-        its kind, step and rank. So a wrong gradient explains other gradients, but no output.
+        The layout of memory decides which tensors a graph overwrites, and one more allocation
+        changes that layout. So an overwritten tensor explains the other overwritten tensors of its
+        kind, step and rank. It explains no tensor that is wrong for any other reason.
         """
-        surplus = self.first_wrong - other.first_wrong
-        if all(
-            isinstance(failure, WrongNumbers) and failure.depends_on_layout_or_timing
-            for failure in (self.failure, other.failure)
-        ):
-            explained = {(step, kind, rank) for step, _, kind, rank in other.first_wrong}
-            return {
-                (step, name, kind, rank)
-                for step, name, kind, rank in surplus
-                if (step, kind, rank) not in explained
-            }
-        return surplus
+        places = {(row.step, row.kind, row.rank) for row in other.wrong if row.is_overwritten}
+        explained = {
+            (*row[:3], row.rank)
+            for row in self.wrong
+            if row.is_overwritten and (row.step, row.kind, row.rank) in places
+        }
+        return self.first_wrong - other.first_wrong - explained
 
     @property
     def steps(self) -> Sequence[int]:

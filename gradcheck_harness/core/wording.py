@@ -8,9 +8,8 @@ from . import failure as kinds
 from .explanation import Explanation
 from .failure import Failure, TensorKind
 from .origin import COMPILED, Origin, Phase, SourceLine
-from .results import AT_END, LOGGED, CaseResult, RunInfo
+from .results import AT_END, LOGGED, OVERWRITTEN, CaseResult, RunInfo
 
-OVERWRITTEN = "overwritten after it was returned"
 ROUNDING_DRIFT = 0.01
 """Two runs that differ by less may only round differently."""
 UNEXPLAINED = "unexplained"

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..core.failure import Symptom, WrongNumbers
-from ..core.results import TensorRow
-from ..core.wording import OVERWRITTEN, UNEXPLAINED, tensor_name, told_apart
+from ..core.results import OVERWRITTEN, TensorRow
+from ..core.wording import UNEXPLAINED, tensor_name, told_apart
 from ..devices.engine import DTYPES
 from ..record.recorder import PAIRED_ROLES, Key
 from ..record.recording import Recording

@@ -10,7 +10,7 @@ import pytest
 
 from gradcheck_harness.cli.diff import _cases
 from gradcheck_harness.core.failure import WrongNumbers
-from gradcheck_harness.core.results import CaseResult, TensorRow
+from gradcheck_harness.core.results import OVERWRITTEN, CaseResult, TensorRow
 from gradcheck_harness.core.workload import workload_named
 from gradcheck_harness.report.changes import classify
 from gradcheck_harness.report.comment import _inline
@@ -72,6 +72,17 @@ def test_the_default_cases_include_the_known_defects(has_gpu, has_fp8):
     assert set(cases) - optional == {item.case for item in helpers.shipped("default")}
     assert any(case.warmups == 0 for case in optional)
     assert any(case.recipe == "block" for case in optional) == has_fp8
+
+
+def test_a_new_wrong_gradient_is_not_hidden_among_overwritten_ones(cli, tmp_path):
+    is_last = "not clone_param_grads_on_return and idx == len(static_grad_inputs) - 1"
+    returned = "grad_inputs.append(grad_input.detach())"
+    spoiled = f"grad_inputs.append(grad_input.relu() if {is_last} else grad_input.detach())"
+    case = "--chunks", "2", "--microbatches", "2", "--layers", "2", "--clone-grads", "false"
+    head = edited(tmp_path, returned, spoiled)
+    finished = cli("diff", "2.21.0", head, *case, "--reuse-buffers", *SMALL_FLAGS)
+    assert (finished.code, changes()) == (3, [("fail", "fail", "changed")])
+    assert "Only on HEAD, these are among the first wrong tensors" in comment()
 
 
 def test_an_old_defect_that_fails_in_another_way_shows_both_failures(cli, tmp_path):
@@ -217,8 +228,11 @@ def test_bad_input(cli, arguments, words):
     assert Path("comment.md").read_text() == "mine"
 
 
-def failing(tensors, **failure):
-    rows = [TensorRow(1, name, "param_grad", "mismatch") for name in tensors]
+ALIASED = {"symptom": "overwritten", "diagnosis": OVERWRITTEN}
+
+
+def failing(tensors, diagnosis="", **failure):
+    rows = [TensorRow(1, name, "param_grad", "mismatch", diagnosis=diagnosis) for name in tensors]
     return CaseResult("", "fail", failure=WrongNumbers(**failure), differences=rows)
 
 
@@ -233,16 +247,18 @@ def test_the_same_failure_in_fewer_tensors_is_the_same_and_in_more_is_changed():
 @pytest.mark.parametrize(
     ("before", "after", "change"),
     [
-        ({"symptom": "overwritten"}, {"symptom": "overwritten"}, "same"),
-        ({"symptom": "erratic"}, {"symptom": "erratic"}, "same"),
-        ({"no_origin": "changed"}, {"no_origin": "vanished"}, "same"),
+        (ALIASED, ALIASED, "same"),
+        (ALIASED, ALIASED | {"diagnosis": f"{OVERWRITTEN}: all zeros"}, "same"),
+        (ALIASED, ALIASED | {"diagnosis": "unexplained"}, "changed"),
+        ({"symptom": "erratic"}, {"symptom": "erratic"}, "changed"),
+        ({"no_origin": "changed"}, {"no_origin": "vanished"}, "changed"),
         ({"no_origin": "changed"}, {}, "changed"),
         ({}, {"no_origin": "changed"}, "changed"),
         ({"no_origin": "unprobed"}, {"no_origin": "unprobed"}, "changed"),
         ({"symptom": "overwritten"}, {"symptom": "erratic"}, "changed"),
     ],
 )
-def test_other_gradients_are_no_change_if_layout_or_timing_picks_them(before, after, change):
+def test_other_gradients_are_no_change_only_if_both_sides_overwrite_them(before, after, change):
     base, head = failing("ab", **before), failing("bc", **after)
     assert classify(base, head, True, False) == change
     assert workload_named("stack").shows_same_defect(base, head) == (change == "same")
@@ -250,7 +266,8 @@ def test_other_gradients_are_no_change_if_layout_or_timing_picks_them(before, af
 
 @pytest.mark.parametrize(("step", "kind"), [(2, "output"), (2, "input_grad"), (1, "param_grad")])
 def test_overwritten_gradients_excuse_no_other_kind_of_tensor_and_no_earlier_step(step, kind):
-    old, new = TensorRow(2, "a", "param_grad", "mismatch"), TensorRow(step, "b", kind, "mismatch")
+    old = TensorRow(2, "a", "param_grad", "mismatch", diagnosis=OVERWRITTEN)
+    new = old._replace(step=step, tensor="b", kind=kind)
     base, head = (
         CaseResult("", "fail", failure=WrongNumbers(symptom="overwritten"), differences=rows)
         for rows in ([old], [new, old])
