@@ -43,7 +43,7 @@ def as_whole_package(source: GraphSource, folder: Path) -> GraphSource:
     """
     name, path = source.name, folder / source.name
     if runtime := environment_at(path):
-        sha256 = sha256_of(source_files(name, folder) | libraries(name, folder))
+        sha256 = sha256_of(package_files(name, folder))
     else:
         everything = {} if path.is_file() else source_files(name, folder)
         files = {file: text for file, text in everything.items() if file.startswith(f"{PACKAGE}/")}
@@ -65,6 +65,11 @@ def _built_files(root: Path) -> dict[str, Path]:
 def is_python(path: str) -> bool:
     """Return whether a path is a module of the package. All other files go into a build."""
     return path.startswith(f"{PACKAGE}/") and path.endswith(".py")
+
+
+def package_files(name: str, folder: Path) -> Files:
+    """Return a package's source files, and the hash of each of its compiled libraries."""
+    return source_files(name, folder) | libraries(name, folder)
 
 
 def source_files(name: str, folder: Path) -> Files:

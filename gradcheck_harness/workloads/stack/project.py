@@ -7,7 +7,7 @@ from ...core.case import Case
 from ...process.pool import Pool
 from ...search.projects import Project, Version
 from ...sources.files import GRAPH_PY, GraphSource, installed_file
-from ...sources.packages import changed_paths, is_python, libraries, source_files
+from ...sources.packages import changed_paths, is_python, package_files, source_files
 from ...sources.runtimes import PACKAGE
 from ...sources.trees import Files
 
@@ -20,7 +20,7 @@ class TransformerEngine(Project):
 
     def version(self, pool: Pool, case: Case) -> Version:
         name, sources = case.value(self.axis), pool.sources
-        source, files = sources[name], _files_of(name, sources.folder)
+        source, files = sources[name], package_files(name, sources.folder)
         root, running = source.runtime.root, {GRAPH_PY: source.content}
         if source.runtime.python:
             running = files
@@ -56,13 +56,9 @@ class TransformerEngine(Project):
         return case.source is not None
 
 
-def _files_of(name: str, folder: Path) -> Files:
-    return source_files(name, folder) | libraries(name, folder)
-
-
 def _on_installed(source: GraphSource, folder: Path) -> Files:
     """Return the installed files, with the source's graph.py or all its Python in their place."""
-    installed = _files_of("installed", folder)
+    installed = package_files("installed", folder)
     if not source.is_whole:
         return installed | {GRAPH_PY: source.content}
     copied = source_files(source.runtime.root, folder)  # The user may have edited the tree since.
