@@ -84,7 +84,7 @@ class Remarks:
     """Remarks for the reader of a pass. Unlike gaps, they leave nothing unchecked."""
     gaps: list[Gap] = field(default_factory=list)
     overwritten: set[tuple[int, str]] = field(default_factory=set)
-    """The steps and names of gradients that changed between one accumulation and the next."""
+    """The steps and names of gradients that changed while nothing should write to them."""
 
     # Only programs have the rest.
     random_states: list[int] = field(default_factory=list)

@@ -84,6 +84,17 @@ def test_a_gradient_overwritten_after_it_was_returned(tmp_path):
     assert (first.tensor, first.diagnosis) == (TARGET, "overwritten after it was returned")
 
 
+def test_a_gradient_overwritten_between_its_return_and_its_accumulation(tmp_path, device):
+    spoil = """
+    def spoil(returned):
+        returned.data.fill_(7)
+    modules[0].weight.register_hook(spoil)
+    """
+    _, wrong = check(wrapped(tmp_path, after=spoil), device)
+    first = next(wrong.itertuples())
+    assert (first.tensor, first.diagnosis) == (TARGET, "overwritten after it was returned")
+
+
 def test_an_output_overwritten_while_it_should_be_valid(tmp_path):
     spoil = """
     kept = []

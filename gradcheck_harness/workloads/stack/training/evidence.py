@@ -3,6 +3,7 @@
 They are never used for a case that passes.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -56,12 +57,18 @@ class _Shares(Observer):
 
 
 class _Overwrites(Observer):
-    """Notices a `.grad` that changes between one accumulation and the next."""
+    """Notices a gradient that changes while nothing should write to it.
+
+    A `.grad` must not change between one accumulation and the next. A gradient that a graph has
+    returned must not change before it is accumulated. It does change if autograd first adds to
+    another parameter's `.grad` that aliases the same memory.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._changed: dict[str, Tensor] = {}
         self._left: dict[str, Tensor] = {}
+        self._returned: dict[str, tuple[Tensor, Tensor]] = {}  # the memory, and a copy of it
         self._is_idle = False
 
     def capturing(self, under_way: bool) -> None:
@@ -69,10 +76,19 @@ class _Overwrites(Observer):
 
     def attach(self, layers: list[Any], parameters: Parameters) -> None:
         self._parameters = parameters
+        self._names = {id(parameter): name for name, parameter in parameters.items()}
         for name, parameter in parameters.items():
             if parameter.requires_grad:
                 parameter.register_hook(partial(self._inspect, name))
                 parameter.register_post_accumulate_grad_hook(partial(self._remember, name))
+
+    def called(self, index: int, operands: Any, results: Sequence[Any]) -> None:
+        if not self._recorder.asked:
+            return
+        for node in {t.grad_fn for t in results if isinstance(t, Tensor) and t.grad_fn}:
+            leaves = [getattr(following, "variable", None) for following, _ in node.next_functions]
+            names = [self._names.get(id(leaf)) for leaf in leaves]
+            node.register_hook(partial(self._remember_returned, names))
 
     def after_step(self) -> None:
         for name in list(self._left):
@@ -89,9 +105,22 @@ class _Overwrites(Observer):
         if parameter.grad is not None and self._recorder.asked and not self._is_idle:
             self._left[name] = parameter.grad.clone()
 
+    def _remember_returned(
+        self, names: list[str | None], gradients: Sequence[Tensor | None], _: object
+    ) -> None:
+        for name, gradient in zip(names, gradients, strict=True):
+            if name and gradient is not None:
+                # Holding the tensor itself would stop autograd from adopting it as `.grad`.
+                self._returned[name] = gradient.detach(), gradient.clone()
+
     def _inspect(self, name: str, _: object = None) -> None:
         left, now = self._left.pop(name, None), self._parameters[name].grad
         if left is not None and now is not None:
-            left, now = dense(left), dense(now)
-            moved = ((left != now) & ~(left.isnan() & now.isnan())).any()
-            self._changed[name] = moved | self._changed.get(name, False)
+            self._compare(name, left, now)
+        if name in self._returned:
+            self._compare(name, *self._returned.pop(name))
+
+    def _compare(self, name: str, one: Tensor, other: Tensor) -> None:
+        one, other = dense(one), dense(other)
+        moved = ((one != other) & ~(one.isnan() & other.isnan())).any()
+        self._changed[name] = moved | self._changed.get(name, False)
