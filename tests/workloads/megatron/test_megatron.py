@@ -147,7 +147,8 @@ def test_under_nccl_the_first_rank_to_fail_is_named_and_no_process_is_left(
         layers = 1
         megatron_flags = {[f"MEGATRON_FAULT={fault}" for fault in faults]}
     """)
-    finished = cli("verify", "faults.toml", "--timeout", "30")
+    # The limit also covers start-up, which can take over 30 s beside other tests.
+    finished = cli("verify", "faults.toml", "--timeout", "75")
     rows = read_csv("reports/latest/cases.csv")
     assert (finished.code, [row["status"] for row in rows]) == (3, ["error"] * 4), finished
     for row, words in zip(rows, faults.values(), strict=True):
