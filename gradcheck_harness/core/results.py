@@ -67,11 +67,6 @@ class TensorRow(NamedTuple):
     graphed_inf: int = 0
     rank: int = 0
 
-    @property
-    def is_overwritten(self) -> bool:
-        """Whether a later replay was seen to change the tensor."""
-        return self.diagnosis.startswith(OVERWRITTEN)
-
 
 class Compared(NamedTuple):
     """A tensor that was compared, with the range of steps in which it was."""
@@ -175,20 +170,15 @@ class CaseResult:
         wrong = self.wrong
         return {(*row[:3], row.rank) for row in wrong if row.step == wrong[0].step}
 
-    def wrong_beyond(self, other: "CaseResult") -> set[tuple[int, str, str, int]]:
-        """Return the tensors of `first_wrong` that the other result's failure does not explain.
-
-        The layout of memory decides which tensors a graph overwrites, and one more allocation
-        changes that layout. So an overwritten tensor explains the other overwritten tensors of its
-        kind, step and rank. It explains no tensor that is wrong for any other reason.
-        """
-        places = {(row.step, row.kind, row.rank) for row in other.wrong if row.is_overwritten}
-        explained = {
-            (*row[:3], row.rank)
-            for row in self.wrong
-            if row.is_overwritten and (row.step, row.kind, row.rank) in places
-        }
-        return self.first_wrong - other.first_wrong - explained
+    @property
+    def overwrites_gradients(self) -> bool:
+        """Whether a parameter's gradient was seen being overwritten in the first wrong step."""
+        wrong = self.wrong
+        return any(
+            row.kind == "param_grad" and row.diagnosis.startswith(OVERWRITTEN)
+            for row in wrong
+            if row.step == wrong[0].step
+        )
 
     @property
     def steps(self) -> Sequence[int]:

@@ -106,8 +106,15 @@ class Workload:
 
     def shows_same_defect(self, one: CaseResult, other: CaseResult) -> bool:
         """Return whether a case's failures on two versions of graph.py show the same defect."""
-        has_other_tensors = one.wrong_beyond(other) or other.wrong_beyond(one)
-        return self.fails_alike(one, other) and not has_other_tensors
+        return self.fails_alike(one, other) and one.first_wrong == other.first_wrong
+
+    def layout_controls(self, case: Case, *results: CaseResult) -> Sequence[Change]:
+        """Return the case's controls, if the layout of memory decides how it fails in all results.
+
+        Two such failures cannot be compared tensor by tensor. Each control is a change that avoids
+        the defect, so a control fails only if something else is wrong.
+        """
+        return ()
 
 
 def workload_named(name: object) -> Workload:

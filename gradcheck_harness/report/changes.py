@@ -39,7 +39,7 @@ def classify(
     if base.status == "pass":
         lacks_name = getattr(head.failure, "exception", "") in _OF_A_MISSING_NAME
         return "unchecked" if is_head_partial and (lacks_name or not head.is_broken) else "new"
-    is_no_worse = base.failure == head.failure and not head.wrong_beyond(base)
+    is_no_worse = base.failure == head.failure and head.first_wrong <= base.first_wrong
     return "same" if is_no_worse else "changed"
 
 

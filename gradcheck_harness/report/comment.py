@@ -176,7 +176,7 @@ def _what_changed(pair: Pair) -> str:
         return ""
     if pair.base.failure != pair.head.failure:
         return f"The cause was `{pair.base.cause}`, and is now `{pair.head.cause}`."
-    names = [name for _, name, *_ in sorted(pair.head.wrong_beyond(pair.base))]
+    names = [name for _, name, *_ in sorted(pair.head.first_wrong - pair.base.first_wrong)]
     return f"Only on HEAD, these are among the first wrong tensors: {some_of(names)}."
 
 

@@ -36,6 +36,7 @@ class DiffRun:
         self._has_own_references = self._base.reference_code != self._head.reference_code
         self.results: dict[Case, CaseResult] = {}
         """The latest result of each case that has finished, on either version."""
+        self._differ_by_layout: set[Case] = set()
 
     def run(self, on_result: Callable[[CaseResult], None]) -> None:
         """Run every case on both versions. Ctrl-C keeps the results so far.
@@ -55,11 +56,28 @@ class DiffRun:
                         if result.status == "pass":
                             self._watched(case).note(lines_run.pop(case, frozenset()))
                         on_result(result)
+            self._run_layout_controls()
         pool.watched_lines = lambda _: {}
         # A case that fails alike on both sides would hide a new fault, so its lines do not count.
         for pair in (pair for pair in self._pairs() if pair.change != "same"):
             for case in self._on_both(pair.case):
                 self._watched(case).note(lines_run.get(case, frozenset()))
+
+    def _run_layout_controls(self) -> None:
+        """Find the cases that fail differently only because the change moved tensors in memory."""
+        controls: dict[Case, list[Case]] = {}
+        for pair in (pair for pair in self._pairs() if pair.change == "changed"):
+            _, on_head = self._on_both(pair.case)
+            changes = workload_of(on_head).layout_controls(on_head, pair.base, pair.head)
+            runnable = [case for change in changes if (case := on_head.changed(change))]
+            if changes and len(runnable) == len(changes):
+                controls[pair.case] = runnable
+        results = self._pool.results(case for own in controls.values() for case in own)
+        self._differ_by_layout = {
+            case
+            for case, own in controls.items()
+            if all(results[control].status == "pass" for control in own)
+        }
 
     def _watched(self, case: Case) -> WatchedStatements:
         return self._added if case.value(self._project.axis) == self._head.name else self._removed
@@ -143,7 +161,8 @@ class DiffRun:
             before, after = map(self.results.get, self._on_both(case))
             if before and after:
                 change = classify(before, after, self._has_own_references, is_partial)
-                pairs.append(Pair(case, before, after, change))
+                is_same = case in self._differ_by_layout
+                pairs.append(Pair(case, before, after, "same" if is_same else change))
         return pairs
 
     def _groups(self) -> dict[object, list[Pair]]:

@@ -66,6 +66,7 @@ def _upheld(pool: Pool, claims: Sequence[_Claim], trials: Sequence[_Trials]) -> 
             return False
         if like is None:
             return results[case].status == "pass"
-        return workload_of(case).shows_same_defect(results[case], like)
+        workload, both = workload_of(case), (results[case], like)
+        return bool(workload.layout_controls(case, *both)) or workload.shows_same_defect(*both)
 
     return [claim for claim, own in zip(claims, trials, strict=True) if all(holds(*t) for t in own)]

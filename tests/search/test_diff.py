@@ -14,8 +14,10 @@ from gradcheck_harness.core.results import OVERWRITTEN, CaseResult, TensorRow
 from gradcheck_harness.core.workload import workload_named
 from gradcheck_harness.report.changes import classify
 from gradcheck_harness.report.comment import _inline
+from gradcheck_harness.report.journal import Journal
 from gradcheck_harness.sources.files import GRAPH_PY, resolve
 from gradcheck_harness.sources.statements import changed, statements
+from gradcheck_harness.workloads.stack.case import StackCase
 from gradcheck_harness.workloads.stack.project import TransformerEngine
 
 from .. import helpers
@@ -74,13 +76,35 @@ def test_the_default_cases_include_the_known_defects(has_gpu, has_fp8):
     assert any(case.recipe == "block" for case in optional) == has_fp8
 
 
-def test_a_new_wrong_gradient_is_not_hidden_among_overwritten_ones(cli, tmp_path):
-    is_last = "not clone_param_grads_on_return and idx == len(static_grad_inputs) - 1"
+ALIASING = "--chunks", "2", "--microbatches", "2", "--layers", "2", "--clone-grads", "false"
+
+
+def test_a_layout_that_overwrites_other_tensors_is_the_same(cli, tmp_path):
+    captured = "grad_inputs = tuple(input.grad for input in inputs)"
+    keep_one_buffer = "globals().setdefault('kept', []).append(grad_inputs[-1])"
+    base = edited(tmp_path, captured, f"{captured}; {keep_one_buffer}")
+    finished = cli("diff", base, "2.21.0", *ALIASING, "--reuse-buffers", *SMALL_FLAGS)
+    [before], [after] = (
+        Journal(OUT / side / "journal.jsonl").results() for side in ("base", "head")
+    )
+    assert after.first_wrong - before.first_wrong
+    assert (finished.code, changes()) == (0, [("fail", "fail", "same")])
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "True",
+        "module_params[-1].grad is None",
+        "len(fwd_graphs) > 1 and module_params[-1].grad is not None",
+    ],
+)
+def test_a_new_wrong_gradient_is_not_hidden_among_overwritten_ones(cli, tmp_path, condition):
+    is_last = f"idx == len(static_grad_inputs) - 1 and {condition}"
     returned = "grad_inputs.append(grad_input.detach())"
     spoiled = f"grad_inputs.append(grad_input.relu() if {is_last} else grad_input.detach())"
-    case = "--chunks", "2", "--microbatches", "2", "--layers", "2", "--clone-grads", "false"
     head = edited(tmp_path, returned, spoiled)
-    finished = cli("diff", "2.21.0", head, *case, "--reuse-buffers", *SMALL_FLAGS)
+    finished = cli("diff", "2.21.0", head, *ALIASING, "--reuse-buffers", *SMALL_FLAGS)
     assert (finished.code, changes()) == (3, [("fail", "fail", "changed")])
     assert "Only on HEAD, these are among the first wrong tensors" in comment()
 
@@ -228,12 +252,9 @@ def test_bad_input(cli, arguments, words):
     assert Path("comment.md").read_text() == "mine"
 
 
-ALIASED = {"symptom": "overwritten", "diagnosis": OVERWRITTEN}
-
-
-def failing(tensors, diagnosis="", **failure):
+def failing(tensors, diagnosis=""):
     rows = [TensorRow(1, name, "param_grad", "mismatch", diagnosis=diagnosis) for name in tensors]
-    return CaseResult("", "fail", failure=WrongNumbers(**failure), differences=rows)
+    return CaseResult("", "fail", failure=WrongNumbers(), differences=rows)
 
 
 def test_the_same_failure_in_fewer_tensors_is_the_same_and_in_more_is_changed():
@@ -245,35 +266,19 @@ def test_the_same_failure_in_fewer_tensors_is_the_same_and_in_more_is_changed():
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "change"),
+    ("before", "after", "reuse", "has_controls"),
     [
-        (ALIASED, ALIASED, "same"),
-        (ALIASED, ALIASED | {"diagnosis": f"{OVERWRITTEN}: all zeros"}, "same"),
-        (ALIASED, ALIASED | {"diagnosis": "unexplained"}, "changed"),
-        ({"symptom": "erratic"}, {"symptom": "erratic"}, "changed"),
-        ({"no_origin": "changed"}, {"no_origin": "vanished"}, "changed"),
-        ({"no_origin": "changed"}, {}, "changed"),
-        ({}, {"no_origin": "changed"}, "changed"),
-        ({"no_origin": "unprobed"}, {"no_origin": "unprobed"}, "changed"),
-        ({"symptom": "overwritten"}, {"symptom": "erratic"}, "changed"),
+        (OVERWRITTEN, f"{OVERWRITTEN}: all zeros", True, True),
+        (OVERWRITTEN, OVERWRITTEN, False, False),
+        (OVERWRITTEN, "unexplained", True, False),
+        ("unexplained", OVERWRITTEN, True, False),
     ],
 )
-def test_other_gradients_are_no_change_only_if_both_sides_overwrite_them(before, after, change):
-    base, head = failing("ab", **before), failing("bc", **after)
-    assert classify(base, head, True, False) == change
-    assert workload_named("stack").shows_same_defect(base, head) == (change == "same")
-
-
-@pytest.mark.parametrize(("step", "kind"), [(2, "output"), (2, "input_grad"), (1, "param_grad")])
-def test_overwritten_gradients_excuse_no_other_kind_of_tensor_and_no_earlier_step(step, kind):
-    old = TensorRow(2, "a", "param_grad", "mismatch", diagnosis=OVERWRITTEN)
-    new = old._replace(step=step, tensor="b", kind=kind)
-    base, head = (
-        CaseResult("", "fail", failure=WrongNumbers(symptom="overwritten"), differences=rows)
-        for rows in ([old], [new, old])
-    )
-    assert classify(base, head, True, False) == "changed"
-    assert not workload_named("stack").shows_same_defect(base, head)
+def test_layout_matters_only_if_both_sides_overwrite_gradients_in_reused_buffers(
+    before, after, reuse, has_controls
+):
+    case, results = StackCase(reuse_buffers=reuse), (failing("ab", before), failing("bc", after))
+    assert bool(workload_named("stack").layout_controls(case, *results)) == has_controls
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 """The `stack` workload: our own training loop over a small stack of layers."""
 
-from ...core.case import Case
+from collections.abc import Sequence
+
+from ...core.case import Case, Change
 from ...core.reference import Reference
+from ...core.results import CaseResult
 from ...core.workload import Workload
 from ...devices.machine import TE
 from .case import StackCase
@@ -32,3 +35,15 @@ class StackWorkload(Workload):
 
     def preloaded_modules(self, has_function: bool) -> tuple[str, ...]:
         return (TE,)
+
+    def layout_controls(self, case: Case, *results: CaseResult) -> Sequence[Change]:
+        """Return the controls of a `.grad` that aliases a reused buffer.
+
+        Adding to such a `.grad` damages whichever tensor has the memory by then. In the first
+        control, no `.grad` adopts a buffer. In the second, it does, but no later graph reuses it.
+        """
+        assert isinstance(case, StackCase)
+        if not (case.reuse_buffers and all(result.overwrites_gradients for result in results)):
+            return ()
+        one_graph = {"chunks": 1, "microbatches": 1, "layers": (1,), "grads": "set_to_none"}
+        return {"grads": "preallocated"}, one_graph
