@@ -92,26 +92,24 @@ def diff(
             say(f"Only the graph.py of {name} will run. {pool.sources.how_to_run_all(name)}")
         with OutputFolder(out / _SIDES[0]) as before, OutputFolder(out / _SIDES[1]) as after:
             folder.remove_added_files()
-            sides = [
-                (side, [project.on(case, name) for case in cases])
-                for side, name in ((before, base), (after, head))
-            ]
-            for side, own in sides:
-                side.start(_of_side(run, pool, own))
+            sides = (before, base), (after, head)
+            for side, name in sides:
+                side.start(_of_side(run, pool, [project.on(case, name) for case in cases]))
             with ProgressBar() as progress:
                 progress.started(run, 0)
                 diff_run.run(progress.finished)
-            info = run.planning(map(case_id, cases))
+            info = run.planning(map(case_id, diff_run.cases))
             found = diff_run.comparison(info, optional)
             if found.examples and not found.not_run:
                 say("Looking into the cases whose results differ...", "dim")
                 with suppress(KeyboardInterrupt):  # Ctrl-C here leaves the examples as they are.
                     found = diff_run.explain(info, optional)
             with uninterrupted(discard=True):
-                for side, own in sides:
+                for side, name in sides:
+                    own = [project.on(case, name) for case in diff_run.cases]
                     results = filter(None, map(diff_run.results.get, own))
                     placed = (replace(result, position=n) for n, result in enumerate(results))
-                    side.record(side.journal.info(), placed)
+                    side.record(side.journal.info().planning(map(case_id, own)), placed)
                 folder.add_files(comment.files(found))
     _show(found, out)
     raise typer.Exit(found.exit_code)

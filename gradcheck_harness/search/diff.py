@@ -27,7 +27,9 @@ class DiffRun:
         self, pool: Pool, project: Project, cases: Sequence[Case], base: str, head: str
     ) -> None:
         """The pool must have prepared the cases on both versions."""
-        self._pool, self._project, self._cases = pool, project, cases
+        self._pool, self._project = pool, project
+        self.cases = list(cases)
+        """The cases without a version. `run` appends the controls that it finds necessary."""
         self._base, self._head = (
             project.version(pool, project.on(cases[0], n)) for n in (base, head)
         )
@@ -36,7 +38,8 @@ class DiffRun:
         self._has_own_references = self._base.reference_code != self._head.reference_code
         self.results: dict[Case, CaseResult] = {}
         """The latest result of each case that has finished, on either version."""
-        self._differ_by_layout: set[Case] = set()
+        self._controls: dict[Case, list[Case | None]] = {}
+        """Each case's layout controls, with None in place of a control that cannot run."""
 
     def run(self, on_result: Callable[[CaseResult], None]) -> None:
         """Run every case on both versions. Ctrl-C keeps the results so far.
@@ -46,8 +49,9 @@ class DiffRun:
         pool, lines_run = self._pool, dict[Case, frozenset[tuple[str, int]]]()
         pool.watched_lines = lambda case: self._watched(case).wanted()
         pool.scheduler.on_lines = lines_run.__setitem__
-        both = dict.fromkeys(own for case in self._cases for own in self._on_both(case))
-        with suppress(KeyboardInterrupt):
+
+        def check(cases: list[Case], report: Callable[[CaseResult], None]) -> None:
+            both = dict.fromkeys(own for case in cases for own in self._on_both(case))
             for is_quick in True, False:
                 chosen = pool.batches(case for case in both if _is_quick(case) == is_quick)
                 with closing(pool.run(chosen, confirm=is_quick)) as outcomes:
@@ -55,29 +59,34 @@ class DiffRun:
                         self.results[case] = result
                         if result.status == "pass":
                             self._watched(case).note(lines_run.pop(case, frozenset()))
-                        on_result(result)
-            self._run_layout_controls()
+                        report(result)
+
+        with suppress(KeyboardInterrupt):
+            check(self.cases, on_result)
+            check(self._add_layout_controls(), lambda _: None)
         pool.watched_lines = lambda _: {}
         # A case that fails alike on both sides would hide a new fault, so its lines do not count.
         for pair in (pair for pair in self._pairs() if pair.change != "same"):
             for case in self._on_both(pair.case):
                 self._watched(case).note(lines_run.get(case, frozenset()))
 
-    def _run_layout_controls(self) -> None:
-        """Find the cases that fail differently only because the change moved tensors in memory."""
-        controls: dict[Case, list[Case]] = {}
-        for pair in (pair for pair in self._pairs() if pair.change == "changed"):
-            _, on_head = self._on_both(pair.case)
-            changes = workload_of(on_head).layout_controls(on_head, pair.base, pair.head)
-            runnable = [case for change in changes if (case := on_head.changed(change))]
-            if changes and len(runnable) == len(changes):
-                controls[pair.case] = runnable
-        results = self._pool.results(case for own in controls.values() for case in own)
-        self._differ_by_layout = {
-            case
-            for case, own in controls.items()
-            if all(results[control].status == "pass" for control in own)
-        }
+    def _add_layout_controls(self) -> list[Case]:
+        """Add and return the controls of the cases whose failures depend on memory layout."""
+        for case, before, after, _ in self._pairs():
+            if changes := workload_of(case).layout_controls(case, before, after):
+                self._controls[case] = [case.changed(change) for change in changes]
+        controls = dict.fromkeys(control for own in self._controls.values() for control in own)
+        added = [control for control in controls if control and control not in self.cases]
+        self.cases += added
+        return added
+
+    def _is_cleared_by_controls(self, case: Case) -> bool:
+        """Return whether the case has layout controls, and each of them passes on HEAD."""
+        results = [
+            self.results.get(self._project.on(control, self._head.name)) if control else None
+            for control in self._controls.get(case, ())
+        ]
+        return bool(results) and all(result and result.status == "pass" for result in results)
 
     def _watched(self, case: Case) -> WatchedStatements:
         return self._added if case.value(self._project.axis) == self._head.name else self._removed
@@ -96,7 +105,7 @@ class DiffRun:
                 for pair in pairs
                 if pair.case not in optional or pair.base.has_verdict or pair.head.has_verdict
             ],
-            not_run=len(self._cases) - len(pairs),
+            not_run=len(self.cases) - len(pairs),
             changed_statements=len(self._removed) + len(self._added),
             unreached=[*self._added.unreached(False), *self._removed.unreached(True)],
             untraced_files=[
@@ -157,11 +166,11 @@ class DiffRun:
         )
         is_partial = head.is_users and any(path in head.files for path in missing)
         pairs = []
-        for case in self._cases:
+        for case in self.cases:
             before, after = map(self.results.get, self._on_both(case))
             if before and after:
                 change = classify(before, after, self._has_own_references, is_partial)
-                is_same = case in self._differ_by_layout
+                is_same = self._is_cleared_by_controls(case)
                 pairs.append(Pair(case, before, after, "same" if is_same else change))
         return pairs
 

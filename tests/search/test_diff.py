@@ -77,6 +77,7 @@ def test_the_default_cases_include_the_known_defects(has_gpu, has_fp8):
 
 
 ALIASING = "--chunks", "2", "--microbatches", "2", "--layers", "2", "--clone-grads", "false"
+PASSES, BREAKS = ("pass", "pass", "same"), ("pass", "fail", "new")
 
 
 def test_a_layout_that_overwrites_other_tensors_is_the_same(cli, tmp_path):
@@ -84,29 +85,39 @@ def test_a_layout_that_overwrites_other_tensors_is_the_same(cli, tmp_path):
     keep_one_buffer = "globals().setdefault('kept', []).append(grad_inputs[-1])"
     base = edited(tmp_path, captured, f"{captured}; {keep_one_buffer}")
     finished = cli("diff", base, "2.21.0", *ALIASING, "--reuse-buffers", *SMALL_FLAGS)
-    [before], [after] = (
-        Journal(OUT / side / "journal.jsonl").results() for side in ("base", "head")
+    before, after = (
+        next(iter(Journal(OUT / side / "journal.jsonl").results())) for side in ("base", "head")
     )
     assert after.first_wrong - before.first_wrong
-    assert (finished.code, changes()) == (0, [("fail", "fail", "same")])
+    assert (finished.code, changes()) == (0, [("fail", "fail", "same"), PASSES, PASSES])
 
 
 @pytest.mark.parametrize(
-    "condition",
+    ("condition", "controls"),
     [
-        "True",
-        "module_params[-1].grad is None",
-        "len(fwd_graphs) > 1 and module_params[-1].grad is not None",
+        ("module_params[-1].grad is None", [PASSES, BREAKS]),
+        ("len(fwd_graphs) > 1", [BREAKS, PASSES]),
     ],
 )
-def test_a_new_wrong_gradient_is_not_hidden_among_overwritten_ones(cli, tmp_path, condition):
+def test_a_new_wrong_gradient_is_not_hidden_among_overwritten_ones(
+    cli, tmp_path, condition, controls
+):
     is_last = f"idx == len(static_grad_inputs) - 1 and {condition}"
     returned = "grad_inputs.append(grad_input.detach())"
     spoiled = f"grad_inputs.append(grad_input.relu() if {is_last} else grad_input.detach())"
     head = edited(tmp_path, returned, spoiled)
     finished = cli("diff", "2.21.0", head, *ALIASING, "--reuse-buffers", *SMALL_FLAGS)
-    assert (finished.code, changes()) == (3, [("fail", "fail", "changed")])
+    assert (finished.code, changes()) == (1, [("fail", "fail", "changed"), *controls])
     assert "Only on HEAD, these are among the first wrong tensors" in comment()
+
+
+def test_a_new_fault_in_gradients_that_are_already_overwritten_is_found(cli, tmp_path):
+    head = edited(
+        tmp_path, "consumed_sample_q[sample_keys].pop(0)", "consumed_sample_q[sample_keys][0]"
+    )
+    case = "--chunks", "2", "--microbatches", "4", "--layers", "2", "--clone-grads", "false"
+    finished = cli("diff", "2.21.0", head, *case, "--reuse-buffers", *SMALL_FLAGS)
+    assert (finished.code, changes()) == (1, [("fail", "fail", "same"), BREAKS, PASSES])
 
 
 def test_an_old_defect_that_fails_in_another_way_shows_both_failures(cli, tmp_path):
