@@ -16,7 +16,7 @@ from .origin import Origin
 
 FORMAT_VERSION = 3
 OVERWRITTEN = "overwritten after it was returned"
-"""How the diagnosis of a tensor begins if a later replay was seen to change that tensor."""
+"""How the diagnosis of a tensor begins if it was seen to change after a graph returned it."""
 AT_END = "@end"
 """The suffix of a tensor's name for its value when a program ends."""
 LOGGED = "logged at "

@@ -80,10 +80,21 @@ ALIASING = "--chunks", "2", "--microbatches", "2", "--layers", "2", "--clone-gra
 PASSES, BREAKS = ("pass", "pass", "same"), ("pass", "fail", "new")
 
 
-def test_a_layout_that_overwrites_other_tensors_is_the_same(cli, tmp_path):
+def with_another_layout(folder):
     captured = "grad_inputs = tuple(input.grad for input in inputs)"
     keep_one_buffer = "globals().setdefault('kept', []).append(grad_inputs[-1])"
-    base = edited(tmp_path, captured, f"{captured}; {keep_one_buffer}")
+    return edited(folder, captured, f"{captured}; {keep_one_buffer}")
+
+
+def test_the_aliasing_defect_is_named_in_another_layout(cli, tmp_path):
+    source = "--graph-source", with_another_layout(tmp_path)
+    finished = cli("verify", *source, *ALIASING, "--reuse-buffers", *SMALL_FLAGS)
+    [row] = read_csv("reports/latest/cases.csv")
+    assert (finished.code, "grad-aliases-buffer" in row["reason"]) == (1, True)
+
+
+def test_a_layout_that_overwrites_other_tensors_is_the_same(cli, tmp_path):
+    base = with_another_layout(tmp_path)
     finished = cli("diff", base, "2.21.0", *ALIASING, "--reuse-buffers", *SMALL_FLAGS)
     before, after = (
         next(iter(Journal(OUT / side / "journal.jsonl").results())) for side in ("base", "head")
