@@ -95,6 +95,20 @@ def test_a_gradient_overwritten_between_its_return_and_its_accumulation(tmp_path
     assert (first.tensor, first.diagnosis) == (TARGET, "overwritten after it was returned")
 
 
+@pytest.mark.gpu
+def test_a_gradient_that_is_accumulated_late_is_not_called_overwritten(tmp_path):
+    spoil = """
+    def wrong_and_slow(returned):
+        torch.cuda._sleep(50_000_000)
+        return returned.square()
+    for parameter in modules[-1].parameters():
+        parameter.register_hook(wrong_and_slow)
+    """
+    case, wrong = check(wrapped(tmp_path, after=spoil), "cuda")
+    assert case.status == "fail"
+    assert list(wrong[wrong.diagnosis.str.contains("overwritten")].tensor) == []
+
+
 def test_an_output_overwritten_while_it_should_be_valid(tmp_path):
     spoil = """
     kept = []

@@ -69,6 +69,12 @@ class _Overwrites(Observer):
         self._changed: dict[str, Tensor] = {}
         self._left: dict[str, Tensor] = {}
         self._returned: dict[str, tuple[Tensor, Tensor]] = {}  # the memory, and a copy of it
+        self._being_compared: list[Tensor] = []
+        """The copies that the device may still have to read.
+
+        A copy is made on the stream of the backward pass, and compared on the stream that
+        accumulates. If it were freed at once, the backward pass could reuse its memory too early.
+        """
         self._is_idle = False
 
     def capturing(self, under_way: bool) -> None:
@@ -99,7 +105,7 @@ class _Overwrites(Observer):
             for name, flag in zip(self._changed, flags, strict=True)
             if flag
         }
-        self._changed = {}
+        self._changed, self._being_compared = {}, []
 
     def _remember(self, name: str, parameter: Tensor) -> None:
         if parameter.grad is not None and self._recorder.asked and not self._is_idle:
@@ -118,7 +124,9 @@ class _Overwrites(Observer):
         if left is not None and now is not None:
             self._compare(name, left, now)
         if name in self._returned:
-            self._compare(name, *self._returned.pop(name))
+            memory, copy = self._returned.pop(name)
+            self._compare(name, memory, copy)
+            self._being_compared.append(copy)
 
     def _compare(self, name: str, one: Tensor, other: Tensor) -> None:
         one, other = dense(one), dense(other)
