@@ -210,7 +210,7 @@ class Spares:
 
     Each error, and each failure that must be confirmed, needs a fresh worker. On a GPU, a new
     worker first spends seconds on its CUDA context and its first kernels. A GPU gets one spare,
-    plus one for each spare that it has used, while it has room.
+    plus one for each spare of the current runtime that it has used, while it has room.
     """
 
     def __init__(
@@ -236,6 +236,7 @@ class Spares:
         """
         while gpu and self._ready[gpu] and self._ready[gpu][0].server.runtime != warm_up.runtime:
             self._stop(self._ready[gpu].popleft())
+            self._used[gpu] = 0
         if not gpu or not self._ready[gpu]:
             return None
         self._used[gpu] += 1

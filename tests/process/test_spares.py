@@ -31,7 +31,7 @@ def test_spares_grow_with_use_as_far_as_there_is_room():
     assert [spares.take(GPU, task) for _ in range(3)] == started[:3]
     assert (spares.take(GPU, other), stopped) == (None, started[3:5])
     spares.refill(GPU, other)
-    assert list(spares.drain()) == started[5:7] == started[5:]
+    assert (len(started), list(spares.drain())) == (6, started[5:])  # Another runtime starts anew.
 
 
 def test_spares_get_only_the_memory_that_workers_leave():
