@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -107,10 +107,12 @@ class ProbeLog:
             return described._replace(checksum=int(checksum))
         if self.capture and tensor.is_cuda and not torch.cuda.is_current_stream_capturing():
             return described
-        if self.capture:
-            self.capture.checksums.append(self._in_graph(checksum_on_device, 1, tensor))
-            return described._replace(slot=len(self.capture.checksums) - 1)
-        return described._replace(slot=self._store(checksum_on_device(tensor)))
+        # Dispatch modes slow down each operation of a checksum. Only emulated graphs need them.
+        with nullcontext() if self.emulated else torch._C._DisableTorchDispatch():
+            if self.capture:
+                self.capture.checksums.append(self._in_graph(checksum_on_device, 1, tensor))
+                return described._replace(slot=len(self.capture.checksums) - 1)
+            return described._replace(slot=self._store(checksum_on_device(tensor)))
 
     def add(self, event: ProbeEvent) -> None:
         """Log an event now or, during a capture, at each replay."""
