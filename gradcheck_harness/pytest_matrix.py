@@ -2,8 +2,7 @@
 
 import json
 import re
-import signal
-import threading
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from .core.config import load_plan, read_axes
 from .core.errors import UsageError
 from .core.failure import Unusable
 from .core.ids import case_id
+from .core.interrupts import termination_as_interrupt, uninterrupted
 from .core.limits import DEFAULT_TIMEOUT
 from .core.redaction import redacted
 from .core.results import TROUBLE, CaseResult, ExitCode, RunInfo, Status
@@ -23,7 +23,7 @@ from .process.pool import Pool
 from .report.folder import OutputFolder
 from .report.summary import Summary
 from .report.text import failure_message
-from .run import describe_run, uninterrupted
+from .run import describe_run
 
 FIXTURE = "gradcheck_case"
 """The name of the fixture that `pytest_plugin` defines."""
@@ -141,10 +141,6 @@ def annotate(item: pytest.Item, report: pytest.TestReport) -> None:
     vars(report)["gradcheck"] = json.dumps([info and info.to_json(), result.to_json()])
 
 
-def _restore_sigterm() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
 class Reporter:
     """Collects the results in pytest's controller, and writes the reports and the summary."""
 
@@ -181,7 +177,9 @@ class Reporter:
             if self._out:
                 self._folder = OutputFolder(self._out)
                 self._folder.start(info)
-                self._treat_sigterm_as_interrupt()
+                handlers = ExitStack()
+                handlers.enter_context(termination_as_interrupt())
+                self._config.add_cleanup(handlers.close)
             self._summary = Summary(info)
         before = self._summary.info
         if changed := replace(before, device=info.device).differences(info):
@@ -189,12 +187,6 @@ class Reporter:
         self._summary.info = before.joined(info)
         if self._folder and self._summary.info != before:
             self._folder.journal.resume(self._summary.info)
-
-    def _treat_sigterm_as_interrupt(self) -> None:
-        main = threading.current_thread() is threading.main_thread()
-        if main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            self._config.add_cleanup(_restore_sigterm)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -2,12 +2,10 @@
 
 import hashlib
 import shlex
-import signal
 import sys
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from contextvars import ContextVar
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -19,6 +17,7 @@ from .core.errors import UsageError
 from .core.gaps import Gap
 from .core.grid import ignored_values
 from .core.ids import case_id
+from .core.interrupts import uninterrupted
 from .core.redaction import redacted, remember_command
 from .core.results import TROUBLE, CaseResult, RunInfo
 from .core.wording import some_files
@@ -198,22 +197,3 @@ def _missing(folder: OutputFolder, info: RunInfo, planned: Sequence[Planned]) ->
         if result.expected != expected and not conditional:
             raise refuse(f"the config now expects something else of {result.case}")
     return list(missing.values())
-
-
-@contextmanager
-def uninterrupted(discard: bool = False) -> Iterator[None]:
-    """Delay Ctrl-C and SIGTERM until the block ends, or drop them if `discard` is set.
-
-    This keeps files from being left half written. Python allows it only in the main thread.
-    """
-    held: list[int] = []
-    main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
-    before = {n: signal.signal(n, lambda number, _: held.append(number)) for n in numbers}
-    try:
-        yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
-    if held and not discard:
-        signal.raise_signal(held[0])

@@ -1,5 +1,6 @@
 """The table of subcommands, and the conversion of errors into messages and exit statuses."""
 
+import errno
 import inspect
 import os
 import pkgutil
@@ -131,10 +132,10 @@ def _complain(message: str) -> None:
 
 
 class _SafeStream:
-    """A wrapper for stdout or stderr that redacts secrets and survives a closed pipe.
+    """A wrapper for stdout or stderr that redacts secrets and survives the loss of its reader.
 
-    It redacts all output, including the parser's error messages. A reader that exits early, as
-    `head` does, does not change the exit status.
+    It redacts all output, including the parser's error messages. Neither a reader that exits early,
+    as `head` does, nor a closed terminal changes the reports or the exit status.
     """
 
     def __init__(self, stream: Any) -> None:
@@ -146,14 +147,16 @@ class _SafeStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        self._ignore_broken_pipe(self._stream.write, redact(text))
+        self._ignore_lost_reader(self._stream.write, redact(text))
         return len(text)
 
     def flush(self) -> None:
-        self._ignore_broken_pipe(self._stream.flush)
+        self._ignore_lost_reader(self._stream.flush)
 
-    def _ignore_broken_pipe(self, action: Callable[..., object], *arguments: str) -> None:
+    def _ignore_lost_reader(self, action: Callable[..., object], *arguments: str) -> None:
         try:
             action(*arguments)
-        except BrokenPipeError:
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):  # A closed terminal gives EIO.
+                raise
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())

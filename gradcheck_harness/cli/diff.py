@@ -11,6 +11,7 @@ from ..core.case import Case, Planned
 from ..core.config import shipped_config
 from ..core.errors import UsageError
 from ..core.ids import case_id
+from ..core.interrupts import uninterrupted
 from ..core.limits import DEFAULT_TIMEOUT
 from ..core.results import RunInfo
 from ..core.values import named_source
@@ -18,7 +19,7 @@ from ..process.pool import Pool
 from ..report import comment
 from ..report.changes import Comparison
 from ..report.folder import OutputFolder
-from ..run import describe_run, uninterrupted
+from ..run import describe_run
 from ..search.diff import DiffRun
 from ..search.projects import Project, all_projects, project_of
 from ..sources.trees import commit_hash, commit_named

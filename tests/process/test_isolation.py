@@ -1,6 +1,7 @@
 """Code under test that crashes, hangs or poisons its process, and runs that are cut short."""
 
 import json
+import os
 import signal
 import subprocess
 import time
@@ -123,7 +124,7 @@ def test_workers_spread_over_gpus_as_memory_allows(monkeypatch):
     assert (places(None), places(3)) == ("01011111", "010")
 
 
-def stalled_run(tmp_path):
+def stalled_run(tmp_path, launcher=(), **streams):
     """Start a run whose last case waits for a file, and return once only that one is left."""
     gate = tmp_path / "gate"
     source = wrapped(
@@ -136,7 +137,10 @@ def stalled_run(tmp_path):
     arguments = ["verify", *SMALL_FLAGS, "--graph-source", source, "--out", tmp_path / "out"]
     arguments += ["--chunks", "1"]
     process = subprocess.Popen(
-        [*COMMAND, *map(str, arguments)], cwd=tmp_path, env=environment(), stdout=subprocess.DEVNULL
+        [*launcher, *COMMAND, *map(str, arguments)],
+        cwd=tmp_path,
+        env=environment(),
+        **streams or {"stdout": subprocess.DEVNULL},
     )
     wait_for_lines(tmp_path / "out/journal.jsonl", 9, process)
     return process, psutil.Process(process.pid).children(recursive=True), arguments, gate.touch
@@ -167,6 +171,30 @@ def test_an_interrupt_leaves_valid_reports_marked_incomplete(tmp_path, number):
     assert json.loads((out / "run.json").read_text())["complete"] is False
     assert "1 of 9 cases did not run" in (out / "summary.md").read_text()
     assert "incomplete" in ElementTree.parse(out / "junit.xml").find(".//error").get("message")
+
+
+def test_a_closed_terminal_interrupts_the_run(tmp_path):
+    window, terminal = os.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    # Nothing reads this terminal, so a progress bar that is redrawn would fill it.
+    launcher = "env", "TERM=dumb", "setsid", "--ctty"
+    process, children, _, _ = stalled_run(tmp_path, launcher, **streams)
+    os.close(terminal)
+    os.close(window)
+    while process.poll() is None:  # A shell repeats the signal that the kernel has sent.
+        time.sleep(0.01)
+        process.send_signal(signal.SIGHUP)
+    assert process.returncode == 3
+    assert_all_end(children)
+    assert "1 of 9 cases did not run" in (tmp_path / "out/summary.md").read_text()
+
+
+def test_under_nohup_the_run_goes_on(tmp_path):
+    process, _, _, open_gate = stalled_run(tmp_path, ["nohup"])
+    process.send_signal(signal.SIGHUP)
+    open_gate()
+    assert process.wait() == 0
+    assert list(verdicts(tmp_path / "out").values()) == ["pass"] * 9
 
 
 def test_resume_after_kill_runs_only_what_is_missing(cli, tmp_path):

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ...core.failure import Exceptional, Failure, TimeOut
+from ...core.interrupts import uninterrupted
 from ...process.pool import Pool
 from ...report.folder import OutputFolder
 from ...report.summary import Summary
-from ...run import uninterrupted
 from ...search.known_defects import known_defects
 from .flag_search import FlagSearch
 from .investigation import job_report

@@ -21,12 +21,13 @@ from ....core.case import Planned
 from ....core.catalog import all_axes
 from ....core.config import load_plan, shipped_config
 from ....core.errors import UsageError
+from ....core.interrupts import uninterrupted
 from ....core.limits import DEFAULT_TIMEOUT
 from ....core.results import RunInfo
 from ....process.pool import Pool
 from ....report.folder import OutputFolder
 from ....report.text import failure_message, fenced
-from ....run import describe_run, uninterrupted
+from ....run import describe_run
 from ..investigation import bug_report
 from .draw import random_cases
 from .search import Group, Hunt, trigger
