@@ -68,6 +68,14 @@ class Stepped(NamedTuple):
     step: int
 
 
+class ScriptEnd(NamedTuple):
+    """How a reproducer ended, which is the answer to `run script`."""
+
+    kind: Literal["passed", "found a difference", "raised", "crashed"]
+    last_line: str
+    """Its last line of output, or its exception as `CLASS: MESSAGE`."""
+
+
 class Reply(NamedTuple):
     """A worker's answer to a task."""
 

@@ -19,7 +19,7 @@ from ..sources.trees import sha256_of
 from .balance import batches, place_workers
 from .confirm import Outcome
 from .interpreters import worker_environment
-from .messages import BeforeImports, WorkerTask
+from .messages import BeforeImports, ScriptEnd, WorkerTask
 from .processes import Ready, ServerDied, Worker
 from .scheduler import Scheduler
 from .servers import Servers
@@ -229,13 +229,13 @@ class Pool(AbstractContextManager["Pool"]):
             self._check_task(case)._replace(action="inspect"), "load that code"
         )
 
-    def run_script(self, case: Case, path: Path) -> tuple[int, str]:
-        """Run a reproducer in a fresh worker. Return its exit code and its last line."""
+    def run_script(self, case: Case, path: Path) -> ScriptEnd:
+        """Run a reproducer in a fresh worker."""
         try:
-            code, line = self.scheduler.ask(self._task("run script", case, str(path)), "finish")
+            end: ScriptEnd = self.scheduler.ask(self._task("run script", case, str(path)), "finish")
         except UsageError as crash:
-            return 1, str(crash)
-        return code, line
+            return ScriptEnd("crashed", str(crash))
+        return end
 
     def _task(self, action: Any, case: Case, extra: object = None) -> WorkerTask:
         return WorkerTask(action, case, self.source_of(case), extra)

@@ -19,8 +19,9 @@ from ..devices.engine import Engine
 from ..devices.extension import why_unfit
 from ..judge.checking import check
 from ..judge.trainer import Assignment, Trainer
+from ..record.exceptions import root_cause
 from ..record.lines import LineWatch
-from .messages import Reply, Stepped, WorkerTask
+from .messages import Reply, ScriptEnd, Stepped, WorkerTask
 
 
 def serve(make_engine: Callable[[], Engine], channel: Connection) -> None:
@@ -68,19 +69,17 @@ def _answer(trainer: Trainer[Any], task: WorkerTask) -> object:
         return error
 
 
-def _run_script(path: str) -> tuple[int, str]:
-    """Run a script in this process, where TE is already imported.
-
-    Return the script's exit code and its last line of output.
-    """
+def _run_script(path: str) -> ScriptEnd:
+    """Run a reproducer in this process, where TE is already imported."""
     torch.autograd.set_multithreading_enabled(True)
+    status = None
     with redirect_stdout(io.StringIO()) as printed:
         try:
             runpy.run_path(path, run_name="__main__")
         except SystemExit as end:
-            if isinstance(end.code, str):
-                return 1, end.code
-            return end.code or 0, printed.getvalue().strip().rpartition("\n")[2]
+            status = end.code
         except Exception as error:
-            return 1, f"{type(error).__name__}: {error}".partition("\n")[0]
-    return 0, ""
+            cause = root_cause(error)
+            return ScriptEnd("raised", f"{type(cause).__name__}: {cause}".partition("\n")[0])
+    line = status if isinstance(status, str) else printed.getvalue().strip().rpartition("\n")[2]
+    return ScriptEnd("found a difference" if status else "passed", line)

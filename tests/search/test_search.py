@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gradcheck_harness.core.failure import Exceptional
+from gradcheck_harness.core.failure import Crash, Exceptional, WrongNumbers
 from gradcheck_harness.core.ids import parse_id
 from gradcheck_harness.core.results import CaseResult
 from gradcheck_harness.process.pool import Pool
@@ -19,6 +19,7 @@ from gradcheck_harness.sources.releases import KNOWN_RELEASES
 from gradcheck_harness.workloads.stack.hunt import search as hunt
 from gradcheck_harness.workloads.stack.hunt.draw import random_cases
 from gradcheck_harness.workloads.stack.hunt.search import Group
+from gradcheck_harness.workloads.stack.investigation import _trial
 
 from .. import helpers
 from ..helpers import COMMAND, SMALL_FLAGS, edited, environment, read_csv, shipped, verdicts
@@ -36,9 +37,34 @@ def test_shrink_finds_the_smallest_case_and_the_workarounds(cli, tmp_path, devic
     assert (tmp_path / "s/repro.py").read_text() in issue
     assert resolve("1.13.0").sha256 in issue
     assert "lost microbatch 2" in issue
-    trial = "repro.py was not run" if device == "cpu" else "and exits 1: "
+    trial = "repro.py was not run" if device == "cpu" else "and shows the failure: "
     for text in (finished.out, issue, (tmp_path / "s/repro.py").read_text()):
         assert trial in text
+
+
+DIFFERS = "print('2 tensors differ'); raise SystemExit(1)"
+RAISES_TWICE = "try: {}['key']\nfinally: raise RuntimeError('the capture has failed')"
+
+
+@pytest.mark.parametrize(
+    ("script", "failure", "outcome"),
+    [
+        (DIFFERS, WrongNumbers(), "shows the failure: 2 tensors differ"),
+        ("print('all equal')", WrongNumbers(), "does NOT show the failure: all equal"),
+        ("import lost", WrongNumbers(), "fails in ANOTHER way: ModuleNotFoundError"),
+        ("import os; os._exit(1)", WrongNumbers(), "fails in ANOTHER way"),
+        ("import os; os._exit(1)", Crash(), "shows the failure"),
+        (RAISES_TWICE, Exceptional(exception="KeyError"), "shows the failure: KeyError: 'key'"),
+        ("import lost", Exceptional(exception="KeyError"), "fails in ANOTHER way"),
+        (DIFFERS, Exceptional(exception="KeyError"), "fails in ANOTHER way"),
+    ],
+)
+def test_a_reproducer_counts_only_if_it_fails_as_its_case_does(script, failure, outcome):
+    case, info = parse_id("c1-m1-l1"), SimpleNamespace(engine="cuda", device="a GPU")
+    with Pool("cpu", jobs=1) as pool:
+        pool.prepare([case])
+        sentence = _trial(pool, info, case, CaseResult("", "fail", failure=failure), script)
+    assert sentence.startswith(f"repro.py was run on a GPU, and {outcome}")
 
 
 def test_shrink_keeps_to_one_failure_and_drops_all_else(cli):

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ...core.case import Case
-from ...core.failure import UseAfterFree
+from ...core.failure import Crash, Exceptional, Failure, HostRead, TimeOut, UseAfterFree
 from ...core.results import CaseResult, RunInfo
 from ...process.confirm import Outcome
+from ...process.messages import ScriptEnd
 from ...process.pool import Pool
 from ...report.text import fenced, markdown, printable, rerun_command
 from ...search.investigation import (
@@ -45,7 +46,7 @@ def bug_report(
     """Return repro.py, issue.md, and control.py, which is repro.py with one of the workarounds."""
     source = pool.source(case.value("graph_source"))
     script = pool.reproducer(case, failure)
-    trial = _trial(pool, info, case, script) if script else ""
+    trial = _trial(pool, info, case, failure, script) if script else ""
     texts = {"repro.py": script and f"# {printable(trial)}\n{script}"}
     # Take the last workaround. Features come after counts, and a control that turns a feature off
     # says more about the cause than one with a smaller pipeline.
@@ -60,7 +61,7 @@ def bug_report(
     return BugReport(as_files(texts, source if texts["repro.py"] else None), trial)
 
 
-def _trial(pool: Pool, info: RunInfo, case: Case, script: str) -> str:
+def _trial(pool: Pool, info: RunInfo, case: Case, result: CaseResult, script: str) -> str:
     """Run the reproducer if there is a GPU, and return a sentence on whether it shows the
     failure."""
     if info.engine == "cpu":
@@ -71,9 +72,20 @@ def _trial(pool: Pool, info: RunInfo, case: Case, script: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, SWAPPED_FILE).write_bytes(pool.source(case.value("graph_source")).content)
         (path := Path(folder, "repro.py")).write_text(script, encoding="utf-8")
-        code, line = pool.run_script(case, path)
-    shows = "exits 1" if code else "does NOT show the failure"
-    return f"repro.py was run on {info.device}, and {shows}: {line}"
+        end = pool.run_script(case, path)
+    outcome = "does NOT show the failure" if end.kind == "passed" else "fails in ANOTHER way"
+    if _is_same_failure(end, result.failure):
+        outcome = "shows the failure"
+    return f"repro.py was run on {info.device}, and {outcome}: {end.last_line}"
+
+
+def _is_same_failure(end: ScriptEnd, failure: Failure | None) -> bool:
+    """Return whether the reproducer failed as its case did. A broken script also exits 1."""
+    if isinstance(failure, Exceptional):
+        return end.kind == "raised" and end.last_line.startswith(f"{failure.exception}:")
+    if isinstance(failure, HostRead):
+        return end.kind == "raised"
+    return end.kind == ("crashed" if isinstance(failure, Crash | TimeOut) else "found a difference")
 
 
 def _issue(
