@@ -19,10 +19,12 @@ from gradcheck_harness.sources.files import resolve
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ROOT / "tests/data/layers.py"
+LAUNCH_FILES = ROOT / "tests/data/launch"
 SMALL = {"model": "linear", "hidden_size": 32, "seq_len": 8}
 SMALL_FLAGS = ("--device", "cpu", "--model", "linear", "--hidden-size", "32", "--seq-len", "8")
 ONE_CASE = ("--chunks", "1", "--microbatches", "2", "--layers", "2")
 COMMAND = (sys.executable, "-m", "gradcheck_harness")
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
 
 
 class Finished(NamedTuple):

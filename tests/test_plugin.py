@@ -112,7 +112,7 @@ def test_nothing_checked_is_never_green(suite):
     unused.stdout.fnmatch_lines(["*must take `gradcheck_case`*"])
 
 
-def test_the_banner_agrees_with_a_test_that_fails_outside_its_case(suite, pytester):
+def test_the_banner_agrees_with_a_test_that_fails_outside_its_case(suite):
     text = SUITE.format("microbatches=1") + "    assert 'l2' not in gradcheck_case.id\n"
     outcome = suite(text, "--gradcheck-out=out")
     outcome.assert_outcomes(passed=2, failed=1)

@@ -8,7 +8,7 @@ import pytest
 from gradcheck_harness.core import redaction
 from gradcheck_harness.core.redaction import HIDDEN, redact
 
-from .helpers import ONE_CASE, ROOT, SMALL_FLAGS
+from .helpers import LAUNCH_FILES, ONE_CASE, ROOT, SMALL_FLAGS
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +84,7 @@ def test_a_variable_of_tes_is_hidden_and_the_run_still_resumes(cli, monkeypatch)
 
 
 def test_a_launch_files_secrets_are_in_no_plan(cli):
-    launch = ROOT / "tests/data/launch/secrets.sh"
+    launch = LAUNCH_FILES / "secrets.sh"
     runs = [cli("megatron", launch, "--plan", *more) for more in ([], ["--json"])]
     assert [run.code for run in runs] == [0, 0]
     assert (HIDDEN in all_text(*runs), "placeholder" in all_text(*runs)) == (True, False)

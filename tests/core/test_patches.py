@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import subprocess
 import sys
 
 import pytest
@@ -14,7 +13,7 @@ from gradcheck_harness.core.patches import PATCHES, always, patch
 from gradcheck_harness.core.results import ExitCode
 from gradcheck_harness.devices.emulation.loader import CUDA_GRAPHS
 
-from ..helpers import ROOT, environment
+from ..helpers import COMMAND, ROOT, run
 from ..workloads.script.scripts import verdict, written
 
 PACKAGE = ROOT / "gradcheck_harness"
@@ -82,18 +81,12 @@ def test_a_script_on_an_unsupported_torch_is_not_blamed(tmp_path, name):
         "    pass\n"
     )
     command = ["run", "--device", "cpu", "--out", "out", "--", sys.executable, "train.py"]
-    done = subprocess.run(
-        [sys.executable, "-m", "gradcheck_harness", *command],
-        cwd=tmp_path,
-        env=environment(),
-        capture_output=True,
-        text=True,
-    )
-    output = " ".join((done.stdout + done.stderr).split())
+    done = run(*COMMAND, *command, cwd=tmp_path)
+    output = " ".join((done.out + done.err).split())
     assert f"torch {torch.__version__} is not supported: it has no `{name}`" in output
     assert "Traceback" not in output
     assert "raised" not in output
-    assert done.returncode == ExitCode.INCONCLUSIVE  # The case's status is `error`.
+    assert done.code == ExitCode.INCONCLUSIVE  # The case's status is `error`.
 
 
 def test_a_name_is_checked_when_its_module_is_imported(tmp_path):

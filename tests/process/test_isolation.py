@@ -248,7 +248,7 @@ def test_a_file_of_many_factories_is_loaded_once_before_the_run(tmp_path):
     assert (tmp_path / "loads").read_text() == "x"
 
 
-def test_resume_refuses_results_of_anything_else(cli, tmp_path, monkeypatch):
+def test_resume_refuses_results_of_anything_else(cli, tmp_path):
     source, model = wrapped(tmp_path), tmp_path / "model.py"
     model.write_text("import torch\ndef f(spec): return torch.nn.LayerNorm(spec.hidden_size)\n")
     arguments = ["verify", "--device", "cpu", "--model", "model.py:f", "--graph-source", source]

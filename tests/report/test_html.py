@@ -172,6 +172,7 @@ def test_a_few_keys_copy_the_first_cases_command(show, run):
     for key in ("Tab", "Enter", "Tab", "Enter"):
         page.keyboard.press(key)
     page.wait_for_selector("button:text-is('Copied')")
+    assert page.evaluate("navigator.clipboard.readText()") == page.inner_text("#command")
 
 
 def is_in_view(page, selector, sides=("x", "width")):

@@ -2,14 +2,11 @@
 schedule.
 """
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 dev = "cuda" if torch.cuda.is_available() else "cpu"
-GRAPHS = "--eager" not in sys.argv
 torch.manual_seed(1)
 net = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 4)).to(dev)
 model = torch.compile(net, mode="reduce-overhead")

@@ -2,16 +2,12 @@
 default checkpointing.
 """
 
-import sys
-
 import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-dev = "cuda" if torch.cuda.is_available() else "cpu"
-GRAPHS = "--eager" not in sys.argv
 torch.manual_seed(1)
 
 

@@ -1,6 +1,4 @@
-"""One of two graphed layers never replays. Takes `script`; without it, it calls verify_training."""
-
-import sys
+"""One of two graphed layers never replays."""
 
 import torch
 from torch import nn
@@ -23,10 +21,4 @@ def train(graphs):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        train(True)
-    else:
-        from gradcheck_harness import verify_training
-
-        r = verify_training(train, device="cpu", strict=True)
-        print(r.exit_code, r.cases.reason[0])
+    train(True)

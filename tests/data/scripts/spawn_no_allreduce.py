@@ -1,8 +1,8 @@
-"""FAULT: the graphed path has no all-reduce. Ranks come from mp.spawn or torchrun. Takes
-`graphs` or `eager`.
+"""FAULT: the graphed path has no all-reduce. Ranks come from mp.spawn.
+
+It takes `graphs` or `eager`.
 """
 
-import os
 import sys
 import tempfile
 
@@ -35,7 +35,4 @@ def main(rank, store, graphs):
 
 if __name__ == "__main__":
     graphs = sys.argv[1] == "graphs"
-    if "RANK" in os.environ:
-        main(int(os.environ["RANK"]), "env://", graphs)
-    else:
-        torch.multiprocessing.spawn(main, (f"file://{tempfile.mkdtemp()}/s", graphs), nprocs=2)
+    torch.multiprocessing.spawn(main, (f"file://{tempfile.mkdtemp()}/s", graphs), nprocs=2)

@@ -2,14 +2,11 @@
 without graphs.
 """
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 dev = "cuda" if torch.cuda.is_available() else "cpu"
-GRAPHS = "--eager" not in sys.argv
 torch.manual_seed(1)
 model = nn.Sequential(nn.Linear(64, 32), nn.Dropout(0.2), nn.Linear(32, 16), nn.Dropout(0.1)).to(
     dev

@@ -129,7 +129,7 @@ def test_a_fitted_job_divides_as_megatron_demands(job, most):
     if pipeline > 1:
         assert is_virtual == (len(own) > job.flags.number(KINDS["pipeline"]))
     if job.flags.number("--global-batch-size") >= 64 * job.world_size:
-        assert microbatches > 2 * (pipeline - 1) + pipeline if is_virtual else pipeline
+        assert microbatches > (2 * (pipeline - 1) + pipeline if is_virtual else pipeline)
 
 
 @given(jobs())

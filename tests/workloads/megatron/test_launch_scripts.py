@@ -12,9 +12,8 @@ from gradcheck_harness.workloads.megatron.jobs.fit import fit
 from gradcheck_harness.workloads.megatron.jobs.job import Job
 from gradcheck_harness.workloads.megatron.jobs.read import read_arguments, read_job
 
-from ...helpers import ROOT
+from ...helpers import LAUNCH_FILES
 
-FILES = ROOT / "tests/data/launch"
 PROGRAM = "pretrain_gpt.py --num-layers 4"
 LAUNCH = f"python {PROGRAM}"
 NET = "--num-layers 8 --hidden-size 512 --num-attention-heads 8"
@@ -61,12 +60,12 @@ def added(job):
 )
 def test_a_file_is_read_from_another_folder(tmp_path, monkeypatch, name, expected):
     monkeypatch.chdir(tmp_path)
-    job, expected = read_job(FILES / name, {}), Job.from_text(expected)
+    job, expected = read_job(LAUNCH_FILES / name, {}), Job.from_text(expected)
     assert (job.flags, job.environment, job.unchecked) == (expected.flags, expected.environment, {})
 
 
 def test_a_short_slurm_option_gives_the_nodes():
-    assert read_job(FILES / "sbatch_N4.sh", {}).world_size == 32
+    assert read_job(LAUNCH_FILES / "sbatch_N4.sh", {}).world_size == 32
 
 
 SLURM = "#!/bin/bash\n#SBATCH --nodes=4 --ntasks-per-node=2 --gres=gpu:8\n"

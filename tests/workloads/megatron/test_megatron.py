@@ -12,14 +12,13 @@ from gradcheck_harness import verify
 from gradcheck_harness.core.limits import DEFAULT_TIMEOUT
 from gradcheck_harness.process.pool import Pool
 
-from ...helpers import COMMAND, ROOT, environment, read_csv, run, shipped
+from ...helpers import COMMAND, LAUNCH_FILES, ROOT, environment, read_csv, run, shipped
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not find_spec("megatron"), reason="needs the extra `megatron`"),
 ]
 EXAMPLE = ROOT / "examples/megatron_job.sh"
-FILES = ROOT / "tests/data/launch"
 UNCOMPILED = "TORCHDYNAMO_DISABLE=1"
 RAMP = "--start-weight-decay 0.01 --end-weight-decay 0.1 --weight-decay-incr-style linear"
 # Folders that each hold a checkout of Megatron-LM, or a wheel from `pip install --target`.
@@ -51,12 +50,14 @@ def test_a_model_that_loses_its_final_norm_fails_and_its_flag_is_named(cli):
     ],
 )
 def test_what_the_optimizers_graph_freezes_is_traced(cli, flags, words):
-    code, reason = reason_of(cli, FILES / "sgd_lr_frozen.sh", "--no-search", "--", *flags.split())
+    code, reason = reason_of(
+        cli, LAUNCH_FILES / "sgd_lr_frozen.sh", "--no-search", "--", *flags.split()
+    )
     assert (code, words in reason, "optimizer-graph-freezes-settings" in reason) == (1, True, True)
 
 
 def test_a_flag_that_breaks_the_real_capture_breaks_the_checked_one(cli):
-    code, reason = reason_of(cli, FILES / "syncs_dropped.sh", "--no-search", "--")
+    code, reason = reason_of(cli, LAUNCH_FILES / "syncs_dropped.sh", "--no-search", "--")
     assert (code, "optimizer-graph-counts-zeros" in reason) == (3, True)
 
 
@@ -85,7 +86,7 @@ def test_a_missing_package_is_named(cli):
     assert (code, "needs the package flash-attn" in reason) == (3, True)
 
 
-@pytest.mark.parametrize("folder", OTHER_MEGATRONS)
+@pytest.mark.parametrize("folder", OTHER_MEGATRONS, ids=[Path(f).name for f in OTHER_MEGATRONS])
 @pytest.mark.parametrize(
     ("flags", "codes", "words"),
     [

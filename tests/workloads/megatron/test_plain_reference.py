@@ -9,7 +9,7 @@ from gradcheck_harness.workloads.megatron.jobs.job import Job
 from gradcheck_harness.workloads.megatron.jobs.plain import is_compared_in_two_stages, neutral_flags
 from gradcheck_harness.workloads.megatron.trainer import patience
 
-from ...helpers import ROOT
+from ...helpers import LAUNCH_FILES
 from .test_runs import OUT, TOY, check
 
 EXPERT_OVERLAP = "--overlap-moe-expert-parallel-comm"
@@ -94,7 +94,7 @@ def test_a_flag_that_megatron_cannot_run_at_all_is_found(cli):
 
 
 def test_a_learning_rate_that_the_optimizers_graph_freezes_is_traced(cli):
-    finished = cli("megatron", ROOT / "tests/data/launch/sgd_lr_frozen.sh", *TOY, "--no-search")
+    finished = cli("megatron", LAUNCH_FILES / "sgd_lr_frozen.sh", *TOY, "--no-search")
     assert (finished.code, "is given 0.0025, the value at capture" in finished.out) == (1, True)
     assert "known defect optimizer-graph-freezes-settings" in finished.out
 

@@ -17,9 +17,8 @@ from gradcheck_harness.workloads.megatron.jobs.plain import neutral_flags, plain
 from gradcheck_harness.workloads.megatron.jobs.read import read_job
 from gradcheck_harness.workloads.megatron.releases import require_supported
 
-from ...helpers import ROOT
+from ...helpers import LAUNCH_FILES
 
-FILES = ROOT / "tests/data/launch"
 OVERLAP = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
 
 
@@ -33,7 +32,7 @@ def as_run(job):
 
 
 def test_the_learning_rate_still_changes_after_the_capture():
-    flags = as_run(read_job(FILES / "sgd_lr_frozen.sh", {}))
+    flags = as_run(read_job(LAUNCH_FILES / "sgd_lr_frozen.sh", {}))
     assert flags.text("--lr-decay-style") == "cosine"
     assert flags.number("--cuda-graph-warmup-steps") < flags.number("--lr-warmup-iters") < 5
     assert 0 < flags.fraction("--lr-warmup-init") < flags.fraction("--lr")
@@ -75,7 +74,7 @@ def test_a_constant_schedule_and_a_fixed_scale_stay_so():
 
 
 def test_what_would_break_the_real_capture_stays():
-    flags = as_run(read_job(FILES / "syncs_dropped.sh", {}))
+    flags = as_run(read_job(LAUNCH_FILES / "syncs_dropped.sh", {}))
     assert {"--log-num-zeros-in-grad", "--check-for-large-grads"} <= flags.keys()
     assert "--no-check-for-nan-in-loss-and-grad" not in flags
 
@@ -88,13 +87,13 @@ def test_what_watches_or_repeats_the_passes_is_a_gap(flag):
 
 
 def test_the_eager_run_loses_every_flag_that_needs_a_graph():
-    flags = as_run(read_job(FILES / "mhc_split.sh", {}))
+    flags = as_run(read_job(LAUNCH_FILES / "mhc_split.sh", {}))
     assert "--mhc-recompute-attn-cuda-graph-split" in flags
     assert [flag for flag in without_graphs(flags) if "graph" in flag] == []
 
 
 def test_a_value_that_only_a_fork_has_needs_its_entry():
-    job = read_job(FILES / "fork_value.sh", {})
+    job = read_job(LAUNCH_FILES / "fork_value.sh", {})
     with pytest.raises(UsageError, match=r"--optimizer is 'forkopt'.* as --entry"):
         fit(job)
     assert fit(job, entry="fork.py").job.flags["--optimizer"] == ("forkopt",)

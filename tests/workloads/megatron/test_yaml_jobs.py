@@ -10,7 +10,7 @@ from gradcheck_harness.workloads.megatron.jobs.fit import fit
 from gradcheck_harness.workloads.megatron.jobs.job import Job
 from gradcheck_harness.workloads.megatron.jobs.read import read_job
 
-from ...helpers import ROOT
+from ...helpers import LAUNCH_FILES
 
 BRIDGE = "_target_: ConfigContainer\nmodel:\n  num_layers: 4\n"
 EXPERIMENT = """
@@ -67,7 +67,7 @@ def flags(text):
 
 
 def test_every_section_of_a_flagscale_file_is_read():
-    job = read_job(ROOT / "tests/data/launch/other_sections.yaml", {})
+    job = read_job(LAUNCH_FILES / "other_sections.yaml", {})
     expected = """--pipeline-model-parallel-size 2 --bf16 --num-layers 8 --hidden-size 512
         --num-attention-heads 8 --swiglu --disable-bias-linear --num-experts 8 --moe-grouped-gemm
         --untie-embeddings-and-output-weights"""

@@ -10,11 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ...helpers import COMMAND, environment, read_csv
+from ...helpers import COMMAND, TORCHRUN, environment, read_csv
 from .scripts import EXAMPLES, SAMPLES, edited, line_of, results_of, verdict, written
 
 PYTHON = shlex.quote(sys.executable)
-TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
 SWAP_ON_RANK_1 = """
     if _ == 1 and distributed.get_rank() == 1:
         kept = model.module[2].bias.data

@@ -254,7 +254,9 @@ def test_a_position_in_the_loops_own_variable_is_named(scope, device, tmp_path):
     assert f"advances `row` at {line_of(path, '# surplus')}" in verdict(path, device).reason
 
 
-@pytest.mark.parametrize("setup", [POSITIONS["index"], "take = iter(endless()).__next__"])
+@pytest.mark.parametrize(
+    "setup", [POSITIONS["index"], "take = iter(endless()).__next__"], ids=["index", "iterator"]
+)
 def test_a_surplus_line_is_told_from_a_later_line_with_the_same_text(setup, device, tmp_path):
     path = drawing(tmp_path, indent(dedent(f"\n{setup}"), "    "), "take()")
     text = path.read_text().replace("sample = take()  # surplus", "b = take()")

@@ -1,6 +1,5 @@
 """A failure leads to the line, the module and the operation at which the runs part."""
 
-import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from benchmarks import origins
 from gradcheck_harness import verify_training
 
-from ...helpers import read_csv
+from ...helpers import TORCHRUN, read_csv
 from .scripts import SAMPLES, alone, line_of, results_of, written
 
 # For each script: the first wrong tensor, the cause, a text of the line, and one of the evidence.
@@ -134,8 +133,7 @@ def test_a_captured_forward_without_a_backward_leads_to_its_capture(check, devic
 
 @pytest.mark.gpu
 def test_a_pipeline_under_torchrun_leads_to_its_second_forward(cli):
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    finished = cli("run", "--", *torchrun, SAMPLES / "pipelining_gpipe.py")
+    finished = cli("run", "--", *TORCHRUN, SAMPLES / "pipelining_gpipe.py")
     [row] = read_csv("reports/run/cases.csv")
     assert (row["cause"], "TE" in row["reason"]) == ("second forward", False), finished
     assert "s.block(h)" in text_at(SAMPLES, row["location"])
@@ -161,10 +159,10 @@ def test_in_a_pipeline_the_rank_of_the_origin_is_told_from_the_one_that_receives
 
 
 def test_a_function_gets_the_cause_and_the_line_that_its_script_gets():
-    from ...data.scripts.library_no_cause import train
+    from ...data.scripts.aliased_gradient import train
 
     [function] = verify_training(train, device="cpu").cases.itertuples()
-    [script] = alone(SAMPLES / "library_no_cause.py", arguments=["script"]).cases.itertuples()
+    [script] = alone(SAMPLES / "aliased_gradient.py").cases.itertuples()
     assert (function.cause, function.location) == (script.cause, script.location)
     assert (script.cause, "TE" in script.reason) == ("aliased gradient", False)
 

@@ -74,7 +74,7 @@ def test_replays_that_repeat_a_draw_fail_until_the_generator_advances(tmp_path):
 
 
 def test_a_graph_that_is_never_replayed_is_a_gap(tmp_path):
-    results = results_of(SAMPLES / "never_replayed.py", arguments=["script"], out=tmp_path)
+    results = results_of(SAMPLES / "never_replayed.py", out=tmp_path)
     assert (results.exit_code, gap_kinds(tmp_path)) == (0, ["idle graph"])
 
 

@@ -138,7 +138,7 @@ def _known_defects_without_kernels():
         (f"c1-m1-l1-model:{LAYERS}:AnnealedInPython", "", 1),
         *_known_defects_without_kernels(),
     ],
-    ids=lambda value: str(value)[-40:],
+    ids=lambda value: str(value).replace(f"{ROOT}/", ""),
 )
 def test_a_script_gives_the_numbers_and_the_verdict_of_its_case(
     case, cause, code, monkeypatch, capsys
