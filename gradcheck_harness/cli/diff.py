@@ -14,7 +14,6 @@ from ..core.ids import case_id
 from ..core.interrupts import uninterrupted
 from ..core.limits import DEFAULT_TIMEOUT
 from ..core.results import RunInfo
-from ..core.values import named_source
 from ..process.pool import Pool
 from ..report import comment
 from ..report.changes import Comparison
@@ -22,7 +21,6 @@ from ..report.folder import OutputFolder
 from ..run import describe_run
 from ..search.diff import DiffRun
 from ..search.projects import Project, all_projects, project_of
-from ..sources.trees import commit_hash, commit_named
 from .options import (
     Device,
     Jobs,
@@ -33,6 +31,7 @@ from .options import (
     with_axis_flags,
 )
 from .output import ProgressBar, say
+from .sides import read_sides
 
 _SIDES = ("base", "head")
 """The folders for the reports of each side."""
@@ -78,16 +77,16 @@ def diff(
 
     Example: gradcheck diff --checkout TransformerEngine main my-branch
     """
-    texts = [_pinned(name, checkout) for name in (base, head)]
-    project = _common_project(texts)
-    base, head = map(project.read_name, texts)
+    base, head, remarks = read_sides(base, head, checkout)
+    project = _common_project([base, head])
+    base, head = map(project.read_name, (base, head))
     _require_apart(out, base, head)
     with Pool(device, jobs, timeout) as pool, OutputFolder(out, comment.FILES) as folder:
         cases, optional = _cases(pool, project, head, config, axis_values(axes), known_defects)
         both = [Planned(project.on(case, name)) for name in (base, head) for case in cases]
         # The comparison has gaps of its own, which concern only what differs between the sides.
         run = describe_run(pool, both, strict, timeout=timeout)
-        run = replace(run, unchecked=[], not_checked=[], remarks=[])
+        run = replace(run, unchecked=[], not_checked=[], remarks=remarks)
         diff_run = DiffRun(pool, project, cases, base, head)
         for name in pool.sources.misfits:
             say(f"Only the graph.py of {name} will run. {pool.sources.how_to_run_all(name)}")
@@ -116,44 +115,15 @@ def diff(
     raise typer.Exit(found.exit_code)
 
 
-def _pinned(name: str, checkout: Path | None) -> str:
-    """Return BASE or HEAD, with a revision as `CHECKOUT@HASH`, which cannot move during the run.
-
-    In the root of a checkout, a name that is no path is tried as a revision before it is tried as
-    a release, since a tag such as v2.14 is both.
-    """
-    if checkout and not checkout.is_dir():
-        raise UsageError(f"--checkout {checkout} is not a folder. Give the root of a git checkout.")
-    commit = (checkout, name) if checkout else commit_named(name, Path())
-    if not commit and not Path(name).exists() and Path(".git").exists():
-        is_revision = commit_hash(Path(), name) if named_source(name) else True
-        commit = (Path(), name) if is_revision and _is_root_of_a_project() else None
-    if not commit:
-        if Path(name).expanduser().exists() or named_source(name) or "," in name:
-            return name
-        raise UsageError(
-            f"there is no file or folder {name}, and that is no release of TE either. For a "
-            "revision, pass --checkout, or run the command in the root of the checkout."
-        )
-    folder, revision = commit
-    if not (found := commit_hash(folder, revision)):
-        raise UsageError(
-            f"the checkout {folder.resolve()} has no revision {revision}. Fetch it, and give a "
-            "branch that is only on the remote with its prefix, as in origin/main."
-        )
-    return f"{folder}@{found}"
-
-
-def _is_root_of_a_project() -> bool:
-    return any(Path(project.marker.partition("/")[0]).is_dir() for project in all_projects())
-
-
 def _require_apart(out: Path, *names: str) -> None:
     """Refuse an output folder in which a side's reports would land in BASE or HEAD itself."""
     folders = {(out / side).resolve() for side in _SIDES}
     for name in names:
         if Path(name).resolve() in folders:
-            raise UsageError(f"the reports would be written into {name}. Choose another --out.")
+            raise UsageError(
+                f"the reports would be written into the folder {name}, which is one of the two "
+                "versions. Choose another --out."
+            )
 
 
 def _common_project(names: list[str]) -> Project:

@@ -21,10 +21,11 @@ _PHASES: dict[Phase, str] = {
     "update": "the update",
     "": "",
 }
-_LIFETIME_OR_RACE = "That points to a race, or to memory that is used after it has been freed."
+_LIFETIME_OR_RACE = "That points to a race, or to the use of freed or uninitialized memory."
 _NO_ORIGIN: dict[kinds.NoOrigin, str] = {
     "changed": (
-        f"No origin is claimed, because the probes change the wrong values. {_LIFETIME_OR_RACE}"
+        "No origin is claimed, because the wrong values are different when the run is repeated "
+        f"with probes, which log each operation. {_LIFETIME_OR_RACE}"
     ),
     "vanished": (
         f"No origin is claimed, because the probes make the failure vanish. {_LIFETIME_OR_RACE}"
@@ -161,8 +162,8 @@ class Wording:
     def emulation_gap(self, failure: kinds.NotEmulated, result: CaseResult) -> str:
         """Name what the CPU engine lacks."""
         return (
-            f"The CPU engine cannot emulate {failure.feature}{at(failure.place)}. That is a gap in "
-            "gradcheck-harness, not a fault in the code under test: run this case on a GPU."
+            f"The CPU engine cannot emulate {failure.feature}{at(failure.place)}, so it cannot "
+            "tell whether that code is right. Run this case on a GPU."
         )
 
     def usage(self, failure: kinds.Unusable, result: CaseResult) -> str:

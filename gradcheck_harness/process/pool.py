@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.case import Case
-from ..core.errors import UnfitPackage, UsageError, suggest
+from ..core.errors import UnfitPackage, UsageError
 from ..core.launch import Function, Launch
 from ..core.limits import DEFAULT_TIMEOUT, MAX_JOBS
 from ..core.results import CaseResult, RunInfo
@@ -47,7 +47,7 @@ class Pool(AbstractContextManager["Pool"]):
         """
         self._device, self._jobs, self._timeout = device.lower(), jobs, timeout
         if self._device not in DEVICES:
-            raise UsageError(f"unknown device {device!r}. {suggest(self._device, DEVICES)}")
+            raise UsageError(f"unknown device {device!r}. Choose from {', '.join(DEVICES)}.")
         if jobs is not None and not 1 <= jobs <= MAX_JOBS:
             raise UsageError(f"jobs is {jobs}. Use 1 to {MAX_JOBS}, or leave it out.")
         if not timeout > 0:

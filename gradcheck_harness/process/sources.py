@@ -1,13 +1,16 @@
 """The graph sources of a run, and whether each runs as a whole package or as a lone graph.py."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from ..core.wording import tree_name
 from ..devices import machine
-from ..sources.files import GraphSource, resolve
+from ..sources.files import GraphSource, installed_file, resolve
+from ..sources.imports import te_imports
 from ..sources.packages import as_whole_package, compiled_sources, source_files, unused_changes
+from ..sources.releases import NEWEST_TESTED
 from ..sources.trees import sha256_of
 
 
@@ -29,6 +32,10 @@ class Sources:
             source = self._lone[name] = resolve(name, self.folder)
             if source.is_users and self.has_gpu:
                 source = as_whole_package(source, self.folder)
+            elif source.is_users:
+                imports = te_imports(source.content, source_files(name, self.folder))
+                broken = frozenset(each.target for each in imports if each.exists is False)
+                source = replace(source, broken_imports=broken)
             self.by_name[name] = source
         return self.by_name[name]
 
@@ -73,7 +80,9 @@ class Sources:
             return f"the whole Python package of {shown}, on the installed compiled extension"
         if name == "installed" and self.has_gpu:
             return "the installed Transformer Engine"
-        return f"only the graph.py of {shown}"
+        if name == "installed":
+            shown = "the installed Transformer Engine" if installed_file() else NEWEST_TESTED
+        return f"only the file {shown}" if name.endswith(".py") else f"only the graph.py of {shown}"
 
     def unused_changes(self, name: str) -> list[str]:
         """Return a source's files that do not run, although they differ from the installed TE's."""
@@ -96,4 +105,7 @@ class Sources:
             return f"To run its C++ and CUDA, {build}."
         if self.has_gpu:
             return "To run all of it, give a checkout's folder, a commit or an environment."
-        return "A GPU runs all the Python of a checkout, and all of an environment."
+        return (
+            "Without a GPU, only graph.py runs. On a GPU, all Python files run, and C++ and CUDA "
+            "run if you give environments in which they are built."
+        )

@@ -144,9 +144,9 @@ class Comparison:
         return Counter(pair.change for pair in self.pairs)
 
     @property
-    def old_failures(self) -> int:
-        """The number of cases that fail in the same way on both sides."""
-        return sum(pair.change == "same" and pair.head.status != "pass" for pair in self.pairs)
+    def old_failures(self) -> list[CaseResult]:
+        """The results on HEAD of the cases that fail in the same way on both sides."""
+        return [p.head for p in self.pairs if p.change == "same" and p.head.status != "pass"]
 
     @property
     def doubtful(self) -> list[Pair]:

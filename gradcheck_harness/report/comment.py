@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from io import StringIO
@@ -41,6 +42,8 @@ def headline(found: Comparison) -> str:
     word = "PARTLY VERIFIED" if found.gaps else "VERIFIED"
     word = "FAILED" if counts["new"] else "INCONCLUSIVE" if found.is_inconclusive else word
     parts = [", ".join(f"{counts[change]} {change}" for change in CHANGES if counts[change])]
+    if found.old_failures:
+        parts.append(f"{counted(len(found.old_failures), 'case')} failed on both sides")
     if found.moved:
         parts.append(f"the eager numbers moved in {counted(len(found.moved), 'case')}")
     if found.lacks_build:
@@ -61,7 +64,7 @@ def blocks(found: Comparison) -> list[Paragraph]:
         **{_TITLES[change]: _examples(found, change) for change in _TITLES if change != "fixed"},
         "Moved eager numbers": _moved(found),
         "Not checked": [Paragraph("list", gaps)] if gaps else [],
-        "Changed lines that no case ran": _unreached(found.unreached, found.old_failures),
+        "Changed lines that no case ran": _unreached(found.unreached, bool(found.old_failures)),
         _TITLES["fixed"]: _examples(found, "fixed"),
         "What ran": _what_ran(found),
     }
@@ -154,11 +157,11 @@ def _example(found: Comparison, example: Example) -> list[Paragraph]:
     side = found.base if pair.change == "fixed" else found.head
     words = shlex.join([flag_name(found.axis), side.name, "--case", case_id(pair.case)])
     return [
-        *_text(f"{count}, such as this one." if example.cases > 1 else f"{count}."),
+        *_text(f"{count}. This command repeats {'one of them' if example.cases > 1 else 'it'}:"),
         Paragraph("sh", [f"gradcheck verify {rerun_flags(found.info)} {words}"]),
         *before,
         *after,
-        *_text(_what_changed(pair), _relation_to_change(example), example.known),
+        *_text(_what_changed(pair), _relation_to_change(example), _known_defect(example)),
     ]
 
 
@@ -177,7 +180,8 @@ def _what_changed(pair: Pair) -> str:
     if pair.base.failure != pair.head.failure:
         return f"The cause was `{pair.base.cause}`, and is now `{pair.head.cause}`."
     names = [name for _, name, *_ in sorted(pair.head.first_wrong - pair.base.first_wrong)]
-    return f"Only on HEAD, these are among the first wrong tensors: {some_of(names)}."
+    text = "These tensors are among the first to go wrong on HEAD, but not on BASE"
+    return f"{text}: {some_of(names)}."
 
 
 def _relation_to_change(example: Example) -> str:
@@ -186,6 +190,12 @@ def _relation_to_change(example: Example) -> str:
     if example.changed_file:
         return f"That module is defined in a changed file: {example.changed_file}."
     return ""
+
+
+def _known_defect(example: Example) -> str:
+    if example.known and example.pair.change == "new":
+        return f"This case passes on BASE, so the change brings in an old fault. {example.known}"
+    return example.known
 
 
 def _moved(found: Comparison) -> list[Paragraph]:
@@ -199,7 +209,7 @@ def _moved(found: Comparison) -> list[Paragraph]:
     )
 
 
-def _unreached(all_lines: Sequence[ChangedLine], old_failures: int) -> list[Paragraph]:
+def _unreached(all_lines: Sequence[ChangedLine], has_old_failures: bool) -> list[Paragraph]:
     """List the changed lines that never ran, file by file.
 
     No case passes invalid arguments, so `raise` statements are expected among these lines, and are
@@ -214,11 +224,14 @@ def _unreached(all_lines: Sequence[ChangedLine], old_failures: int) -> list[Para
         listing.append(f" and {len(others) - _SHOWN_LINES} more in {UNREACHED}")
     raising = sum(line.raises and not line.is_removed for line in all_lines)
     text = (
-        f"{UNREACHED} also lists {counted(raising, 'raise statement')}, as expected when no case "
-        "passes invalid arguments."
+        f"{UNREACHED} also lists {counted(raising, 'raise statement')}. Those are not expected to "
+        "run, because the cases use only valid arguments."
     )
-    caveat = "A case that fails in the same way on both sides does not count as running a line."
-    notes = _text(text if raising else "", caveat if all_lines and old_failures else "")
+    caveat = (
+        "A line is also listed if it ran only in cases that fail on both sides, because their old "
+        "failures could hide a new one."
+    )
+    notes = _text(text if raising else "", caveat if all_lines and has_old_failures else "")
     return [*([Paragraph("diff", listing)] if listing else []), *notes]
 
 
@@ -226,18 +239,22 @@ def _what_ran(found: Comparison) -> list[Paragraph]:
     ran = found.changed_statements - len(found.unreached)
     statements = f"Of {counted(found.changed_statements, 'changed statement')}, {ran} ran."
     old = found.old_failures
+    causes = some_of([f"`{cause}`" for cause, _ in Counter(r.cause for r in old).most_common()])
     gained = found.counts["unchecked"] - len(found.doubtful)
     compared = 0 if found.moved else len(found.with_references)
     sides = {"BASE": found.base, "HEAD": found.head}
     return [
+        *_text(*found.info.remarks),
         Paragraph("list", [f"{label} ran {side.what_runs}." for label, side in sides.items()]),
         *_text(
             statements
             if found.changed_statements
-            else "The Python that ran is the same on both sides.",
+            else "No statement differs in the Python files that ran.",
             f"The eager numbers are unchanged, in {counted(compared, 'case')}." if compared else "",
-            f"{counted(old, 'case')} failed in the same way on both sides." if old else "",
+            f"{counted(len(old), 'case')} failed in the same way on both sides: {causes}."
+            if old
+            else "",
             f"{counted(gained, 'case')} passed on HEAD, with no verdict on BASE." if gained else "",
-            found.info.engine_note,
         ),
+        *_text(found.info.engine_note),
     ]

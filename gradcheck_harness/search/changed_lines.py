@@ -1,6 +1,7 @@
 """The statements that differ between two versions, and which of them the cases have run."""
 
 from collections.abc import Iterable, Iterator, Mapping, Set
+from itertools import zip_longest
 from pathlib import PurePosixPath
 
 from ..core.errors import UsageError
@@ -8,6 +9,7 @@ from ..core.origin import SourceLine
 from ..core.results import CaseResult
 from ..report.changes import ChangedLine
 from ..sources.statements import Statement, changed, statements
+from ..sources.trees import Files
 from .projects import Version
 
 
@@ -91,20 +93,35 @@ def changed_statements(base: Version, head: Version) -> tuple[WatchedStatements,
     """Return the running statements that HEAD removes from BASE, and those that it adds."""
     paths = sorted(path for path in {*base.running, *head.running} if path.endswith(".py"))
     edits = {
-        path: changed(_statements(base, path), _statements(head, path))
+        path: changed(*(list(_statements(side.name, side.running, path)) for side in (base, head)))
         for path in paths
         if base.running.get(path) != head.running.get(path)
     }
     return (
         WatchedStatements(base, {path: removed for path, (removed, _) in edits.items()}),
-        WatchedStatements(head, {path: added for path, (_, added) in edits.items()}),
+        WatchedStatements(
+            head, {path: _provable(head, path, added) for path, (_, added) in edits.items()}
+        ),
     )
 
 
-def _statements(version: Version, path: str) -> list[Statement]:
+def _provable(version: Version, path: str, added: Iterable[Statement]) -> Iterator[Statement]:
+    """Yield the statements, without witnesses for those whose running would prove nothing."""
+    unproven = version.unproven_lines.get(path, ())
+    return (s._replace(witnesses=range(0)) if s.lines[0] in unproven else s for s in added)
+
+
+def differs_in_code(base: Version, head: Version, path: str) -> bool:
+    """Return whether a changed file differs in more than Python's comments and layout."""
+    if not path.endswith(".py"):
+        return True
+    before, after = (_statements(side.name, side.files, path) for side in (base, head))
+    pairs = zip_longest((s.code for s in before), (s.code for s in after))
+    return (path in base.files) != (path in head.files) or any(old != new for old, new in pairs)
+
+
+def _statements(name: str, files: Files, path: str) -> Iterator[Statement]:
     try:
-        return statements(version.running.get(path, b""))
+        return statements(files.get(path, b""))
     except (SyntaxError, ValueError) as error:
-        raise UsageError(
-            f"{path} of {version.name} is not valid Python: {error}. Fix the file."
-        ) from None
+        raise UsageError(f"{path} of {name} is not valid Python: {error}. Fix the file.") from None

@@ -12,7 +12,7 @@ from ..core.workload import workload_of
 from ..process.confirm import Outcome
 from ..process.pool import Pool
 from ..report.changes import SHOWN_EXAMPLES, Comparison, Example, Pair, Side, classify
-from .changed_lines import WatchedStatements, changed_statements
+from .changed_lines import WatchedStatements, changed_statements, differs_in_code
 from .known_defects import known_defects
 from .projects import Project, Version
 from .shrink import shrink
@@ -34,7 +34,11 @@ class DiffRun:
             project.version(pool, project.on(cases[0], n)) for n in (base, head)
         )
         self._removed, self._added = changed_statements(self._base, self._head)
-        self._changed_files = project.changed_paths(self._base.files, self._head.files)
+        self._changed_files = [
+            path
+            for path in project.changed_paths(self._base.files, self._head.files)
+            if differs_in_code(self._base, self._head, path)
+        ]
         self._has_own_references = self._base.reference_code != self._head.reference_code
         self.results: dict[Case, CaseResult] = {}
         """The latest result of each case that has finished, on either version."""

@@ -2,7 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -36,6 +36,8 @@ class Version(NamedTuple):
     """The folder from which it is imported, if it is an installed package and not a copy."""
     advice: str = ""
     """How to run those of its files that do not run."""
+    unproven_lines: Mapping[str, Set[int]] = {}
+    """For each running file, the lines that can run here although they would fail in real use."""
     is_users: bool = True
     """Whether it is the user's own code, and not a release or the installed package."""
     is_misfit: bool = False

@@ -24,7 +24,7 @@ SWAPPED_FILE = "graph_under_test.py"
 WHEEL_SUFFIXES = (".whl", ".zip")
 _WHAT_TO_GIVE = (
     "Give a release such as 1.13.0, or the path of a graph.py, a wheel, a TE checkout or an "
-    "environment. A checkout of Megatron-LM is given as --entry."
+    "environment. Except in `diff`, a checkout of Megatron-LM is given as --entry."
 )
 
 
@@ -41,6 +41,8 @@ class GraphSource:
     """Where its cases run. Any runtime but the default imports the whole package of this file."""
     package_hash: str = ""
     """The SHA-256 hash of that whole package."""
+    broken_imports: frozenset[str] = frozenset()
+    """For the CPU engine, the full names that the file imports from TE and its package lacks."""
 
     @property
     def sha256(self) -> str:

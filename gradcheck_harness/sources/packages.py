@@ -33,7 +33,7 @@ _LIBRARIES = tuple(
     for library in ("libtransformer_engine", "transformer_engine_torch")
 )
 """Where TE looks for its compiled code: after an editable, a normal and a PyPI installation."""
-_UNKNOWN_SOURCES = "possibly its C++ and CUDA sources"
+_UNKNOWN_SOURCES = "any C++ and CUDA sources that differ"
 
 
 def as_whole_package(source: GraphSource, folder: Path) -> GraphSource:

@@ -60,6 +60,20 @@ def commit_hash(checkout: Path, revision: str) -> str | None:
     return None
 
 
+def is_branch(checkout: Path, revision: str) -> bool:
+    """Return whether a revision of the checkout is a local or a remote branch."""
+    options = "--verify", "--symbolic-full-name", "--end-of-options"
+    reference = git(checkout, "rev-parse", *options, revision)
+    return reference.startswith((b"refs/heads/", b"refs/remotes/"))
+
+
+def fork_point(checkout: Path, first: str, second: str) -> str | None:
+    """Return the short hash of two commits' merge base, or None if the history shows none."""
+    with suppress(UsageError):
+        return commit_hash(checkout, git(checkout, "merge-base", first, second).decode().strip())
+    return None
+
+
 def holds(name: str, folder: Path, file: str) -> bool:
     """Return whether `name` is a folder or a commit that has this file."""
     if commit := commit_named(name, folder):

@@ -142,7 +142,7 @@ def test_a_bad_config_exits_2_with_its_cause(cli, tmp_path, config, message):
         (["verify", "--chunks", ""], "--chunks: no values"),
         (["verify", "--chunks", "0"], "--chunks: 0 is out of range"),
         (["verify", "--heads", "3"], "does not divide into 3 heads"),
-        (["verify", "--device", "gpu"], "unknown device 'gpu'"),
+        (["verify", "--device", "gpu"], "unknown device 'gpu'. Choose from auto, cuda, cpu."),
         (["verify", "--jobs", "0"], "jobs is 0"),
         (["verify", "--timeout", "nan"], "timeout is nan"),
         (["verify", "--shard", "0/3"], "I from 1 to N"),

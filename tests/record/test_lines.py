@@ -26,7 +26,7 @@ def never(a=1):
 def test_statements_count_as_run_in_any_thread_and_again_in_the_next_watch(tmp_path):
     (file := tmp_path / "code.py").write_text(CODE)
     (link := tmp_path / "link.py").symlink_to(file)
-    found = statements(CODE.encode())
+    found = list(statements(CODE.encode()))
     wanted = {str(file): {line for statement in found for line in statement.witnesses}}
     with LineWatch(wanted, seen := set()).watching():
         names = runpy.run_path(str(link))

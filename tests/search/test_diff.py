@@ -46,6 +46,7 @@ def test_the_founding_bug_is_fixed_one_way_and_new_the_other(cli):
     backwards = cli("diff", "2.21.0", "1.13.0", *GRID, "--microbatches", "3")
     assert (backwards.code, changes()[-1]) == (1, ("pass", "fail", "new"))
     assert comment().startswith("### FAILED: 2 new, 2 same")
+    assert "the change brings in an old fault. This is the known defect" in comment()
     [command] = [line for line in comment().splitlines() if line.startswith("gradcheck verify")]
     assert ("c1-m2-l2-" in command, "steps:1" in command) == (True, True)
     assert cli(*shlex.split(command)[1:]).code == 1
@@ -55,7 +56,8 @@ def test_a_comment_changes_nothing_although_an_old_defect_is_in_the_grid(cli, tm
     head = edited(tmp_path, "# Warmup\n", "# Warming up\n\n")
     finished = cli("diff", "2.21.0", head, *OLD_DEFECT, "--reuse-buffers", "0,1", *SMALL_FLAGS)
     assert (finished.code, changes()) == (0, [("pass", "pass", "same"), ("fail", "fail", "same")])
-    assert "\nVERIFIED: 2 same\n" in finished.out
+    assert "\nVERIFIED: 2 same; 1 case failed on both sides\n" in finished.out
+    assert "failed in the same way on both sides: `" in comment()
 
 
 def test_the_known_defects_are_those_that_the_engine_can_run(cli, tmp_path, monkeypatch):
@@ -119,7 +121,7 @@ def test_a_new_wrong_gradient_is_not_hidden_among_overwritten_ones(
     head = edited(tmp_path, returned, spoiled)
     finished = cli("diff", "2.21.0", head, *ALIASING, "--reuse-buffers", *SMALL_FLAGS)
     assert (finished.code, changes()) == (1, [("fail", "fail", "changed"), *controls])
-    assert "Only on HEAD, these are among the first wrong tensors" in comment()
+    assert "among the first to go wrong on HEAD, but not on BASE" in comment()
 
 
 def test_a_new_fault_in_gradients_that_are_already_overwritten_is_found(cli, tmp_path):
@@ -200,7 +202,7 @@ def test_two_commits_of_a_checkout_with_the_other_files_that_changed(cli, tmp_pa
     git("init", "--quiet")
     for release in ("1.13.0", "2.1.0"):
         file.write_bytes(resolve(release).content)
-        file.with_name("utils.py").write_text(f"# {release}")
+        file.with_name("utils.py").write_text(f"VERSION = {release!r}")
         file.with_name("same.py").write_text("")
         git("add", ".")
         git("commit", "--quiet", "-m", release)
@@ -214,7 +216,7 @@ def test_two_commits_of_a_checkout_with_the_other_files_that_changed(cli, tmp_pa
     assert cli("diff", "v2.19", "a,b", *ONE_CASE, *SMALL_FLAGS).code == 0
     assert changes() == [("fail", "pass", "fixed")]
     assert f"graph.py of .@<!-- -->{git('rev-parse', '--short=10', 'HEAD')}." in comment()
-    assert "has no revision nope" in cli("diff", "HEAD", "nope").err
+    assert "has no revision 'nope'" in cli("diff", "HEAD", "nope").err
     assert file.read_text() == "unsaved work"
 
 
@@ -257,7 +259,8 @@ def test_a_missing_name_is_no_break_while_a_changed_file_does_not_run(
     ("arguments", "words"),
     [
         (["2.21.0", "renamed.py"], "has no make_graphed_callables"),
-        (["2.21.0", "head", "--out", "."], "would be written into head"),
+        (["2.21.0", "head", "--out", "."], "would be written into the folder head"),
+        (["2.21.0", ""], "HEAD is empty"),
         (["2.21.0", "gone.py"], "there is no file"),
         (["2.21.0", "2.19.0,2.18.0"], "names several sources"),
         (["2.21.0", "2.19.0", "--graph-source", "2.18.0"], "Remove --graph-source"),
@@ -332,5 +335,5 @@ BEFORE = "def f(a):\n    if a:\n        g(a, 1)\n    h()\n"
     ],
 )
 def test_a_statement_has_changed_if_its_code_or_its_block_has(after, removed, added):
-    found = changed(statements(BEFORE.encode()), statements(after.encode()))
+    found = changed(*(list(statements(text.encode())) for text in (BEFORE, after)))
     assert [[list(statement.lines) for statement in side] for side in found] == [removed, added]

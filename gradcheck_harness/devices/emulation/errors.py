@@ -24,5 +24,12 @@ class FreedMemory(Refused):
         )
 
 
+class BrokenImport(Refused, ImportError):
+    """A graph.py imports something that the TE package around it does not have."""
+
+    def __init__(self, target: str) -> None:
+        super().__init__(f"cannot import {target}, because the files of this TE do not define it")
+
+
 class EmulationGap(AttributeError):
     """A feature that the emulation lacks. It is an `AttributeError`, so `hasattr` gives False."""

@@ -8,7 +8,7 @@ import inspect
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import wraps
+from functools import partial, wraps
 from types import FunctionType, SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -17,8 +17,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ...sources.files import GraphSource
+from ...sources.imports import full_name
 from . import streams
-from .errors import EmulationGap, Refused
+from .errors import BrokenImport, EmulationGap, Refused
 from .graph import Graph, capture
 from .hosts import Sides, synchronize
 from .pool import MemoryPool, address
@@ -208,7 +209,7 @@ def te_function(source: GraphSource) -> Callable[..., Any]:
     namespace: dict[str, Any] = {
         "__name__": "gradcheck_graph",
         "__file__": source.origin,
-        "__builtins__": vars(builtins) | {"__import__": _import},
+        "__builtins__": vars(builtins) | {"__import__": partial(_import, source.broken_imports)},
     }
     exec(source.code(), namespace)
     function: Callable[..., Any] = namespace["make_graphed_callables"]
@@ -249,9 +250,18 @@ def torch_function() -> Callable[..., Any]:
 
 
 def _import(
-    name: str, scope: Any = None, local_scope: Any = None, fromlist: Any = (), level: int = 0
+    broken: frozenset[str],
+    name: str,
+    scope: Any = None,
+    local_scope: Any = None,
+    fromlist: Any = (),
+    level: int = 0,
 ) -> Any:
     if level or name.startswith("transformer_engine"):
+        package = full_name(name, level)
+        for target in package, *(f"{package}.{item}" for item in fromlist or ()):
+            if target in broken:
+                raise BrokenImport(target)
         return TRANSFORMER_ENGINE
     module = builtins.__import__(name, scope, local_scope, fromlist)
     if module is torch:

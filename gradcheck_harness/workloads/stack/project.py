@@ -7,8 +7,9 @@ from ...core.case import Case
 from ...process.pool import Pool
 from ...search.projects import Project, Version
 from ...sources.files import GRAPH_PY, GraphSource, installed_file
+from ...sources.imports import te_imports
 from ...sources.packages import changed_paths, is_python, package_files, source_files
-from ...sources.runtimes import PACKAGE
+from ...sources.runtimes import PACKAGE, environment_at
 from ...sources.trees import Files
 
 
@@ -27,7 +28,8 @@ class TransformerEngine(Project):
         elif sources.has_gpu and (installed := installed_file()):
             root = root or str(installed.parents[2])
             running = _on_installed(source, sources.folder)
-        is_installed = name == "installed" or source.runtime.python
+        is_installed = name == "installed" or environment_at(sources.folder / name)
+        emulated_imports = () if sources.has_gpu else te_imports(source.content, files)
         return Version(
             name,
             files,
@@ -38,6 +40,7 @@ class TransformerEngine(Project):
             unused=sources.unused_changes(name),
             installation=str(Path(source.origin).resolve().parents[1]) if is_installed else "",
             advice=sources.how_to_run_all(name),
+            unproven_lines={GRAPH_PY: {each.line for each in emulated_imports if not each.exists}},
             is_users=source.is_users,
             is_misfit=name in sources.misfits,
         )

@@ -68,7 +68,8 @@ def test_a_defect_of_both_sides_is_in_the_reports_and_vouches_for_no_line(cli):
         file.write("UNUSED = 1\n")
     finished = cli("diff", "lm@HEAD~1", "lm", *JOB, flags)
     assert (finished.code, changes()) == (0, [("fail", "fail", "same")]), finished
-    assert comment().startswith("### PARTLY VERIFIED: 1 same; 1 changed line never ran")
+    counts = "1 same; 1 case failed on both sides; 1 changed line never ran"
+    assert comment().startswith(f"### PARTLY VERIFIED: {counts}")
     assert "FP8" not in comment()
     [row] = helpers.read_csv("reports/diff/head/gradients.csv")
     assert (row["step"], row["status"]) == ("3", "mismatch")

@@ -274,7 +274,7 @@ def test_the_evidence_is_reported_with_its_line(name, device, tmp_path):
     ("factor", "verb"),
     [
         ("1 if is_probed else step", "make the failure vanish"),
-        ("step + is_probed / 2", "change the wrong values"),
+        ("step + is_probed / 2", "wrong values are different"),
     ],
 )
 def test_no_origin_is_claimed_for_a_failure_that_the_probes_disturb(factor, verb, tmp_path):
