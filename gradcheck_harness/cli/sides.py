@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..core.errors import UsageError
 from ..core.values import named_source
 from ..search.projects import all_projects
-from ..sources.trees import commit_hash, commit_named, fork_point, is_branch
+from ..sources.trees import commit_hash, commit_named, fork_point, is_branch, is_shallow
 
 
 class Sides(NamedTuple):
@@ -29,40 +29,56 @@ class _Commit(NamedTuple):
 
 
 def read_sides(base: str, head: str, checkout: Path | None) -> Sides:
-    """Return the versions to compare.
-
-    If BASE is a branch that has moved on since HEAD left it, the comparison starts where HEAD left
-    it, as a pull request does. Otherwise HEAD would be blamed for lacking the branch's later fixes.
-    """
+    """Return the versions to compare."""
     if checkout and not checkout.is_dir():
         raise UsageError(f"--checkout {checkout} is not a folder. Give the root of a git checkout.")
     before, after = _commit("BASE", base, checkout), _commit("HEAD", head, checkout)
-    remarks = {
-        label: f"{label} is {commit.revision}, which is the commit {commit.hash}."
-        for label, commit in (("BASE", before), ("HEAD", after))
+    remarks = [
+        f"The revision {commit.revision} is the commit {commit.hash}."
+        for commit in (before, after)
         if commit and commit.revision != commit.hash
-    }
-    if before and (fork := _fork_point(before, after, head)):
-        remarks["BASE"] = (
-            f"BASE is the commit {fork}, where HEAD left the branch {before.revision}. To compare "
-            f"with the newest commit of that branch instead, give {before.hash} as BASE."
-        )
-        before = before._replace(hash=fork)
-    return Sides(
-        before.name if before else base, after.name if after else head, [*remarks.values()]
-    )
+    ]
+    tip = after.hash if after else _checked_out(Path(head).expanduser())
+    if before and tip and is_branch(before.checkout, before.revision):
+        start, remark = _start_on_branch(before, tip, has_working_files=not after)
+        before = before._replace(hash=start)
+        remarks += filter(None, [remark])
+    return Sides(before.name if before else base, after.name if after else head, remarks)
 
 
-def _fork_point(base: _Commit, head: _Commit | None, head_text: str) -> str | None:
-    """Return the commit at which HEAD left the branch BASE, if each has changes of its own.
+def _checked_out(folder: Path) -> str | None:
+    """Return the commit under a folder's working files, if the folder is the root of a checkout."""
+    return commit_hash(folder, "HEAD") if (folder / ".git").exists() else None
 
-    The working files of a checkout count as changes, on top of the commit that is checked out.
+
+def _start_on_branch(branch: _Commit, tip: str, has_working_files: bool) -> tuple[str, str]:
+    """Return the commit of a branch to compare the commit `tip` with, and any remark on the choice.
+
+    As for a pull request, that is where the two have forked. Otherwise a change would be blamed for
+    lacking the branch's later fixes.
     """
-    folder = head.checkout if head else Path(head_text).expanduser()
-    if folder.resolve() != base.checkout.resolve() or not is_branch(folder, base.revision):
-        return None
-    fork = fork_point(folder, base.hash, head.hash if head else "HEAD")
-    return None if fork in (base.hash, head.hash if head else None) else fork
+    name, fork = branch.revision, fork_point(branch.checkout, branch.hash, tip)
+    if not fork and is_shallow(branch.checkout):
+        raise UsageError(
+            f"the clone {branch.checkout.resolve()} is too shallow to show where HEAD forked from "
+            f"{name}. Run `git fetch --unshallow` there. To compare with the newest commit of "
+            f"{name} instead, give {branch.hash} as BASE."
+        )
+    if not fork:
+        return branch.hash, (
+            f"The checkout of {name} does not show where HEAD forked from it, so any later changes "
+            f"on {name} count as undone by HEAD."
+        )
+    if fork == branch.hash:
+        return fork, ""
+    if fork == tip and not has_working_files:
+        return branch.hash, (
+            f"HEAD is already part of {name}, so this compares a newer commit with an older one."
+        )
+    return fork, (
+        f"BASE is the commit {fork}, where HEAD forked from {name}. To compare with the newest "
+        f"commit of {name} instead, give {branch.hash} as BASE."
+    )
 
 
 def _commit(label: str, name: str, checkout: Path | None) -> _Commit | None:
@@ -74,9 +90,14 @@ def _commit(label: str, name: str, checkout: Path | None) -> _Commit | None:
     if not name.strip():
         raise UsageError(f"{label} is empty. If it comes from a variable, set that variable.")
     commit = (checkout, name) if checkout else commit_named(name, Path())
-    if not commit and not Path(name).exists() and Path(".git").exists():
-        is_revision = commit_hash(Path(), name) if named_source(name) else True
-        commit = (Path(), name) if is_revision and _is_root_of_a_project() else None
+    if not commit and Path(".git").exists() and _is_root_of_a_project():
+        is_path, is_revision = Path(name).exists(), commit_hash(Path(), name)
+        if is_path and is_revision:
+            raise UsageError(
+                f"{name} is both a path and a revision. Write ./{name} for the path, or .@{name} "
+                "for the revision."
+            )
+        commit = (Path(), name) if is_revision or not (is_path or named_source(name)) else None
     if not commit:
         if Path(name).expanduser().exists() or named_source(name) or "," in name:
             return None
@@ -91,6 +112,8 @@ def _commit(label: str, name: str, checkout: Path | None) -> _Commit | None:
         "With --checkout, both sides are revisions. To compare a commit with a folder, leave out "
         "--checkout and write the commit as CHECKOUT@REVISION."
         if checkout and Path(name).exists()
+        else "The clone is shallow, so fetch that revision, or run `git fetch --unshallow`."
+        if is_shallow(folder)
         else "Check its spelling, or fetch it. A branch that is only on the remote needs the "
         "remote's name, as in origin/main."
     )

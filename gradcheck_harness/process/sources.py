@@ -34,7 +34,7 @@ class Sources:
                 source = as_whole_package(source, self.folder)
             elif source.is_users:
                 imports = te_imports(source.content, source_files(name, self.folder))
-                broken = frozenset(each.target for each in imports if each.exists is False)
+                broken = frozenset(each.target for each in imports if each.is_missing)
                 source = replace(source, broken_imports=broken)
             self.by_name[name] = source
         return self.by_name[name]

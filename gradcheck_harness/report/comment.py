@@ -51,7 +51,7 @@ def headline(found: Comparison) -> str:
     if found.unreached:
         parts.append(f"{counted(len(found.unreached), 'changed line')} never ran")
     if found.not_run:
-        parts.append(f"{counted(found.not_run, 'case')} did not run")
+        parts.append(f"the run was interrupted with {counted(found.not_run, 'case')} left")
     if word == "PARTLY VERIFIED" and found.exit_code != ExitCode.VERIFIED:
         parts.append("--strict allows no gaps")
     return f"{word}: {'; '.join(filter(None, parts))}"

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from ..core.errors import UsageError
 from ..core.origin import SourceLine
 from ..core.results import CaseResult
+from ..core.wording import tree_name
 from ..report.changes import ChangedLine
 from ..sources.statements import Statement, changed, statements
 from ..sources.trees import Files
@@ -122,6 +123,8 @@ def differs_in_code(base: Version, head: Version, path: str) -> bool:
 
 def _statements(name: str, files: Files, path: str) -> Iterator[Statement]:
     try:
-        return statements(files.get(path, b""))
+        return statements(files.get(path, b""), path)
     except (SyntaxError, ValueError) as error:
-        raise UsageError(f"{path} of {name} is not valid Python: {error}. Fix the file.") from None
+        raise UsageError(
+            f"{path} in {tree_name(name)} is not valid Python: {error}. Fix the file."
+        ) from None

@@ -1,7 +1,7 @@
 """Looks up what a graph.py imports from Transformer Engine (TE) in the package around that file.
 
-The CPU engine answers every import of TE with a stand-in, so running an import there does not show
-that it would work.
+The CPU engine answers every import of TE with a stand-in, so an import with a wrong name would
+succeed there.
 """
 
 import ast
@@ -21,8 +21,8 @@ class TeImport(NamedTuple):
     line: int
     target: str
     """Its full name, such as `transformer_engine.pytorch.utils.make_weak_ref`."""
-    exists: bool | None
-    """Whether the package has it, or None if the package's files cannot tell."""
+    is_missing: bool
+    """Whether the package's files show that it does not exist."""
 
 
 def full_name(module: str, level: int) -> str:
@@ -44,37 +44,39 @@ def te_imports(graph_py: bytes, package: Files) -> Iterator[TeImport]:
         for module, name in targets:
             if module.startswith(PACKAGE):
                 target = f"{module}.{name}" if name else module
-                yield TeImport(node.lineno, target, _exists(package, module, name))
+                yield TeImport(node.lineno, target, _is_missing(package, module, name))
 
 
-def _exists(package: Files, module: str, name: str) -> bool | None:
+def _is_missing(package: Files, module: str, name: str) -> bool:
     is_compiled = module.partition(".")[0] != PACKAGE
     if is_compiled or f"{PACKAGE}/pytorch/__init__.py" not in package:
-        return None
+        return False
     path = module.replace(".", "/")
     if name in ("", "*"):
-        return _has_module(package, path)
+        return not _has_module(package, path)
     if _has_module(package, f"{path}/{name}"):
-        return True
-    return _defines(package.get(f"{path}/__init__.py", package.get(f"{path}.py", b"")), name)
+        return False
+    return not _may_define(package.get(f"{path}/__init__.py", package.get(f"{path}.py", b"")), name)
 
 
 def _has_module(package: Files, path: str) -> bool:
     return f"{path}.py" in package or any(file.startswith(f"{path}/") for file in package)
 
 
-def _defines(module: bytes, name: str) -> bool | None:
-    """Return whether a module's source binds a name, or None if that cannot be read from it."""
+def _may_define(module: bytes, name: str) -> bool:
+    """Return whether a module binds a name, or may have names that its source does not show."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # An invalid escape in a docstring is not our concern.
-            table = symtable.symtable(text := decode_source(module), "", "exec")
+            table, tree = symtable.symtable(decode_source(module), "", "exec"), ast.parse(module)
     except (SyntaxError, ValueError):
-        return None
+        return True
     symbols = table.get_symbols()
     bound = (s for s in symbols if s.is_assigned() or s.is_imported() or s.is_declared_global())
     names = {symbol.get_name() for symbol in bound}
-    if name in names:
-        return True
-    is_open_ended = "__getattr__" in names or "import *" in text or "globals()" in text
-    return None if is_open_ended else False
+    return name in names or "__getattr__" in names or any(map(_may_add_names, ast.walk(tree)))
+
+
+def _may_add_names(node: ast.AST) -> bool:
+    is_star_import = isinstance(node, ast.alias) and node.name == "*"
+    return is_star_import or (isinstance(node, ast.Name) and node.id == "globals")

@@ -32,11 +32,11 @@ class Statement(NamedTuple):
     """Whether the statement is a `raise`."""
 
 
-def statements(content: bytes) -> Iterator[Statement]:
+def statements(content: bytes, path: str = "") -> Iterator[Statement]:
     """Parse a Python file at once, and return its executable statements in source order."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # An invalid escape in a docstring is not our concern.
-        return _within(ast.parse(content), "", True)
+        return _within(ast.parse(content, path), "", True)
 
 
 def changed(

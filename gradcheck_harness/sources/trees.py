@@ -67,6 +67,11 @@ def is_branch(checkout: Path, revision: str) -> bool:
     return reference.startswith((b"refs/heads/", b"refs/remotes/"))
 
 
+def is_shallow(checkout: Path) -> bool:
+    """Return whether the checkout lacks the older part of its history."""
+    return git(checkout, "rev-parse", "--is-shallow-repository").startswith(b"true")
+
+
 def fork_point(checkout: Path, first: str, second: str) -> str | None:
     """Return the short hash of two commits' merge base, or None if the history shows none."""
     with suppress(UsageError):

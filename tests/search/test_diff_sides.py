@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from gradcheck_harness import UsageError
 from gradcheck_harness.cli.sides import read_sides
 from gradcheck_harness.sources.files import GRAPH_PY, resolve
 from gradcheck_harness.sources.releases import fetch_wheel
@@ -42,22 +43,29 @@ def test_an_import_that_the_package_cannot_satisfy_is_new(cli, path, old, new, t
     assert ("origin in a changed line" in comment()) == (path == GRAPH_PY)
 
 
-def test_a_changed_import_counts_as_run_only_if_a_package_confirms_it(cli):
-    added = "from .utils import divide\nfrom .utils import make_weak_ref"
+def test_an_import_of_a_stand_in_does_not_count_as_run(cli):
+    added = "from . import make_graphed_callables as circular\nfrom .utils import make_weak_ref"
     head = unpacked("head", GRAPH_PY, "from .utils import make_weak_ref", added)
     assert cli("diff", "2.21.0", head, *TINY).code == 0
-    assert "Of 1 changed statement, 1 ran." in comment()
+    assert "Of 1 changed statement, 0 ran." in comment()
     lone = Path(head, GRAPH_PY).rename("alone.py")
     assert cli("diff", "2.21.0", lone, *TINY).code == 0
     assert "Of 1 changed statement, 0 ran." in comment()
     assert "HEAD ran only the file alone.py." in comment()
 
 
+def test_a_star_import_is_a_gap_of_the_emulation_and_no_break(cli, tmp_path):
+    head = helpers.edited(tmp_path, "from .ops import Sequential", "from .ops import *")
+    finished = cli("diff", "2.21.0", head, *TINY)
+    assert (finished.code, changes()) == (3, [("pass", "error", "unchecked")])
+    assert "cannot emulate `from transformer_engine.pytorch.ops import *`" in comment()
+
+
 def test_a_file_that_does_not_run_is_still_read_as_python(cli):
     reworded = unpacked("reworded", UTILS, "import torch\n", "import torch  # for tensors\n")
     assert cli("diff", unpacked("base"), reworded, *TINY, "--strict").code == 0
     finished = cli("diff", "base", unpacked("head", UTILS, "import torch\n", "def (\n"), *TINY)
-    assert (finished.code, f"{UTILS} of head is not valid Python" in finished.err) == (2, True)
+    assert (finished.code, f"{UTILS} in head is not valid Python" in finished.err) == (2, True)
 
 
 def test_two_environments_that_share_one_installation_have_a_gap(cli, tmp_path):
@@ -114,9 +122,34 @@ def test_only_a_branch_that_has_moved_on_is_read_at_the_fork(commits, base, head
     assert sides.base == f".@{commits[start]}"
 
 
+def test_a_worktree_forks_like_its_branch(commits, tmp_path):
+    helpers.git(tmp_path, "worktree", "add", "--quiet", "--detach", "elsewhere", "pr")
+    assert read_sides("main", "elsewhere", None).base == f".@{commits['fork']}"
+
+
+def test_a_shallow_clone_is_refused_unless_base_is_a_hash(commits, tmp_path):
+    depth = "--depth=1", "--no-single-branch"
+    helpers.git(tmp_path, "clone", "--quiet", *depth, tmp_path.as_uri(), "shallow")
+    with pytest.raises(UsageError, match=f"--unshallow.* give {commits['main']} as BASE"):
+        read_sides("origin/main", "pr", Path("shallow"))
+    assert read_sides(commits["main"], "pr", Path("shallow")).base == f"shallow@{commits['main']}"
+
+
+def test_a_name_of_both_a_branch_and_a_folder_is_refused(commits, tmp_path):
+    Path("old").mkdir()
+    with pytest.raises(UsageError, match="both a path and a revision"):
+        read_sides("main", "old", None)
+    assert read_sides("main", "./old", None).head == "./old"
+    sides = read_sides("main", ".@old", None)
+    assert (sides.head, "already part of main" in sides.remarks[-1]) == (
+        f".@{commits['fork']}",
+        True,
+    )
+
+
 def test_a_branch_is_not_blamed_for_what_main_has_fixed_since(cli, commits):
     finished = cli("diff", "main", "pr", *helpers.ONE_CASE, *helpers.SMALL_FLAGS)
     assert (finished.code, changes()) == (0, [("fail", "fail", "same")])
-    assert f"BASE is the commit {commits['fork']}, where HEAD left the branch main" in comment()
+    assert f"BASE is the commit {commits['fork']}, where HEAD forked from main" in comment()
     assert f"give {commits['main']} as BASE" in comment()
-    assert f"HEAD is pr, which is the commit {commits['pr']}." in comment()
+    assert f"The revision pr is the commit {commits['pr']}." in comment()

@@ -28,7 +28,7 @@ class BrokenImport(Refused, ImportError):
     """A graph.py imports something that the TE package around it does not have."""
 
     def __init__(self, target: str) -> None:
-        super().__init__(f"cannot import {target}, because the files of this TE do not define it")
+        super().__init__(f"cannot import {target}, because this TE lacks that module or name")
 
 
 class EmulationGap(AttributeError):

@@ -262,6 +262,8 @@ def _import(
         for target in package, *(f"{package}.{item}" for item in fromlist or ()):
             if target in broken:
                 raise BrokenImport(target)
+        if "*" in (fromlist or ()):
+            raise EmulationGap(f"`from {package} import *`")
         return TRANSFORMER_ENGINE
     module = builtins.__import__(name, scope, local_scope, fromlist)
     if module is torch:

@@ -29,7 +29,7 @@ class TransformerEngine(Project):
             root = root or str(installed.parents[2])
             running = _on_installed(source, sources.folder)
         is_installed = name == "installed" or environment_at(sources.folder / name)
-        emulated_imports = () if sources.has_gpu else te_imports(source.content, files)
+        emulated_imports = () if sources.has_gpu else te_imports(source.content, {})
         return Version(
             name,
             files,
@@ -40,7 +40,7 @@ class TransformerEngine(Project):
             unused=sources.unused_changes(name),
             installation=str(Path(source.origin).resolve().parents[1]) if is_installed else "",
             advice=sources.how_to_run_all(name),
-            unproven_lines={GRAPH_PY: {each.line for each in emulated_imports if not each.exists}},
+            unproven_lines={GRAPH_PY: {each.line for each in emulated_imports}},
             is_users=source.is_users,
             is_misfit=name in sources.misfits,
         )
