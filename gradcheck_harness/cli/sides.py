@@ -9,7 +9,7 @@ from ..search.projects import all_projects
 from ..sources.trees import commit_hash, commit_named, fork_point, is_branch, is_shallow
 
 
-class Sides(NamedTuple):
+class ChosenSides(NamedTuple):
     """The two versions. A commit is `CHECKOUT@HASH`, which cannot move during the run."""
 
     base: str
@@ -28,7 +28,7 @@ class _Commit(NamedTuple):
         return f"{self.checkout}@{self.hash}"
 
 
-def read_sides(base: str, head: str, checkout: Path | None) -> Sides:
+def read_sides(base: str, head: str, checkout: Path | None) -> ChosenSides:
     """Return the versions to compare."""
     if checkout and not checkout.is_dir():
         raise UsageError(f"--checkout {checkout} is not a folder. Give the root of a git checkout.")
@@ -43,7 +43,7 @@ def read_sides(base: str, head: str, checkout: Path | None) -> Sides:
         start, remark = _start_on_branch(before, tip, has_working_files=not after)
         before = before._replace(hash=start)
         remarks += filter(None, [remark])
-    return Sides(before.name if before else base, after.name if after else head, remarks)
+    return ChosenSides(before.name if before else base, after.name if after else head, remarks)
 
 
 def _checked_out(folder: Path) -> str | None:

@@ -177,7 +177,7 @@ def test_a_closed_terminal_interrupts_the_run(tmp_path):
     window, terminal = os.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
     # Nothing reads this terminal, so a progress bar that is redrawn would fill it.
-    launcher = "env", "TERM=dumb", "setsid", "--ctty"
+    launcher = "env", "--default-signal=HUP", "TERM=dumb", "setsid", "--ctty"
     process, children, _, _ = stalled_run(tmp_path, launcher, **streams)
     os.close(terminal)
     os.close(window)

@@ -273,7 +273,7 @@ def test_the_evidence_is_reported_with_its_line(name, device, tmp_path):
 @pytest.mark.parametrize(
     ("factor", "verb"),
     [
-        ("1 if is_probed else step", "make the failure vanish"),
+        ("1 if is_probed else step", "probes make the failure vanish"),
         ("step + is_probed / 2", "wrong values are different"),
     ],
 )
@@ -288,7 +288,7 @@ def test_no_origin_is_claimed_for_a_failure_that_the_probes_disturb(factor, verb
     """
     [case] = results_of(written(tmp_path, START, body)).cases.itertuples()
     assert (case.status, case.location, case.module) == ("fail", "", ""), case.reason
-    assert f"No origin is claimed, because the probes {verb}" in case.reason
+    assert f"No origin is claimed, because the {verb}" in case.reason
     assert "scaled by a constant factor of 2" in case.reason  # It is measured without the probes.
 
 
