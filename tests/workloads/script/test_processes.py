@@ -52,6 +52,20 @@ def test_a_healthy_script_is_not_disturbed(name, device, tmp_path):
     results_of(written(tmp_path, HEALTHY[name]), device, strict=True).assert_verified()
 
 
+@pytest.mark.parametrize("uses_gloo", [False, True])
+def test_a_script_pauses_at_exit_only_if_gloo_has_threads(cli, tmp_path, uses_gloo):
+    (tmp_path / "exits.py").write_text(
+        "import time, torch, torch.distributed as dist\n"
+        f"if {uses_gloo}:\n"
+        "    dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "    dist.barrier()\n"
+        "time.sleep = lambda seconds: print('paused')\n"
+    )
+    cli("run", "--device=cpu", sys.executable, "exits.py")
+    output = (tmp_path / "reports/run/script-output/1-eager.log").read_text()
+    assert ("paused" in output) == uses_gloo
+
+
 SPAWNS = """
 import multiprocessing, random
 def draw():

@@ -32,6 +32,7 @@ from .boundaries import StepBoundaries
 from .by_hand import UpdatesByHand
 from .callables import watch_callables
 from .draws import Draws
+from .gloo import let_gloo_finish
 from .losses import Losses
 from .mistakes import Mistakes
 from .models import Models
@@ -192,6 +193,7 @@ def _at_every_exit(finish: Callable[[], None]) -> None:
         finally:
             exit_at_once(status)
 
+    atexit.register(let_gloo_finish)  # Exit handlers run in reverse order, so this one is last.
     atexit.register(finish)
     patch("immediate exit", lambda real: lambda status: finish_and_exit(real, status))
 
