@@ -157,5 +157,5 @@ def test_a_changed_file_that_is_not_valid_python_is_named(cli):
     write_te("head")
     Path("head/transformer_engine/pytorch/unused.py").write_text("def")
     finished = cli("diff", "installed", "head", *CASE)
-    assert (finished.code, "pytorch/unused.py of head is not valid" in finished.err) == (2, True)
+    assert (finished.code, "pytorch/unused.py in head is not valid" in finished.err) == (2, True)
     assert not (OUT / "comment.md").exists()
