@@ -341,6 +341,11 @@ PATCHES: dict[str, Patch] = {
         "A lock file that a killed rank left behind would block the user's next training.",
         optional=("torch.utils.cpp_extension:FileBaton",),
     ),
+    "early build": Patch(
+        _MEGATRON,
+        "The extension for recomputation takes 25 s to build, which can overlap a rank's start-up.",
+        optional=("megatron.core.activation_policy.recompute.checkpointing:_get_share_storage",),
+    ),
     "one compiler thread": Patch(
         TORCH,
         "By default, each rank would start one compiler process for each core.",

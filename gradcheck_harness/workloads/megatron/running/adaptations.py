@@ -5,6 +5,7 @@ import fcntl
 import inspect
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial, partialmethod
 from importlib.util import find_spec
 from pathlib import Path
@@ -41,7 +42,7 @@ def adapt_builds(flags: Flags) -> None:
     after_import("megatron.core.datasets.utils", _guard_dataset_helper)
     patch_on_import("extension lock", always(_FolderLock))
     if recomputed(flags) & _DISCARD_THEIR_OUTPUT:
-        after_import("megatron.core.activation_policy.recompute.checkpointing", _build_early)
+        patch_on_import("early build", _build_early)
 
 
 class _FolderLock:
@@ -60,6 +61,7 @@ class _FolderLock:
         return True
 
     def release(self) -> None:
+        fcntl.flock(self._held, fcntl.LOCK_UN)  # A process forked during the build shares the lock.
         os.close(self._held)
 
 
@@ -75,12 +77,22 @@ def _make(makefile: Path, compile_helpers: Callable[[], None]) -> None:
         lock.release()
 
 
-def _build_early(checkpointing: ModuleType) -> None:
-    """Start building the recomputation extension in the background, while the rank starts up.
+def _build_early(build: Callable[[], object]) -> Callable[[], object]:
+    """Start a build in the background, and return a function that waits for its result.
 
-    The build takes 25 s on a new machine.
+    The training thread must not call `build` itself. If two threads load one pybind11 extension at
+    the same time, one of them can get a module without functions.
     """
-    Thread(target=getattr(checkpointing, "_get_share_storage", None), daemon=True).start()
+    outcome = Future[object]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(build())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, daemon=True).start()  # A rank that fails early exits without waiting.
+    return outcome.result
 
 
 def adapt(flags: Flags, source: GraphSource | None, link: Link) -> None:
